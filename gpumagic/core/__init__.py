@@ -1,0 +1,1 @@
+"""Devices, streams, guards and errors. Standard library only."""

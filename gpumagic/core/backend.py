@@ -1,0 +1,119 @@
+"""What a device type must provide, and where the guards find it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from .device import Device, DeviceType
+
+if TYPE_CHECKING:
+    from .stream import Stream
+
+Undo = Callable[[], None]
+
+
+class Event(Protocol):
+    """A point in a stream's work."""
+
+    def done(self) -> bool:
+        """Whether the work before it has ended. Safe on any thread, and never waits."""
+
+    def seconds_since(self, start: Event) -> float:
+        """The device's time between two timed events of one stream, both done."""
+
+
+class Counter(Protocol):
+    """A 32-bit number in host memory, which a stream sets when its work gets that far."""
+
+    def read(self) -> int:
+        """The last value that arrived. Makes no call to the device's driver."""
+
+    def write(self, value: int) -> bool:
+        """Queues a write. False if the stream takes none just now; LaunchError if it is dead."""
+
+    def close(self) -> None:
+        """Gives the memory back. No write may be in flight."""
+
+
+class Backend(Protocol):
+    """One device type. The current device and streams are per thread.
+
+    Saving changes nothing, and an Undo may run twice. That lets a guard survive an interrupt
+    between any two steps.
+    """
+
+    def require(self, index: int | None) -> Device:
+        """That device, or the current one for None. UsageError if it does not exist."""
+
+    def get_device(self) -> Device:
+        """The current device. Starts nothing."""
+
+    def save_device(self) -> Undo:
+        """Returns what puts the current device back, in every library."""
+
+    def set_device(self, device: Device) -> None:
+        """Leaves the streams alone."""
+
+    def get_stream(self, device: Device) -> Stream:
+        """The device's current stream."""
+
+    def save_streams(self, devices: Sequence[Device] | None) -> Undo:
+        """Returns what puts back the current streams of these devices, or of all for None."""
+
+    def set_stream(self, stream: Stream) -> None:
+        """Makes it current on its own device, and leaves the current device alone."""
+
+    def default_stream(self, device: Device) -> Stream:
+        """The stream that is current until another is set."""
+
+    def create_stream(self, device: Device, name: str, high_priority: bool) -> Stream:
+        """A new stream, which lives as long as the process."""
+
+    def record(self, stream: Stream, timed: bool = False) -> Event:
+        """An event after everything that is queued on the stream."""
+
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        """Holds the stream's later work behind the event. The host does not wait."""
+
+    def order(self, stream: Stream, other: Stream) -> None:
+        """Holds the stream's later work behind what is queued on `other`."""
+
+    def query(self, stream: Stream) -> bool:
+        """Whether the stream is idle. Raises its failure, if one is known."""
+
+    def finish(self, device: Device, streams: Collection[Stream], everything: bool) -> bool:
+        """Waits for the streams, interruptibly, and raises their failure.
+
+        With `everything`, also for the device's other streams. False if some work could not be
+        waited for.
+        """
+
+    def check(self, device: Device) -> None:
+        """Raises a failure that is already known, without waiting."""
+
+    def open_counter(self, stream: Stream) -> Counter | None:
+        """None where the device cannot write one."""
+
+
+class _Selection(threading.local):
+    device: Device | None = None
+
+
+# The device that this thread's innermost guard chose. Its type is the current device's type.
+selection = _Selection()
+
+_factories: dict[DeviceType, Callable[[], Backend]] = {}
+_backends: dict[DeviceType, Backend] = {}
+
+
+def register(kind: DeviceType, factory: Callable[[], Backend]) -> None:
+    """The factory runs at first use, and must return the same backend if it runs again."""
+    _factories[kind] = factory
+
+
+def backend_for(kind: DeviceType) -> Backend:
+    if kind not in _backends:
+        _backends[kind] = _factories[kind]()
+    return _backends[kind]

@@ -1,0 +1,77 @@
+"""The exception types: an error is a stack of messages, innermost first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .device import Device
+
+
+def render(messages: Sequence[str], notes: Sequence[str] = ()) -> str:
+    """The headline, the rest of the stack indented, then the `note:` and `help:` lines."""
+    return "\n".join([*messages[:1], *(f"  {line}" for line in messages[1:]), *notes])
+
+
+class Error(RuntimeError):
+    """An error with a message stack, like c10::Error.
+
+    `caller` is any object that the raiser attaches, to recognise its own errors by identity.
+    It is left behind when the error is pickled.
+    """
+
+    def __init__(self, message: str, caller: object = None) -> None:
+        super().__init__(message)
+        self.messages = [str(message)]
+        self.notes: list[str] = []
+        self.caller = caller
+
+    def append_message(self, text: str) -> None:
+        """Adds a line of outer context to the stack."""
+        self.messages.append(str(text))
+
+    def __str__(self) -> str:
+        return render(self.messages, self.notes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Skips __init__, whose signature a subclass may have changed.
+        return type(self).__new__, (type(self), *self.args), {**vars(self), "caller": None}
+
+
+class UsageError(Error, ValueError):
+    """A request that cannot be met. Its message says what to do instead."""
+
+
+class LaunchError(Error):
+    """Queued work failed, or could not be queued.
+
+    `code` is CUDA's error code, or None. `sticky` says that CUDA is lost until the process
+    restarts. `stream` is the stream's name.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        caller: object = None,
+        *,
+        code: int | None = None,
+        sticky: bool = False,
+        device: Device | None = None,
+        stream: str | None = None,
+    ) -> None:
+        super().__init__(message, caller)
+        self.code = code
+        self.sticky = sticky
+        self.device = device
+        self.stream = stream
+
+
+# Higher layers add a function here that fills in a bare LaunchError's report.
+explainers: list[Callable[[BaseException], object]] = []
+
+
+def explained(error: LaunchError) -> LaunchError:
+    for explain in explainers:
+        explain(error)
+    return error

@@ -1,0 +1,175 @@
+"""c10's guards as context managers, written once over the Backend protocol."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any, Self
+
+from .backend import backend_for, selection
+from .device import Device, as_device
+from .errors import UsageError
+from .stream import Stream
+from .undo import UndoStack
+
+
+class Guard:
+    """Sets state on entering a `with` block, and puts it back on leaving, on one thread."""
+
+    def __init__(self) -> None:
+        self._undo = UndoStack()
+        self._thread: int | None = None
+
+    def _apply(self) -> None:
+        raise NotImplementedError
+
+    def _forget(self) -> None:
+        """Drops what an earlier `with` block recorded."""
+
+    def _require_entered(self) -> None:
+        if self._thread != threading.get_ident():
+            name = type(self).__name__
+            raise UsageError(f"Change a {name} inside its `with` block, on the same thread.")
+
+    def __enter__(self) -> Self:
+        if self._thread is not None:
+            raise UsageError(f"This {type(self).__name__} is in use already. Make another.")
+        try:
+            self._thread = threading.get_ident()
+            self._forget()
+            self._apply()
+            return self
+        except BaseException as error:
+            self._leave(error)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._leave(error)
+        except KeyboardInterrupt as interrupt:  # it may have come between two steps
+            self._leave(interrupt)
+            raise
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._thread = None
+        self._undo.unwind(error)
+
+
+class DeviceGuard(Guard):
+    """Makes a device current, and goes back to the original whatever the body switched.
+
+    With no device it sets nothing, and restores nothing, until `set_device` is called.
+    """
+
+    def __init__(self, device: Any = None) -> None:
+        super().__init__()
+        self._wanted = None if device is None else as_device(device)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._original: Device | None = None
+        self._current: Device | None = None
+
+    def _apply(self) -> None:
+        if self._wanted is not None:
+            self.set_device(self._wanted)
+
+    @property
+    def original_device(self) -> Device | None:
+        """The device of the guard's type that was current before it."""
+        return self._original
+
+    @property
+    def current_device(self) -> Device | None:
+        """The guard's last setting, not a live query."""
+        return self._current
+
+    def set_device(self, device: Any) -> None:
+        """Switches, and keeps the original. A change of type first restores the old type."""
+        self._require_entered()
+        wanted = as_device(device)
+        backend = backend_for(wanted.type)
+        target = backend.require(wanted.index)
+        if self._original is None or self._original.type is not wanted.type:
+            self._undo.unwind(None)
+            self._forget()
+            original = backend.get_device()
+            self._undo.push("the current device", backend.save_device())
+            reselect = functools.partial(setattr, selection, "device", selection.device)
+            self._undo.push("the device type", reselect)
+            self._original = original
+        elif wanted.index is None:
+            return
+        backend.set_device(target)
+        selection.device = self._current = target
+
+
+class StreamGuard(Guard):
+    """Makes a stream and its device current. With no stream it waits for `reset_stream`."""
+
+    def __init__(self, stream: Stream | None = None) -> None:
+        super().__init__()
+        self._wanted = None if stream is None else _checked(stream)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._original: Stream | None = None
+        self._current: Stream | None = None
+        self._device_guard = DeviceGuard()
+
+    def _apply(self) -> None:
+        self._undo.push("the current device", lambda: self._device_guard._leave(None))
+        self._device_guard.__enter__()
+        if self._wanted is not None:
+            self.reset_stream(self._wanted)
+
+    @property
+    def original_stream(self) -> Stream | None:
+        """The stream that was current on the original device."""
+        return self._original
+
+    @property
+    def current_stream(self) -> Stream | None:
+        """The guard's last setting, not a live query."""
+        return self._current
+
+    def reset_stream(self, stream: Stream) -> None:
+        """Switches. A change of device first restores the stream of the device that it leaves."""
+        self._require_entered()
+        device = _checked(stream).device
+        backend = backend_for(device.type)
+        if self._current is None or self._current.device != device:
+            self._undo.unwind(None, keep=1)
+            self._current = None
+            if self._original is None or self._original.device.type is not device.type:
+                self._original = backend.get_stream(backend.get_device())
+            self._undo.push(f"the stream of {device}", backend.save_streams([device]))
+        self._device_guard.set_device(device)
+        backend.set_stream(stream)
+        self._current = stream
+
+
+class MultiStreamGuard(Guard):
+    """Makes each stream current on its own device. It never changes the current device."""
+
+    def __init__(self, streams: Iterable[Stream]) -> None:
+        super().__init__()
+        self._streams = [_checked(stream) for stream in streams]
+        if len({stream.device.type for stream in self._streams}) > 1:
+            raise UsageError("A MultiStreamGuard's streams must all be of one device type.")
+
+    def _apply(self) -> None:
+        for stream in self._streams:
+            backend = backend_for(stream.device.type)
+            self._undo.push(f"the stream of {stream.device}", backend.save_streams([stream.device]))
+            backend.set_stream(stream)
+
+
+def _checked(stream: object) -> Stream:
+    if not isinstance(stream, Stream):
+        raise UsageError(
+            f"{stream!r} is not a gpumagic Stream. gpumagic.stream(x) makes one from a name, "
+            "or from a library's stream."
+        )
+    return stream
