@@ -7,7 +7,8 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -16,6 +17,17 @@ from jupyter_client.manager import KernelManager
 
 TIMEOUT = 90
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+PRELUDE = """\
+%load_ext gpumagic
+import gpumagic
+
+def where():
+    return str(gpumagic.current_device())
+
+def fail():
+    raise ValueError("the launch went wrong")
+
+"""
 
 
 def without_colour(text: str) -> str:
@@ -223,3 +235,29 @@ class Notebook:
             raise RuntimeError("the kernel died")
         if time.monotonic() > deadline:
             raise TimeoutError(f"the kernel did not answer within {TIMEOUT} s")
+
+
+@contextmanager
+def extension_loaded(env: Mapping[str, str], setup: str = "") -> Iterator[Notebook]:
+    """A notebook that has loaded and imported gpumagic, and then run `setup`.
+
+    In it, `where()` names the current device, and `fail()` is a function to launch.
+    """
+    with Notebook(env) as notebook:
+        result = notebook.run(PRELUDE + setup)
+        assert result.ok, result.text
+        yield notebook
+
+
+def assert_refused(notebook: Notebook, header: str, *words: str) -> None:
+    """The header fails its cell with one short, frameless message, and the body does not run."""
+    notebook.run("body_ran = False")
+    result = notebook.run(f"{header}\nbody_ran = True")
+    assert result.status == "error", result.text
+    assert len(result.errors) == 1, result.text
+    assert not notebook.eval("body_ran")
+    assert result.text.count(result.errors[0]["evalue"]) == 1, result.text
+    assert len(result.text.strip().splitlines()) <= 8, result.text
+    assert not re.search(r"Traceback|--> |\.py\b", result.text), result.text
+    for word in words:
+        assert word in result.traceback
