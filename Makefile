@@ -1,0 +1,67 @@
+# make demo    run the quickstart in the terminal, on a GPU if there is one
+# make lab     open the quickstart in JupyterLab
+# make test    run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
+# make check   lint, formatting, types and import layers
+# make bench   print the speed ratios
+#
+# Each makes the environment that it needs, in .venvs/NAME from requirements/NAME.txt.
+
+PYTHON ?= python3
+PYTEST_FLAGS ?=
+LAB_FLAGS ?=
+# cpu, cuda12 or cuda13. Left empty, the driver decides.
+BUILD ?=
+
+QUICKSTART := notebooks/quickstart.ipynb
+TOOLS := .venvs/test/bin
+PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+INSTALL := -m pip install --quiet --disable-pip-version-check
+CELL_TESTS := $(wildcard tests/test_cells_*.py)
+CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
+
+ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
+DEMO := .venvs/demo-$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py))
+# The CPU build has no CuPy, so it must not see a GPU.
+DEMO_PYTHON := $(if $(filter %-cpu,$(DEMO)),CUDA_VISIBLE_DEVICES= )$(DEMO)/bin/python
+endif
+
+# Installs skip compiling, so the modules that are really used must be able to cache themselves.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lab test test-newest test-ipython8 test-ipython7 check bench environments
+.PRECIOUS: .venvs/%/.installed
+
+demo: $(DEMO)/.installed
+	$(DEMO_PYTHON) tools/run_notebook.py $(QUICKSTART)
+
+lab: $(DEMO)/.installed
+	$(DEMO_PYTHON) $(INSTALL) jupyterlab
+	$(DEMO_PYTHON) -m jupyterlab --ServerApp.root_dir=. $(QUICKSTART) $(LAB_FLAGS)
+
+test: test-newest test-ipython8 test-ipython7
+
+test-newest: .venvs/test/.installed
+	$(TOOLS)/python $(PYTEST)
+
+test-ipython8: .venvs/ipython8/.installed
+	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS)
+
+test-ipython7: .venvs/ipython7/.installed
+	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS)
+
+check: .venvs/test/.installed
+	$(TOOLS)/ruff check
+	$(TOOLS)/ruff format --check
+	$(TOOLS)/mypy
+	$(TOOLS)/lint-imports
+
+bench: .venvs/test/.installed
+	$(TOOLS)/python benchmarks/run.py
+
+environments: .venvs/test/.installed .venvs/ipython8/.installed .venvs/ipython7/.installed
+
+.venvs/%/.installed: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpumagic needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --no-compile -r $< -e .
+	@touch $@
