@@ -1,0 +1,205 @@
+"""Runs each test in its own fork, on the stand-in driver or, with --gpu, on real hardware."""
+
+import importlib
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+from _pytest.runner import runtestprotocol
+from hypothesis import settings
+
+import stand_in
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+STAND_IN_GPUS = 4
+GPU_COUNT = pytest.StashKey[int]()
+WHY_NO_STAND_IN = pytest.StashKey[str]()
+
+COUNT_REAL_GPUS = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+driver.cuInit(0)
+driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+
+class SkipsFailTheRun:
+    def __init__(self):
+        self.skips = 0
+
+    def pytest_runtest_logreport(self, report):
+        self.skips += report.skipped and not hasattr(report, "wasxfail")
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self, session):
+        if self.skips and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        if self.skips:
+            terminalreporter.write_line(f"--no-skips: {self.skips} skipped", red=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use real GPUs, not the stand-in driver")
+    parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpus(n): needs n GPUs and cuda-bindings")
+    config.addinivalue_line("markers", "unforked: runs in pytest's process; must not start CUDA")
+    if config.getoption("--no-skips"):
+        config.pluginmanager.register(SkipsFailTheRun())
+    if config.getoption("--gpu"):
+        # Counting starts CUDA, which this process must not do before it forks.
+        counted = subprocess.run([sys.executable, "-c", COUNT_REAL_GPUS], capture_output=True)
+        config.stash[GPU_COUNT] = int(counted.stdout or 0)
+        return
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        os.environ.pop(name, None)
+    try:
+        stand_in.install(STAND_IN_GPUS)
+    except stand_in.UnavailableError as error:
+        config.stash[GPU_COUNT] = 0
+        config.stash[WHY_NO_STAND_IN] = str(error)
+        return
+    config.stash[GPU_COUNT] = STAND_IN_GPUS
+    if importlib.util.find_spec("cupy"):
+        importlib.import_module("cupy")  # Once, instead of once in every fork.
+
+
+def pytest_generate_tests(metafunc):
+    if "surfacing" in metafunc.fixturenames and not metafunc.config.getoption("--gpu"):
+        metafunc.parametrize("surfacing", ["late", "early"], indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    # Forked tests go first: a fork would inherit the others' live fixtures, and tear them down.
+    items.sort(key=lambda item: item.get_closest_marker("unforked") is not None)
+    for item in items:
+        if not item.get_closest_marker("unforked"):
+            # This moves the timer into the fork, where it ends one test and not the whole run.
+            limit = item.get_closest_marker("timeout") or pytest.mark.timeout.mark
+            in_fork = pytest.mark.timeout(*limit.args, **{**limit.kwargs, "func_only": True})
+            item.add_marker(in_fork, append=False)
+    # Otherwise every fork would make a base folder of its own, and never clean it up.
+    config._tmp_path_factory.getbasetemp()
+
+
+def run_and_exit(item, results):
+    try:
+        serialize = item.config.hook.pytest_report_to_serializable
+        reports = runtestprotocol(item, log=False)
+        pickle.dump([serialize(config=item.config, report=each) for each in reports], results)
+        results.flush()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def reports_from_fork(item):
+    with tempfile.TemporaryFile() as results:
+        if not (child := os.fork()):
+            run_and_exit(item, results)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        results.seek(0)
+        if pickled := results.read():
+            restore = item.config.hook.pytest_report_from_serializable
+            return [restore(config=item.config, data=each) for each in pickle.loads(pickled)]
+    death = f"the test's process ended with status {code} before it could report"
+    return [pytest.TestReport(item.nodeid, item.location, {}, "failed", death, "call")]
+
+
+# pytest-forked does this too, but its version 1.7.5 cannot pass on the reports of pytest 9.2.
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    if item.get_closest_marker("unforked") or not hasattr(os, "fork"):
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for report in reports_from_fork(item):
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+def skip_without_stand_in(config):
+    if WHY_NO_STAND_IN in config.stash:
+        pytest.skip(config.stash[WHY_NO_STAND_IN])
+
+
+def skip_without_gpus(config, needed):
+    skip_without_stand_in(config)
+    if config.stash[GPU_COUNT] < needed:
+        pytest.skip(f"needs {needed} GPUs, found {config.stash[GPU_COUNT]}")
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        pytest.skip("needs cuda-bindings")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpus"):
+        skip_without_gpus(item.config, *marker.args)
+
+
+@pytest.fixture(scope="session")
+def gpu_count(pytestconfig):
+    return pytestconfig.stash[GPU_COUNT]
+
+
+@pytest.fixture
+def cp(pytestconfig):
+    skip_without_gpus(pytestconfig, 1)
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def machine(pytestconfig):
+    """The model behind the stand-in driver."""
+    if pytestconfig.getoption("--gpu"):
+        pytest.skip("needs the stand-in driver")
+    skip_without_stand_in(pytestconfig)
+    return stand_in.machine
+
+
+@pytest.fixture
+def surfacing(request):
+    """Runs the test with faults that surface as late, and then as early, as they can."""
+    if request.config.getoption("--gpu"):
+        yield "hardware"
+        return
+    model = request.getfixturevalue("machine")
+    model.early = request.param == "early"
+    yield request.param
+    model.early = False
+
+
+@pytest.fixture(scope="session")
+def child_env(pytestconfig):
+    """Makes the environment for a child process or a Jupyter kernel."""
+
+    def on_stand_in(gpus=STAND_IN_GPUS, early=False, **env):
+        if gpus:
+            skip_without_stand_in(pytestconfig)
+        return stand_in.environment(gpus, early, **env)
+
+    def on_hardware(gpus=STAND_IN_GPUS, early=False, **env):
+        real = dict(os.environ)
+        real.pop("PYTEST_CURRENT_TEST", None)
+        if not gpus:
+            real["CUDA_VISIBLE_DEVICES"] = ""
+        real |= env
+        folders = filter(None, [str(Path(__file__).parent), real.get("PYTHONPATH")])
+        return real | {"PYTHONPATH": os.pathsep.join(folders)}
+
+    return on_hardware if pytestconfig.getoption("--gpu") else on_stand_in

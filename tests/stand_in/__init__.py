@@ -1,0 +1,80 @@
+"""A stand-in for NVIDIA's driver, on which unmodified CuPy, cuda-bindings and pynvml run.
+
+`install(gpus)` sets it up in this process, before any of those is imported, and `machine` is then
+the model behind all three. `environment()` does the same for a child process. It needs 64-bit
+Linux, a C compiler and Python's headers.
+
+Kernels are compiled by NVRTC but compute nothing. Their names say what they do:
+
+    spin_250    takes 250 ms, while other streams carry on
+    fault_700   dies with that sticky error at its turn; 710 also prints device asserts
+    say_hello   prints "hello" through C's buffered stdout at the next synchronize
+
+Copies, fills and value writes move real bytes, in stream order. Queued work advances only when the
+host asks about that work, so faults surface as late as they can. With `machine.early` it advances
+by itself, so they surface as early as they can. Correct code passes both ways.
+
+Settings, read from the environment by `install`:
+
+    STAND_IN_GPUS=4                   how many GPUs a child process gets
+    STAND_IN_EARLY=1                  sets `machine.early`
+    STAND_IN_FAULTS=scale=700,add=710 kernels whose name holds the word die with the error
+    STAND_IN_NVML_UNSUPPORTED=Memory  NVML functions whose name holds a listed word are refused
+    STAND_IN_ORDER=2,0,1,3            CUDA's order of NVML's indices, unless it goes by PCI bus
+    STAND_IN_MIG=1                    that GPU is split into two MIG instances
+
+Assumed, and never compared with hardware:
+
+- A sticky error stops all work on every device, and no context can be made afterwards.
+- Pinned host memory stays readable after a sticky error, and later writes never arrive.
+- A thread whose context was unbound keeps the device that it last gave to the runtime.
+- Freeing device memory waits for that device; releasing pinned memory waits for all devices.
+
+Missing: every library beyond the driver and CuPy's runtime (so cuBLAS, `cupy.random` and CUB),
+contexts other than primary ones, context reset, stream-ordered allocation, textures and IPC.
+Priorities are kept but change no schedule, and a context takes no memory. A call that the model
+lacks answers 801 and is noted in `machine.unsupported`.
+
+A pass here shows that code agrees with this model. It is no hardware result, and no GPU timing.
+"""
+
+import os
+from pathlib import Path
+
+from . import cupy_runtime, libcuda, libnvml, native
+from .model import Machine
+from .native import UnavailableError
+
+__all__ = ["Machine", "UnavailableError", "environment", "install", "machine"]
+
+machine: Machine
+
+# CUB brings its own copy of NVIDIA's runtime, which cannot run here.
+_CUPY_SETTINGS = {"CUPY_ACCELERATORS": "", "CUPY_CACHE_DIR": str(native.CACHE / "kernels")}
+
+
+def install(gpus: int) -> None:
+    """Give this process `gpus` GPUs, or raise UnavailableError. Zero installs nothing."""
+    global machine
+    if "machine" in globals():
+        raise RuntimeError("the stand-in driver is already installed")
+    model = Machine(gpus, os.environ)
+    if gpus:
+        libcuda.load(model)
+        libnvml.load(model)
+        cupy_runtime.replace_on_import(model)
+        os.environ.update(_CUPY_SETTINGS)
+    machine = model
+
+
+def environment(gpus: int = 4, early: bool = False, **more_env: str) -> dict[str, str]:
+    """The whole environment for a Python child. With no GPUs it has no driver and no NVML."""
+    package = Path(__file__).resolve().parent
+    dropped = ("PYTEST_CURRENT_TEST", "STAND_IN_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    env |= _CUPY_SETTINGS | {"STAND_IN_GPUS": str(gpus), "STAND_IN_EARLY": str(int(early))}
+    if not gpus and Path("/proc/driver/nvidia").exists():
+        env["CUDA_VISIBLE_DEVICES"] = ""  # A real driver cannot be removed, only emptied.
+    env |= more_env
+    folders = [str(package / "startup"), str(package.parent), env.get("PYTHONPATH")]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}

@@ -1,0 +1,178 @@
+"""The driver's calls about streams, events, memory and kernels."""
+
+import ctypes
+import struct
+
+from . import status
+from .devices import MAX_SHARED_BYTES, MAX_THREADS
+from .driver_devices import FIRST_CONTEXT
+from .model import Machine
+from .native import Int, Pointer, Unsigned
+from .status import Refusal
+from .streams import Work
+
+# By CUfunction_attribute: the most threads, the registers and the most dynamic shared memory.
+_KERNEL_ATTRIBUTES = {0: MAX_THREADS, 4: 32, 8: MAX_SHARED_BYTES}
+
+
+class WorkCalls:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.scheduler = machine.scheduler
+        self.timeline = machine.timeline
+        self.memory = machine.memory
+        self._module_devices: dict[int, int] = {}
+        self._kernels: dict[int, tuple[int, str]] = {}
+
+    def cuStreamCreate(self, out: Pointer, flags: Unsigned) -> None:
+        out.write("P", self.scheduler.create_stream(flags))
+
+    def cuStreamCreateWithPriority(self, out: Pointer, flags: Unsigned, priority: Int) -> None:
+        out.write("P", self.scheduler.create_stream(flags, priority))
+
+    def cuStreamDestroy(self, stream: int) -> None:
+        self.scheduler.destroy_stream(stream)
+
+    def cuStreamQuery(self, stream: int) -> None:
+        self.timeline.query(self.scheduler.stream_work(stream))
+
+    def cuStreamSynchronize(self, stream: int) -> None:
+        self.timeline.wait(self.scheduler.stream_work(stream))
+
+    def cuStreamWaitEvent(self, stream: int, event: int, flags: Unsigned) -> None:
+        self.scheduler.wait_for_event(stream, event, flags)
+
+    def cuStreamGetCtx(self, stream: int, out: Pointer) -> None:
+        out.write("P", FIRST_CONTEXT + self.scheduler.stream(stream).device)
+
+    def cuStreamGetCtx_v2(self, stream: int, out: Pointer, green: Pointer) -> None:
+        self.cuStreamGetCtx(stream, out)
+        green.write("P", 0)
+
+    def cuStreamGetDevice(self, stream: int, out: Pointer) -> None:
+        out.write("i", self.scheduler.stream(stream).device)
+
+    def cuStreamGetFlags(self, stream: int, out: Pointer) -> None:
+        out.write("I", self.scheduler.stream(stream).flags)
+
+    def cuStreamGetPriority(self, stream: int, out: Pointer) -> None:
+        out.write("i", self.scheduler.stream(stream).priority)
+
+    def cuStreamIsCapturing(self, stream: int, out: Pointer) -> None:
+        out.write("i", self.scheduler.capture_status(stream))
+
+    def cuStreamBeginCapture(self, stream: int, mode: Int) -> None:
+        self.scheduler.begin_capture(stream, mode)
+
+    def cuStreamEndCapture(self, stream: int, out: Pointer) -> None:
+        out.write("P", self.scheduler.end_capture(stream))
+
+    def cuGraphDestroy(self, graph: int) -> None:
+        if self.scheduler.graphs.pop(graph, None) is None:
+            raise Refusal(status.INVALID_VALUE)
+
+    def cuStreamWriteValue32(self, stream: int, target: int, value: Unsigned) -> None:
+        if not self.machine.can_write_values:
+            raise Refusal(status.NOT_SUPPORTED)
+        self.memory.fill(target, struct.pack("I", value), 1, stream, kind="write")
+
+    def cuLaunchHostFunc(self, stream: int, function: int, data: int) -> None:
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
+        self.scheduler.submit(stream, Work("host", effect=lambda: callback(data)))
+
+    def cuEventCreate(self, out: Pointer, flags: Unsigned) -> None:
+        out.write("P", self.scheduler.create_event(flags))
+
+    def cuEventDestroy(self, event: int) -> None:
+        self.scheduler.destroy_event(event)
+
+    def cuEventRecord(self, event: int, stream: int) -> None:
+        self.scheduler.record(event, stream)
+
+    def cuEventQuery(self, event: int) -> None:
+        self.timeline.query(self.scheduler.event_work(event))
+
+    def cuEventSynchronize(self, event: int) -> None:
+        self.timeline.wait(self.scheduler.event_work(event))
+
+    def cuEventElapsedTime(self, out: Pointer, start: int, end: int) -> None:
+        out.write("f", self.scheduler.milliseconds_between(start, end))
+
+    def cuMemGetInfo(self, free: Pointer, total: Pointer) -> None:
+        for out, size in zip((free, total), self.memory.free_and_total(), strict=True):
+            out.write("N", size)
+
+    def cuMemAlloc(self, out: Pointer, size: int) -> None:
+        out.write("P", self.memory.allocate(size))
+
+    def cuMemHostAlloc(self, out: Pointer, size: int) -> None:
+        out.write("P", self.memory.allocate(size, pinned=True))
+
+    def cuMemFree(self, start: int) -> None:
+        self.memory.release(start)
+
+    def cuMemHostRegister(self, start: int, size: int) -> None:
+        self.memory.register(start, size)
+
+    def cuMemHostUnregister(self, start: int) -> None:
+        self.memory.release(start, unknown=status.NOT_REGISTERED)
+
+    def cuMemHostGetDevicePointer(self, out: Pointer, address: int) -> None:
+        self.timeline.check()
+        self.machine.devices.current()
+        region = self.memory.find(address)
+        if region is None or region.device is not None:
+            raise Refusal(status.INVALID_VALUE)
+        out.write("P", address)
+
+    def cuMemcpy(self, target: int, source: int, size: int) -> None:
+        self.memory.copy(target, source, size, 0, wait=True)
+
+    def cuMemcpyAsync(self, target: int, source: int, size: int, stream: int) -> None:
+        self.memory.copy(target, source, size, stream)
+
+    def cuMemsetD32Async(self, target: int, value: Unsigned, count: int, stream: int) -> None:
+        self.memory.fill(target, struct.pack("I", value), count, stream)
+
+    def cuModuleLoadData(self, out: Pointer) -> None:
+        self.timeline.check()
+        module = next(self.scheduler.handles)
+        self._module_devices[module] = self.machine.devices.current()
+        out.write("P", module)
+
+    def cuModuleUnload(self, module: int) -> None:
+        self.timeline.check()
+        self._module_devices.pop(module, None)
+        self._kernels = {key: each for key, each in self._kernels.items() if each[0] != module}
+
+    def cuModuleGetFunction(self, out: Pointer, module: int, name: str) -> None:
+        self.timeline.check()
+        kernel = next(self.scheduler.handles)
+        self._kernels[kernel] = module, name
+        out.write("P", kernel)
+
+    def cuFuncGetAttribute(self, out: Pointer, key: Int) -> None:
+        self.timeline.check()
+        out.write("i", _KERNEL_ATTRIBUTES.get(key, 0))
+
+    def cuLaunchKernel(
+        self,
+        kernel: int,
+        grid_x: Unsigned,
+        grid_y: Unsigned,
+        grid_z: Unsigned,
+        block_x: Unsigned,
+        block_y: Unsigned,
+        block_z: Unsigned,
+        shared: Unsigned,
+        stream: int,
+    ) -> None:
+        self.timeline.check()
+        module, name = self._kernels.get(kernel, (0, ""))
+        if self._module_devices.get(module) != self.machine.devices.current():
+            raise Refusal(status.INVALID_HANDLE)
+        grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
+        self.machine.launch(name, grid, block, shared, stream)
+
+    def cuLaunchKernelEx(self, config: Pointer, kernel: int) -> None:
+        self.cuLaunchKernel(kernel, *config.read("7IP"))

@@ -1,0 +1,120 @@
+"""Device memory and pinned memory. Both are ordinary pages of this process."""
+
+import bisect
+import ctypes
+import mmap
+from dataclasses import dataclass
+
+from . import status
+from .devices import Devices
+from .status import Refusal
+from .streams import Scheduler, Work
+from .timeline import Step, Timeline
+
+_MAP_NORESERVE = 0x4000  # Gigabytes cost nothing until they are touched.
+
+
+@dataclass
+class Region:
+    """`device` is None for pinned memory, and `pages` is None if the caller owns them."""
+
+    start: int
+    size: int
+    device: int | None = None
+    pages: mmap.mmap | None = None
+
+
+class Memory:
+    def __init__(self, devices: Devices, timeline: Timeline, scheduler: Scheduler) -> None:
+        self._devices = devices
+        self._timeline = timeline
+        self._scheduler = scheduler
+        self._regions: list[Region] = []
+
+    def _position(self, address: int) -> int:
+        return bisect.bisect_right(self._regions, address, key=lambda region: region.start)
+
+    def find(self, address: int) -> Region | None:
+        if position := self._position(address):
+            region = self._regions[position - 1]
+            if address < region.start + region.size:
+                return region
+        return None
+
+    def free_and_total(self) -> tuple[int, int]:
+        self._timeline.check()
+        gpu = self._devices[self._devices.current()]
+        return gpu.free, gpu.total
+
+    def allocate(self, size: int, pinned: bool = False) -> int:
+        free, _ = self.free_and_total()
+        self._scheduler.unsafe_call()
+        if not size:
+            return 0
+        if size > free and not pinned:
+            raise Refusal(status.OUT_OF_MEMORY)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        start = ctypes.addressof(ctypes.c_byte.from_buffer(pages))
+        device = None if pinned else self._devices.current()
+        if device is not None:
+            self._devices[device].used += size
+        self._regions.insert(self._position(start), Region(start, size, device, pages))
+        return start
+
+    def register(self, start: int, size: int) -> None:
+        self._timeline.check()
+        self._devices.current()
+        self._scheduler.unsafe_call()
+        if not (start and size):
+            raise Refusal(status.INVALID_VALUE)
+        if self.find(start) or self._position(start) != self._position(start + size - 1):
+            raise Refusal(status.ALREADY_REGISTERED)
+        self._regions.insert(self._position(start), Region(start, size))
+
+    def release(self, start: int, unknown: int = status.INVALID_VALUE) -> None:
+        """Free or unregister a region."""
+        self._timeline.check()
+        if not start:
+            return
+        region = self.find(start)
+        if region is None or region.start != start:
+            raise Refusal(unknown)
+        self._scheduler.unsafe_call()
+        self._timeline.wait(self._scheduler.outstanding(region.device))
+        del self._regions[self._position(start) - 1]
+        if region.device is not None:
+            gpu = self._devices[region.device]
+            gpu.used = max(0, gpu.used - region.size)
+
+    def copy(self, target: int, source: int, size: int, stream: int, wait: bool = False) -> None:
+        # Holding the regions keeps their pages mapped until the copy has run.
+        regions = self.find(target), self.find(source)
+        # Pageable memory is the caller's again on return: read it now, or fill it before then.
+        staged = None if regions[1] else ctypes.string_at(source, size)
+        wait = wait or regions[0] is None
+        if wait:
+            self._timeline.notice()
+
+        def move() -> None:
+            ctypes.memmove(target, source if regions[1] else staged or b"", size)
+
+        step = self._scheduler.submit(stream, Work("copy", effect=move))
+        if wait and isinstance(step, Step):
+            self._timeline.wait([step])
+
+    def fill(self, target: int, item: bytes, count: int, stream: int, kind: str = "fill") -> None:
+        self._timeline.check()
+        if not count:
+            return
+        region = self.find(target)
+        if region is None or target + len(item) * count > region.start + region.size:
+            raise Refusal(status.INVALID_VALUE)
+        offset = target - region.start
+
+        def write() -> None:
+            if len(item) == 1:
+                ctypes.memset(region.start + offset, item[0], count)
+            else:
+                ctypes.memmove(region.start + offset, item * count, len(item) * count)
+
+        self._scheduler.submit(stream, Work(kind, effect=write))

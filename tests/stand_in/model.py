@@ -1,0 +1,185 @@
+"""The machine that every stand-in library drives, and that tests inspect. It knows no ABI."""
+
+import gc
+import math
+import os
+import re
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from . import status
+from .devices import MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Devices
+from .memory import Memory
+from .status import Refusal
+from .streams import Scheduler, Work
+from .timeline import Timeline
+
+T = TypeVar("T")
+
+_ASSERTING_THREADS = 64
+_LOG_LINES = 100
+
+
+class _Thread(threading.local):
+    runtime_device = 0
+
+
+def _listed(settings: Mapping[str, str], name: str) -> list[str]:
+    return settings.get(name, "").replace(",", " ").split()
+
+
+def _named(word: str, pattern: str, kernel: str) -> str:
+    found = re.search(f"{word}_({pattern})", kernel)
+    return found[1] if found else ""
+
+
+class Machine:
+    def __init__(self, gpus: int, settings: Mapping[str, str]) -> None:
+        self.devices = Devices(gpus, settings)
+        self.timeline = Timeline()
+        self.scheduler = Scheduler(self.devices, self.timeline)
+        self.memory = Memory(self.devices, self.timeline, self.scheduler)
+
+        self.gpus = self.devices.gpus
+        self.streams = self.scheduler.streams
+        self.events = self.scheduler.events
+        self.launches = self.scheduler.launches
+        self.captured = self.scheduler.captured
+        self.calls: Counter[str] = Counter()
+        self.calls_by_thread: Counter[str] = Counter()
+        self.unsupported: set[str] = set()
+        self.failed_call: str | None = None
+        self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self.lines_logged = 0
+
+        pairs = (entry.split("=") for entry in _listed(settings, "STAND_IN_FAULTS"))
+        self.faults = {word: int(code) for word, code in pairs}
+        self.nvml_unsupported = set(_listed(settings, "STAND_IN_NVML_UNSUPPORTED"))
+        self.can_write_values = True
+        self.early = settings.get("STAND_IN_EARLY") == "1"
+
+        self._planned_failure: tuple[int, int] | None = None
+        self._thread = _Thread()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def early(self) -> bool:
+        """Whether queued work advances by itself, rather than when the host asks about it."""
+        return self.timeline.early
+
+    @early.setter
+    def early(self, early: bool) -> None:
+        with self.timeline.lock:
+            self.timeline.early = early
+            self.timeline.drift()
+
+    @property
+    def initialized(self) -> bool:
+        return self.devices.visible is not None
+
+    @property
+    def contexts(self) -> list[int]:
+        """The ordinals whose primary context is active."""
+        return [number for number, gpu in enumerate(self.devices.visible or ()) if gpu.has_context]
+
+    def fail_call(self, n: int, code: int = 999) -> None:
+        """Let `n` driver calls through, then fail one without effect. `failed_call` names it."""
+        self._planned_failure = n, code
+        self.failed_call = None
+
+    def fail_if_planned(self, name: str) -> None:
+        if self._planned_failure:
+            remaining, code = self._planned_failure
+            self._planned_failure = (remaining - 1, code) if remaining else None
+            if not remaining:
+                self.failed_call = name
+                raise Refusal(code)
+
+    def call(self, name: str, body: Callable[[], T]) -> T:
+        """Run one CUDA call of any library: alone, counted, and logged if it fails."""
+        with self.timeline.lock:
+            # A collection would run destructors, and so more calls, in the middle of this one.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                self.calls[name] += 1
+                self.calls_by_thread[threading.current_thread().name] += 1
+                return body()
+            except Refusal as refusal:
+                if refusal.code != status.NOT_READY:
+                    self._log_failure(name, refusal.code)
+                raise
+            finally:
+                self.timeline.drift()
+                if collecting:
+                    gc.enable()
+
+    def lack(self, name: str) -> int:
+        """Note a call that is not modelled, and return its status."""
+        self.unsupported.add(name)
+        return status.NOT_SUPPORTED
+
+    def _log_failure(self, name: str, code: int) -> None:
+        label, _ = status.known_statuses().get(code, ("unrecognized", ""))
+        origin = f"[{time.strftime('%H:%M:%S')}.000][{threading.get_native_id()}][CUDA][E]"
+        self.log.append(f"{origin} Returning {code} ({label}) from {name}\n")
+        self.lines_logged += 1
+
+    def _after_fork(self) -> None:
+        self.timeline.restart_after_fork()
+        self.devices.inherited = self.initialized
+
+    def retain_context(self, device: int) -> None:
+        gpu = self.devices[device]
+        if not gpu.has_context:
+            self.timeline.check()
+            if not gpu.free:
+                raise Refusal(status.OUT_OF_MEMORY)
+            gpu.has_context = True
+
+    def runtime_device(self) -> int:
+        """cudaGetDevice, which starts the driver but makes no context."""
+        self.devices.initialize()
+        return self.devices.current() if self.devices.stack else self._thread.runtime_device
+
+    def set_runtime_device(self, device: int) -> None:
+        """cudaSetDevice."""
+        self.devices.initialize()
+        self.retain_context(device)
+        self.devices.bind(device)
+        self._thread.runtime_device = device
+
+    def start_runtime(self) -> int:
+        """Bind a context if the thread has none, as most runtime calls do first."""
+        device = self.runtime_device()
+        if not self.devices.stack:
+            self.set_runtime_device(device)
+        return device
+
+    def launch(
+        self, name: str, grid: Sequence[int], block: Sequence[int], shared: int, stream: int
+    ) -> None:
+        if self.scheduler.stream(stream).device != self.devices.current():
+            raise Refusal(status.INVALID_HANDLE)
+        sizes = zip((*grid, *block), MAX_GRID + MAX_BLOCK, strict=True)
+        fits = all(0 < size <= limit for size, limit in sizes)
+        if not fits or math.prod(block) > MAX_THREADS or shared > MAX_SHARED_BYTES:
+            raise Refusal(status.INVALID_VALUE)
+        planted = (code for word, code in self.faults.items() if word in name)
+        fault = int(_named("fault", r"\d+", name) or next(planted, 0))
+        seconds = int(_named("spin", r"\d+", name) or 0) / 1000
+        self.scheduler.submit(stream, Work("kernel", name, seconds, lambda: self._end(name, fault)))
+
+    def _end(self, kernel: str, fault: int) -> None:
+        if word := _named("say", r"\w+", kernel):
+            self.timeline.printed.append(word)
+        self.timeline.sticky = fault
+        if fault == status.ASSERT:
+            self.timeline.asserts = "".join(
+                f"/tmp/x.cubin.cu:3: {kernel}: block: [0,0,0], thread: [{thread},0,0] "
+                "Assertion `i < 0` failed.\n"
+                for thread in range(_ASSERTING_THREADS)
+            )
