@@ -122,8 +122,9 @@ def _redirect(machine: Machine, module: ModuleType) -> None:
 
 def _load_compiler(site_packages: Path) -> None:
     """CuPy 13 looks for NVRTC only on the system's path, and not in NVIDIA's wheel."""
-    for library in site_packages.glob("nvidia/*/lib/libnvrtc.so.??"):
-        ctypes.CDLL(str(library))
+    for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*"):
+        for library in site_packages.glob(f"nvidia/*/lib/{name}"):
+            ctypes.CDLL(str(library))
 
 
 def replace_on_import(machine: Machine) -> None:
