@@ -18,7 +18,10 @@ class Event(Protocol):
     """A point in a stream's work."""
 
     def done(self) -> bool:
-        """Whether the work before it has ended. Safe on any thread, and never waits."""
+        """Whether the work before it has ended, or never will. Safe on any thread."""
+
+    def wait(self) -> None:
+        """Until it is done. Ctrl-C breaks the wait."""
 
     def seconds_since(self, start: Event) -> float:
         """The device's time between two timed events of one stream, both done."""
@@ -71,6 +74,9 @@ class Backend(Protocol):
     def create_stream(self, device: Device, name: str, high_priority: bool) -> Stream:
         """A new stream, which lives as long as the process."""
 
+    def submit(self, stream: Stream, call: Callable[[], object]) -> None:
+        """Orders the call's work on the stream, which is current. It may run at once, or later."""
+
     def record(self, stream: Stream, timed: bool = False) -> Event:
         """An event after everything that is queued on the stream."""
 
@@ -93,8 +99,11 @@ class Backend(Protocol):
     def check(self, device: Device) -> None:
         """Raises a failure that is already known, without waiting."""
 
-    def open_counter(self, stream: Stream) -> Counter | None:
-        """None where the device cannot write one."""
+    def open_counter(self, stream: Stream) -> Counter:
+        """A counter at 0. It holds no reference to the stream's owner."""
+
+    def writes_counters(self, stream: Stream) -> bool:
+        """False if no counter's write will ever be taken on this stream's device."""
 
 
 class _Selection(threading.local):

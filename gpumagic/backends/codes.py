@@ -1,0 +1,46 @@
+"""CUDA's error codes: each one's name, its meaning in plain words, and its likely cause."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+OUT_OF_MEMORY = 2
+DEVICE_UNAVAILABLE = 46
+NOT_READY = 600
+ASSERT = 710
+NOT_PERMITTED = 800
+NOT_SUPPORTED = 801
+CAPTURE_IMPLICIT = 906
+
+# CUDA documents these as the end of CUDA for the process.
+FATAL = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+
+
+class Explanation(NamedTuple):
+    name: str
+    meaning: str
+    cause: str
+
+
+@functools.cache
+def _table() -> dict[int, Explanation]:
+    """An empty cause in the file repeats the one above it."""
+    table, cause = {}, ""
+    for line in Path(__file__).with_name("codes.txt").read_text(encoding="utf-8").splitlines():
+        code, name, meaning, own_cause = (column.strip() for column in line.split("|"))
+        cause = own_cause or cause
+        prefix = "" if name.startswith("cuda") else "CUDA_ERROR_"
+        table[int(code)] = Explanation(prefix + name, meaning, cause)
+    return table
+
+
+def explain(code: int) -> Explanation:
+    unlisted = Explanation("", "CUDA error", "look the number up in CUDA's list of error codes")
+    return _table().get(code, unlisted)
+
+
+def headline(code: int) -> str:
+    name, meaning, _ = explain(code)
+    return f"{meaning} ({name}, {code})" if name else f"{meaning} {code}"

@@ -1,0 +1,83 @@
+"""The GPUs' primary contexts, which every library shares, and the thread's current one."""
+
+from __future__ import annotations
+
+import threading
+
+from . import driver
+
+LEGACY = 0
+_DEEPEST_STACK = 64
+
+_lock = threading.RLock()
+_primary: dict[int, int] = {}
+_ordinals: dict[int, int] = {}
+_followers: dict[int, int] = {}
+
+
+def primary(index: int) -> int:
+    """Creates the context if need be, and holds it for the life of the process."""
+    if index not in _primary:
+        with _lock:
+            if index not in _primary:
+                context = int(driver.call("cuDevicePrimaryCtxRetain", index))
+                _ordinals[context] = index
+                _primary[index] = context
+    return _primary[index]
+
+
+def is_active(index: int) -> bool:
+    return index in _primary or bool(driver.call("cuDevicePrimaryCtxGetState", index))
+
+
+def current() -> int:
+    """0 if there is none."""
+    return int(driver.call("cuCtxGetCurrent"))
+
+
+def ordinal_of(context: int) -> int:
+    if context in _ordinals:
+        return _ordinals[context]
+    driver.call("cuCtxPushCurrent", context)
+    try:
+        return int(driver.call("cuCtxGetDevice"))
+    finally:
+        driver.call("cuCtxPopCurrent")
+
+
+def make_current(context: int) -> None:
+    driver.call("cuCtxSetCurrent", context)
+    if not context:  # that popped one context, and Numba may have pushed more
+        for _ in range(_DEEPEST_STACK):
+            if not current():
+                break
+            driver.call("cuCtxSetCurrent", 0)
+
+
+class bound:
+    """Makes a GPU's context current for a block, and tells no library."""
+
+    def __init__(self, index: int) -> None:
+        self._wanted = primary(index)
+
+    def __enter__(self) -> None:
+        self._before = current()
+        if self._before != self._wanted:
+            driver.call("cuCtxSetCurrent", self._wanted)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before != self._wanted:
+            driver.call("cuCtxSetCurrent", self._before)
+
+
+def follower(index: int) -> int:
+    """A private blocking stream, which follows the legacy stream's work.
+
+    Events and marks go there: on the legacy stream itself they would be a barrier between the
+    user's blocking streams.
+    """
+    if index not in _followers:
+        with _lock, bound(index):
+            if index not in _followers:
+                _followers[index] = int(driver.call("cuStreamCreateWithPriority", 0, 0))
+    return _followers[index]

@@ -1,0 +1,210 @@
+"""NVIDIA GPUs as a device type, through the driver API."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Collection, Sequence
+
+from ..core.backend import Event, Undo
+from ..core.device import Device, DeviceType
+from ..core.errors import LaunchError, UsageError
+from ..core.polling import poll
+from ..core.stream import Stream
+from . import codes, contexts, driver, inventory, presence
+from .contexts import LEGACY
+from .signals import CudaCounter, CudaEvent, slots_of
+from .steering import Steering
+
+_EXPLICIT_LEGACY, _PER_THREAD = 1, 2
+_NON_BLOCKING = 1
+_MOST_URGENT = -100  # the driver clamps it
+
+
+@functools.cache
+def _device(index: int) -> Device:
+    return Device(DeviceType.CUDA, index)
+
+
+def _missing(index: int | None) -> UsageError:
+    if inventory.count():
+        return UsageError(f"There is no cuda:{index}. Choose from {inventory.listing()}.")
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if presence.driver_cuda_version() is None:
+        reason = "no NVIDIA driver was found"
+    elif hidden is not None:
+        reason = f"CUDA_VISIBLE_DEVICES is {hidden!r}"
+    else:
+        reason = "the NVIDIA driver finds none"
+    return UsageError(
+        f"There is no GPU: {reason}. Use the device cpu, or let GPU cells run there with "
+        '%config GPUMagic.fallback = "cpu" (or GPUMAGIC_FALLBACK=cpu).'
+    )
+
+
+class CudaBackend:
+    def __init__(self) -> None:
+        self._steering = Steering()
+        self._created: dict[int, Stream] = {}
+
+    def require(self, index: int | None) -> Device:
+        # Counted first, so that a wrong index starts no CUDA.
+        if (index or 0) >= inventory.count():
+            raise _missing(index)
+        if not presence.cuda_started():
+            driver.call("cuInit", 0)
+            if (index or 0) >= inventory.count():
+                raise _missing(index)
+        driver.api()
+        return self.get_device() if index is None else _device(index)
+
+    def get_device(self) -> Device:
+        return _device(self._steering.get_device() if presence.cuda_started() else 0)
+
+    def save_device(self) -> Undo:
+        return self._steering.save_device()
+
+    def reset(self) -> None:
+        """Puts this thread back as it was before CUDA started."""
+        self._steering.reset(range(inventory.count()))
+
+    def set_device(self, device: Device) -> None:
+        try:
+            self._steering.set_device(device.ordinal)
+        except LaunchError as error:
+            error.device = device
+            raise
+
+    def get_stream(self, device: Device) -> Stream:
+        found = self._steering.get_stream(device.ordinal) if presence.cuda_started() else None
+        if isinstance(found, tuple):
+            handle, owner = found
+            return self.adopt(handle, None, owner, device)
+        return found or self.default_stream(device)
+
+    def save_streams(self, devices: Sequence[Device] | None) -> Undo:
+        indices = range(inventory.count()) if devices is None else [d.ordinal for d in devices]
+        return self._steering.save_streams(indices)
+
+    def set_stream(self, stream: Stream) -> None:
+        self._steering.set_stream(stream)
+
+    def default_stream(self, device: Device) -> Stream:
+        return Stream("default", device, LEGACY)
+
+    def create_stream(self, device: Device, name: str, high_priority: bool) -> Stream:
+        with contexts.bound(device.ordinal):
+            wanted = _MOST_URGENT if high_priority else 0
+            handle = int(driver.call("cuStreamCreateWithPriority", 0, wanted))
+            priority = int(driver.call("cuStreamGetPriority", handle))
+        stream = self._created[handle] = Stream(name, device, handle, priority)
+        return stream
+
+    def adopt(self, handle: int, name: str | None, owner: object, home: Device | None) -> Stream:
+        """Wraps a library's stream. A default stream has no device, so it gets `home`."""
+        if handle in self._created:
+            return self._created[handle]
+        if handle in (LEGACY, _EXPLICIT_LEGACY):
+            return self.default_stream(home or self.require(None))
+        if handle == _PER_THREAD:
+            return Stream("per-thread", home or self.require(None), handle, owner=owner)
+        name = name or f"{handle:#x}"
+        try:
+            with driver.relaxed():
+                index = contexts.ordinal_of(int(driver.call("cuStreamGetCtx", handle)))
+                with contexts.bound(index):
+                    if driver.capturing(handle):  # it may not be asked more
+                        return Stream(name, _device(index), handle, 0, False, owner)
+                    priority = int(driver.call("cuStreamGetPriority", handle))
+                    blocking = not int(driver.call("cuStreamGetFlags", handle)) & _NON_BLOCKING
+        except LaunchError as error:
+            if not error.sticky:
+                raise
+            # The next wait or check reports the fault.
+            return Stream(name, home or self.get_device(), handle, owner=owner)
+        return Stream(name, _device(index), handle, priority, blocking, owner)
+
+    def submit(self, stream: Stream, call: Callable[[], object]) -> None:
+        call()
+
+    def record(self, stream: Stream, timed: bool = False) -> Event:
+        index = stream.device.ordinal
+        with contexts.bound(index):
+            event = CudaEvent(index, timed)
+            driver.call("cuEventRecord", event.handle, stream.handle or contexts.follower(index))
+        return event
+
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        index = stream.device.ordinal
+        with contexts.bound(index):
+            # The legacy stream waits for every blocking stream, and so for its follower.
+            waiter = stream.handle or contexts.follower(index)
+            driver.call("cuStreamWaitEvent", waiter, event.handle, 0)
+
+    def order(self, stream: Stream, other: Stream) -> None:
+        legacy_orders_them = (
+            stream.device == other.device
+            and LEGACY in (stream.handle, other.handle)
+            and stream.blocking
+            and other.blocking
+        )
+        if stream != other and not legacy_orders_them and contexts.is_active(other.device.ordinal):
+            self.wait_event(stream, self.record(other))
+
+    def is_capturing(self, stream: Stream) -> bool:
+        with contexts.bound(stream.device.ordinal):
+            return driver.capturing(stream.handle)
+
+    def query(self, stream: Stream) -> bool:
+        if not self.in_use(stream.device):
+            return True
+        with contexts.bound(stream.device.ordinal):
+            return not driver.capturing(stream.handle) and driver.finished(
+                "cuStreamQuery", stream.handle
+            )
+
+    def finish(self, device: Device, streams: Collection[Stream], everything: bool) -> bool:
+        if not self.in_use(device):
+            return True
+        handles = [stream.handle for stream in streams]
+        if everything:
+            handles.append(LEGACY)
+        handles = list(dict.fromkeys(handles))
+        with contexts.bound(device.ordinal):
+            free = [handle for handle in handles if not driver.capturing(handle)]
+            complete = len(free) == len(handles)
+            with contextlib.nullcontext() if complete else driver.relaxed():
+                for handle in free:
+                    poll(functools.partial(driver.finished, "cuStreamQuery", handle))
+            if everything and complete:
+                driver.call("cuCtxSynchronize")
+        return complete
+
+    def check(self, device: Device) -> None:
+        if self.in_use(device):
+            with contexts.bound(device.ordinal), driver.relaxed():
+                # The query lets the driver see a fault, and the follower is never captured.
+                driver.finished("cuStreamQuery", contexts.follower(device.ordinal))
+
+    def in_use(self, device: Device) -> bool:
+        """Whether the GPU has a context."""
+        return presence.cuda_started() and contexts.is_active(device.ordinal)
+
+    def dead(self, device: Device) -> bool:
+        """Probes the context. A GPU that has none is not touched."""
+        try:
+            self.check(device)
+        except LaunchError as error:
+            return error.code not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE)
+        return False
+
+    def open_counter(self, stream: Stream) -> CudaCounter:
+        return CudaCounter(stream.device.ordinal, stream.handle)
+
+    def writes_counters(self, stream: Stream) -> bool:
+        return not slots_of(stream.device.ordinal).refused
+
+
+backend = CudaBackend()

@@ -1,0 +1,73 @@
+"""Which CUDA each installed package was built for. Imports none of them."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+from . import presence
+
+_CUPY_BUILDS = {"cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13, "cupy": None}
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def cupy_builds() -> dict[str, int | None]:
+    """The installed CuPy distributions, with the CUDA major where the name or CuPy tells it."""
+    builds = {name: major for name, major in _CUPY_BUILDS.items() if version(name)}
+    loaded = sys.modules.get("cupy_backends.cuda.api.driver")
+    if "cupy" in builds and loaded is not None:
+        builds["cupy"] = loaded.get_build_version() // 1000
+    return builds
+
+
+def torch_cuda() -> str | None:
+    """Such as "12.4". None without PyTorch, and for a CPU build."""
+    try:
+        spec = importlib.util.find_spec("torch")
+        text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    except (OSError, ValueError):
+        return None
+    match = re.search(r"""^cuda\b[^=\n]*=\s*['"]([\d.]+)""", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def library_majors() -> dict[str, int]:
+    majors = {name: major for name, major in cupy_builds().items() if major}
+    if built_for := torch_cuda():
+        majors["torch"] = int(built_for.partition(".")[0])
+    return majors
+
+
+def wanted_major() -> int:
+    """The libraries' CUDA major, as far as the driver can run it."""
+    driver = (presence.driver_cuda_version() or 13000) // 1000
+    return min(max(min(next(iter(library_majors().values()), driver), driver), 12), 13)
+
+
+def bindings_command() -> str:
+    return f'pip install "cuda-bindings=={wanted_major()}.*"'
+
+
+def cupy_command() -> str:
+    return f'pip install "cupy-cuda{wanted_major()}x[ctk]"'
+
+
+def bindings_mismatch(installed: str) -> str | None:
+    """What is wrong with that version of cuda-bindings here, if anything."""
+    major, driver = int(installed.partition(".")[0]), presence.driver_cuda_version()
+    if driver and major > driver // 1000:
+        return f"cuda-bindings {installed} is too new for this driver (CUDA {driver // 1000})"
+    libraries = library_majors()
+    if libraries and major not in libraries.values() and major != wanted_major():
+        name, built_for = next(iter(libraries.items()))
+        return f"cuda-bindings {installed} does not match {name}, built for CUDA {built_for}"
+    return None

@@ -1,0 +1,138 @@
+"""Keeps the driver and every library on one CUDA device and stream, and puts them back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from ..core.backend import Undo
+from ..core.errors import LaunchError
+from ..core.notices import say, say_once
+from ..core.stream import Stream
+from ..libraries import recognise, registry
+from ..libraries.adapter import Adapter
+from . import codes, contexts, presence
+
+
+class _Chosen(threading.local):
+    """What this thread's guards have set, for a library that wakes inside them."""
+
+    def __init__(self) -> None:
+        self.device: int | None = None
+        self.streams: dict[int, Stream] = {}  # replaced, never changed
+
+
+class Steering:
+    """Only `save_device` and `save_streams` may be called before CUDA has started."""
+
+    def __init__(self) -> None:
+        self._chosen = _Chosen()
+        self._adapters: tuple[Adapter, ...] = ()
+        registry.watch(self._wake)
+
+    def _wake(self, adapter: Adapter) -> None:
+        self._adapters = (*self._adapters, adapter)
+        if self._chosen.device is not None and (context := contexts.current()):
+            adapter.follow_device(contexts.ordinal_of(context))
+        self._apply_streams(adapter)
+
+    def _apply_streams(self, adapter: Adapter) -> None:
+        for index, stream in self._chosen.streams.items():
+            with contexts.bound(index):
+                adapter.set_stream(stream)
+
+    def get_device(self) -> int:
+        return self._ordinal(contexts.current())
+
+    def _ordinal(self, context: int) -> int:
+        if context:
+            return contexts.ordinal_of(context)
+        return self._adapters[0].get_device() if self._adapters else 0
+
+    def set_device(self, index: int) -> None:
+        contexts.make_current(contexts.primary(index))
+        self._chosen.device = index
+        for adapter in self._adapters:
+            adapter.follow_device(index)
+
+    def save_device(self) -> Undo:
+        chosen, context, index, libraries = self._chosen.device, 0, 0, {}
+        if presence.cuda_started():
+            context = contexts.current()
+            libraries = {adapter: adapter.get_device() for adapter in self._adapters}
+            index = contexts.ordinal_of(context) if context else next(iter(libraries.values()), 0)
+
+        def undo() -> None:
+            self._chosen.device = chosen
+            if presence.cuda_started():
+                self._restore_device(context, index, libraries)
+
+        return undo
+
+    def _restore_device(self, context: int, index: int, libraries: dict[Adapter, int]) -> None:
+        # CuPy binds a context once per thread and device, and would not bind this one again.
+        rebind = not context and contexts.is_active(index)
+        contexts.make_current(contexts.primary(index) if rebind else context)
+        for adapter in self._adapters:
+            _put_back(adapter, libraries.get(adapter, index))
+
+    def reset(self, indices: Sequence[int]) -> None:
+        for adapter in self._adapters:
+            adapter.restore_streams(indices, None, contexts.bound)
+        self._restore_device(0, 0, {})
+
+    def get_stream(self, index: int) -> Stream | tuple[int, object] | None:
+        """A guard's stream, a library's own if the user has set one since, or None."""
+        chosen = self._chosen.streams.get(index)
+        for adapter in self._adapters:
+            handle, owner = adapter.get_stream(index)
+            if handle != (chosen.handle if chosen else contexts.LEGACY):
+                return handle, owner
+        return chosen
+
+    def set_stream(self, stream: Stream) -> None:
+        index = stream.device.ordinal
+        self._chosen.streams = self._chosen.streams | {index: stream}
+        if self._adapters:
+            with contexts.bound(index):
+                for adapter in self._adapters:
+                    adapter.set_stream(stream)
+
+    def save_streams(self, indices: Sequence[int]) -> Undo:
+        chosen = self._chosen.streams
+        adapters = self._adapters if presence.cuda_started() else ()
+        saved = {adapter: adapter.save_streams(indices) for adapter in adapters}
+
+        def undo() -> None:
+            others = {i: s for i, s in self._chosen.streams.items() if i not in indices}
+            self._chosen.streams = others | {i: s for i, s in chosen.items() if i in indices}
+            for adapter in self._adapters if presence.cuda_started() else ():
+                adapter.restore_streams(indices, saved.get(adapter), contexts.bound)
+                if adapter not in saved:  # it woke inside the guard, and an outer one still holds
+                    self._apply_streams(adapter)
+
+        return undo
+
+
+def _put_back(adapter: Adapter, index: int) -> None:
+    try:
+        stayed = adapter.get_device()
+        if stayed == index:
+            return
+        was_active = contexts.is_active(index)
+        adapter.restore_device(index)
+    except Exception as error:
+        code = error.code if isinstance(error, LaunchError) else recognise.cuda_code(error)
+        if code in codes.FATAL:
+            return  # no device is of any use now
+        if code not in (recognise.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
+            raise
+        stayed = adapter.get_device()
+        say(f"{adapter.name} stays on cuda:{stayed}: cuda:{index} has no room for a context.")
+        return
+    if not was_active and contexts.is_active(index):
+        say_once(
+            "context for restoring",
+            f"putting {adapter.name} back created a context on cuda:{index}. "
+            f"To leave that GPU alone, start the notebook with %device {stayed}",
+        )

@@ -1,0 +1,1 @@
+"""From a failure to its report: marks, blame, explanations and checks."""

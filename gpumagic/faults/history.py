@@ -1,0 +1,84 @@
+"""The errors so far, as plain records that hold no frame and no array."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+import time
+from dataclasses import dataclass, field
+
+from ..core.device import Device
+from ..core.errors import render
+
+KEPT = 100
+
+
+@dataclass(frozen=True)
+class ErrorRecord:
+    """`messages` is the stack, innermost first. `notes` are its `note:` and `help:` lines.
+
+    `repeats` counts the later errors that only echoed a fatal one.
+    """
+
+    messages: list[str]
+    notes: list[str] = field(default_factory=list)
+    code: int | None = None
+    sticky: bool = False
+    device: Device | None = None
+    stream: str | None = None
+    kernel: str | None = None
+    cell: int | None = None
+    lines: tuple[int, int] | None = None
+    repeats: int = 0
+    time: float = field(default_factory=time.time)
+
+    def __str__(self) -> str:
+        return render(self.messages, self.notes)
+
+
+_lock = threading.RLock()  # a destructor's echo may come in the middle of anything
+_records: collections.deque[ErrorRecord] = collections.deque(maxlen=KEPT)
+_fatal: ErrorRecord | None = None
+_fatal_cleared = False
+
+
+def add(record: ErrorRecord) -> None:
+    global _fatal
+    with _lock:
+        if record.sticky and _fatal is None:
+            _fatal = record
+        else:
+            _records.append(record)
+
+
+def fatal() -> ErrorRecord | None:
+    """The error that killed CUDA. Clearing the history does not undo that."""
+    return _fatal
+
+
+def count_echo(again_in_sight: bool) -> None:
+    global _fatal, _fatal_cleared
+    with _lock:
+        if _fatal is not None:
+            _fatal = dataclasses.replace(_fatal, repeats=_fatal.repeats + 1)
+            _fatal_cleared = _fatal_cleared and not again_in_sight
+
+
+def errors() -> list[ErrorRecord]:
+    """The fatal error if there is one, then the others, newest first."""
+    with _lock:
+        pinned = [] if _fatal is None or _fatal_cleared else [_fatal]
+        return [*pinned, *reversed(_records)][:KEPT]
+
+
+def last_error() -> ErrorRecord | None:
+    """The latest failure, or None. A fatal one stays, since all later ones may be its echoes."""
+    return next(iter(errors()), None)
+
+
+def clear() -> None:
+    global _fatal_cleared
+    with _lock:
+        _records.clear()
+        _fatal_cleared = _fatal is not None

@@ -1,0 +1,120 @@
+"""The marks of one stream: which site's work each number stands for, and which have arrived."""
+
+from __future__ import annotations
+
+import collections
+import threading
+
+from ..core.backend import backend_for
+from ..core.device import Device
+from ..core.errors import LaunchError
+from ..core.stream import Stream
+from .sites import Site
+
+MOST_MARKS_IN_FLIGHT = 16384
+_MOST_LANES = 128
+_WRAP = 2**32
+
+
+class Lane:
+    """It keeps no reference to a library's stream, and reading it makes no driver call."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.device = stream.device
+        self.handle = stream.handle
+        self.name = stream.name
+        self.priority = stream.priority
+        self.kept = False  # a named stream's lane is never dropped
+        self.shared = False  # two threads have marked it at once, since it was last idle
+        self.halted = False  # its GPU is dead
+        # The site that each guard on this stream has open, with the guard's thread.
+        self.writers: dict[object, tuple[int, Site | None]] = {}
+        self._counter = backend_for(stream.device.type).open_counter(stream)
+        self._lock = threading.Lock()
+        self._last = 0
+        self._marks: collections.deque[tuple[int, Site]] = collections.deque()
+        self._unmarked: Site | None = None
+
+    def mark(self, site: Site) -> None:
+        """Queues a mark behind the site's work. Failing that, the next mark covers it."""
+        with self._lock:
+            if self._unmarked is not None:
+                site = self._unmarked.merged(site)
+            self._unmarked = site
+            self._drop_arrived()
+            if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
+                return
+            number = self._last = (self._last + 1) % _WRAP
+            try:
+                if not self._counter.write(number):
+                    return
+            except LaunchError:
+                pass  # CUDA is dead, and a mark that never arrives says just that
+            self._marks.append((number, site))
+            self._unmarked = None
+
+    def settle(self) -> None:
+        """Called after a wait for the stream succeeded, on the thread that marks it."""
+        with self._lock:
+            self._drop_arrived()
+            self._unmarked = None
+            self.shared = self.shared and len(self.writers) > 1
+
+    def _drop_arrived(self) -> None:
+        arrived = self._counter.read()
+        while self._marks and (arrived - self._marks[0][0]) % _WRAP < _WRAP // 2:
+            self._marks.popleft()
+
+    def queued(self) -> Site | None:
+        """The oldest site whose mark is on its way."""
+        # No blocking: the holder may be stuck in the driver, behind a full launch queue.
+        if self._lock.acquire(timeout=0.01):
+            try:
+                self._drop_arrived()
+            finally:
+                self._lock.release()
+        try:
+            return self._marks[0][1]
+        except IndexError:
+            return None
+
+    def unfinished(self) -> Site | None:
+        """The oldest site whose work is not known to have ended."""
+        if site := self.queued():
+            return site
+        site = self._unmarked
+        for _, open_site in list(self.writers.values()):
+            if open_site is not None:
+                site = open_site if site is None else site.merged(open_site)
+        return site
+
+    @property
+    def busy(self) -> bool:
+        """Whether a guard is using the stream, or marked work is still on it."""
+        return not self.halted and (bool(self.writers) or self.queued() is not None)
+
+
+_lanes: dict[tuple[Device, int], Lane] = {}
+_lock = threading.Lock()
+
+
+def lane_of(stream: Stream) -> Lane:
+    key = stream.device, stream.handle
+    lane = _lanes.get(key)
+    if lane is None:
+        with _lock:
+            _drop_idle()
+            lane = _lanes.get(key) or _lanes.setdefault(key, Lane(stream))
+    if not stream.name.startswith("0x"):  # a handle may have gone to a new stream
+        lane.name, lane.priority = stream.name, stream.priority
+    return lane
+
+
+def lanes() -> list[Lane]:
+    return list(_lanes.values())
+
+
+def _drop_idle() -> None:
+    spare = [key for key, lane in _lanes.items() if not lane.kept and lane.handle and not lane.busy]
+    for key in spare[: max(len(spare) - _MOST_LANES, 0)]:
+        _lanes.pop(key)._counter.close()

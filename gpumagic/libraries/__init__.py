@@ -1,0 +1,1 @@
+"""What gpumagic knows about each array library. Nothing here imports or starts one."""

@@ -1,0 +1,1 @@
+"""The Python API: guarded blocks, named streams and checked launches."""

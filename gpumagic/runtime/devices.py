@@ -1,0 +1,86 @@
+"""From what the user asked for to a device that exists."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ..backends import inventory, presence
+from ..core.backend import backend_for, selection
+from ..core.device import Device, DeviceType, as_device
+from ..core.errors import UsageError
+from ..core.notices import say_once
+
+# Set by `%config GPUMagic.fallback`. While it is None, the environment decides.
+configured_fallback: str | None = None
+
+
+class Choice(NamedTuple):
+    device: Device
+    substitute: bool = False  # a CPU device that stands in for a GPU
+
+
+def falls_back() -> bool:
+    setting = configured_fallback
+    if setting is None:
+        setting = os.environ.get("GPUMAGIC_FALLBACK", "")
+    if setting.lower() not in ("", "none", "cpu"):
+        raise UsageError(f'GPUMAGIC_FALLBACK is {setting!r}. Set it to "cpu", or unset it.')
+    return setting.lower() == "cpu"
+
+
+def choose(wanted: Any) -> Choice:
+    """Starts CUDA if the device is a GPU that exists."""
+    device = as_device(wanted)
+    index = device.index or 0
+    if device.type is DeviceType.CUDA and index >= inventory.count() and falls_back():
+        stand_in = Device(DeviceType.CPU, index)
+        if device.index is None:
+            stand_in = backend_for(DeviceType.CPU).get_device()
+        say_once(
+            ("fallback", stand_in),
+            f'there is no {device}, so its work runs on {stand_in} (fallback = "cpu").',
+        )
+        return Choice(stand_in, substitute=True)
+    return Choice(backend_for(device.type).require(device.index))
+
+
+def cuda_is_steerable() -> bool:
+    """Whether CUDA has started, and cuda-bindings is there to ask about it."""
+    if not presence.cuda_started():
+        return False
+    from ..backends import driver
+
+    return driver.usable()
+
+
+def device_count() -> int:
+    """How many GPUs CUDA sees. Starts no CUDA."""
+    return inventory.count()
+
+
+def current_device() -> Device:
+    """The guard's device. Outside one, the current GPU, or cpu:0 with none. Starts no CUDA."""
+    if selection.device is not None:
+        return backend_for(selection.device.type).get_device()
+    if not inventory.count():
+        return backend_for(DeviceType.CPU).get_device()
+    return backend_for(DeviceType.CUDA).get_device()
+
+
+def array_module() -> ModuleType:
+    """CuPy if the current device is a GPU, and NumPy otherwise."""
+    if current_device().type is DeviceType.CPU:
+        return importlib.import_module("numpy")
+    try:
+        return importlib.import_module("cupy")
+    except ModuleNotFoundError as error:
+        if error.name != "cupy":
+            raise
+        from ..backends import packages
+
+        raise UsageError(
+            f"The current device is a GPU, but CuPy is missing. Run: {packages.cupy_command()}"
+        ) from None
