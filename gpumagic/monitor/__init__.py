@@ -1,0 +1,1 @@
+"""The status snapshot, and its views as text and static HTML."""

@@ -1,0 +1,110 @@
+"""Static views, as text for terminals and as HTML that needs no script and no style sheet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+
+from ..core.errors import render
+from ..faults.history import ErrorRecord
+from .wording import ErrorWords, StatusWords, describe_error
+
+Rows = Sequence[Sequence[str]]
+
+_NO_ERROR = "No error recorded."
+_NO_STREAMS = "No streams in use."
+_CELL = "text-align:left;padding:3px 18px 3px 8px"
+_ERROR_BOX = "margin:8px 0;padding:2px 10px;border-left:3px solid var(--jp-error-color1,#d32f2f)"
+
+
+class ErrorView:
+    """An error's record, or the lack of one, for `display`."""
+
+    def __init__(self, record: ErrorRecord | None) -> None:
+        self._words = describe_error(record) if record else None
+
+    def __repr__(self) -> str:
+        return _error_text(self._words)
+
+    def _repr_html_(self) -> str:
+        return _html_root(_error_html(self._words))
+
+
+def status_text(words: StatusWords) -> str:
+    parts = [
+        f"Current device: {words['device']}",
+        f"{_text_table(_gpu_rows(words))}\n{words['gpu_note']}".strip(),
+        _text_table(_stream_rows(words)) or _NO_STREAMS,
+        _error_text(words["error"]),
+    ]
+    return "\n\n".join(parts)
+
+
+def status_html(words: StatusWords) -> str:
+    return _html_root(
+        f"<div>Current device: <b>{escape(words['device'])}</b></div>",
+        _html_table(_gpu_rows(words)),
+        _html_line(words["gpu_note"]),
+        _html_table(_stream_rows(words)) or _html_line(_NO_STREAMS),
+        _error_html(words["error"]),
+    )
+
+
+def _gpu_rows(words: StatusWords) -> Rows:
+    rows = [
+        (
+            gpu["device"] + (" (current)" if gpu["current"] else ""),
+            gpu["name"] + (f" ({gpu['index']})" if gpu["index"] else ""),
+            gpu["memory"]["text"],
+            gpu["utilization"]["text"],
+        )
+        for gpu in words["gpus"]
+    ]
+    return [("GPU", "Name", "Memory", "Utilization"), *rows] if rows else []
+
+
+def _stream_rows(words: StatusWords) -> Rows:
+    rows = [(s["name"], s["device"], s["priority"], s["state"]) for s in words["streams"]]
+    return [("Stream", "Device", "Priority", "State"), *rows] if rows else []
+
+
+def _text_table(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _error_text(error: ErrorWords | None) -> str:
+    if error is None:
+        return _NO_ERROR
+    return f"{error['title']} ({error['verdict']}):\n{render(error['messages'], error['notes'])}"
+
+
+def _html_root(*parts: str) -> str:
+    # The classes keep MathJax from reading a message's dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _html_line(text: str) -> str:
+    return f'<div style="margin:6px 0;opacity:.7">{escape(text)}</div>' if text else ""
+
+
+def _html_row(tag: str, row: Sequence[str]) -> str:
+    cells = "".join(f'<{tag} style="{_CELL}">{escape(text)}</{tag}>' for text in row)
+    return f"<tr>{cells}</tr>"
+
+
+def _html_table(rows: Rows) -> str:
+    if not rows:
+        return ""
+    head, body = _html_row("th", rows[0]), "".join(_html_row("td", row) for row in rows[1:])
+    return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _error_html(error: ErrorWords | None) -> str:
+    if error is None:
+        return _html_line(_NO_ERROR)
+    stack = escape(render(error["messages"], error["notes"]))
+    return (
+        f'<div style="{_ERROR_BOX}"><b>{escape(error["title"])}</b> ({escape(error["verdict"])})'
+        f'<pre style="margin:4px 0;white-space:pre-wrap">{stack}</pre></div>'
+    )

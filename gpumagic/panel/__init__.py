@@ -1,0 +1,1 @@
+"""The live panel. Only `dashboard` imports a widget package."""
