@@ -40,9 +40,12 @@ def ordinal_of(context: int) -> int:
         return _ordinals[context]
     driver.call("cuCtxPushCurrent", context)
     try:
-        return int(driver.call("cuCtxGetDevice"))
+        index = int(driver.call("cuCtxGetDevice"))
     finally:
         driver.call("cuCtxPopCurrent")
+    if is_active(index):
+        primary(index)  # most likely this very context, which is then known next time
+    return index
 
 
 def make_current(context: int) -> None:

@@ -67,6 +67,12 @@ class LaunchError(Error):
         self.stream = stream
 
 
+def shorten(error: BaseException) -> None:
+    """Drops the frames so far from an Error, whose messages say more than they do."""
+    if isinstance(error, Error):
+        error.__traceback__ = None
+
+
 # Higher layers add a function here that fills in a bare LaunchError's report.
 explainers: list[Callable[[BaseException], object]] = []
 

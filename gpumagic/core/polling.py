@@ -7,7 +7,7 @@ _SHORTEST_SLEEP, _LONGEST_SLEEP = 20e-6, 0.05
 
 
 def poll(done: Callable[[], bool]) -> None:
-    """Sleeps 1% of the time waited so far: it ends at most that late, and long work costs no CPU."""
+    """Sleeps 1% of the time waited so far: it ends that late at most, and spins no core."""
     start = time.perf_counter()
     while not done():
         waited = time.perf_counter() - start

@@ -26,7 +26,6 @@ class Lane:
         self.priority = stream.priority
         self.kept = False  # a named stream's lane is never dropped
         self.shared = False  # two threads have marked it at once, since it was last idle
-        self.halted = False  # its GPU is dead
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
         self._counter = backend_for(stream.device.type).open_counter(stream)
@@ -91,9 +90,10 @@ class Lane:
     @property
     def busy(self) -> bool:
         """Whether a guard is using the stream, or marked work is still on it."""
-        return not self.halted and (bool(self.writers) or self.queued() is not None)
+        return self.device not in dead and (bool(self.writers) or self.queued() is not None)
 
 
+dead: set[Device] = set()
 _lanes: dict[tuple[Device, int], Lane] = {}
 _lock = threading.Lock()
 

@@ -12,10 +12,9 @@ from ..core import errors
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..libraries import recognise
-from . import blame, history, notebook, sites, trail
+from . import blame, history, lanes, notebook, sites, trail
 from .blame import Finding
 from .history import ErrorRecord
-from .lanes import lanes
 from .sites import Site
 
 _EXPLAINED = "_gpumagic_explained"
@@ -101,8 +100,7 @@ def _record(error: BaseException, waited: bool) -> ErrorRecord:
         lines=site.lines if site else None,
     )
     history.add(record)
-    for lane in lanes():
-        lane.halted = lane.halted or lane.device in dead
+    lanes.dead.update(dead)
     return record
 
 
@@ -120,7 +118,9 @@ def _dead_devices() -> list[Device]:
 
 
 def _after_fault(dead: Sequence[Device]) -> Finding:
-    if trail.current() is None and not any(a.unfinished() for a in lanes() if a.device in dead):
+    if trail.current() is None and not any(
+        a.unfinished() for a in lanes.lanes() if a.device in dead
+    ):
         finding = _where_raised()
         if finding.site is not None:
             finding.notes.append("note: an earlier cell may have queued it; a guard names the line")
@@ -145,7 +145,7 @@ def _noticed(site: Site | None, waited: bool) -> list[str]:
     known = site.annotations if site else ()
     if site is not None and site.lines is not None and not waited:
         return []
-    return [f"noticed during: {text}" for text in sites.annotations.get() if text not in known]
+    return [f"noticed during: {text}" for text in sites.annotated.get() if text not in known]
 
 
 def _location(device: Device | None, stream: str | None) -> list[str]:

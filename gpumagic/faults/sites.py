@@ -14,7 +14,7 @@ _WIDEST_SOURCE = 100
 _TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
 
 # The texts of the open `annotate` blocks, innermost first.
-annotations: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("notes", default=())
+annotated: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("annotated", default=())
 
 
 class Site(NamedTuple):
@@ -85,6 +85,26 @@ def site_of(frame: FrameType, kernel: str | None = None) -> Site:
     named = outer is not frame and not code.co_name.startswith("<")
     inner = (code.co_name, code.co_filename, frame.f_lineno) if named else None
     return Site(cell, outer.f_code.co_filename, (outer.f_lineno, outer.f_lineno), kernel, (), inner)
+
+
+def block_at(frame: FrameType) -> Site:
+    """Like `site_of`, for a `with` statement: its lines are the whole block's."""
+    site = site_of(frame)
+    if (site.file, site.lines) != (frame.f_code.co_filename, (frame.f_lineno, frame.f_lineno)):
+        return site
+    text = linecache.getlines(site.file)
+    first = last = frame.f_lineno
+    for number in range(first + 1, len(text) + 1):
+        line = text[number - 1]
+        if line.strip() and not line.lstrip().startswith("#"):
+            if _indent(line) <= _indent(text[first - 1]) and not line.lstrip().startswith(")"):
+                break
+            last = number
+    return site._replace(lines=(first, last))
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _is_cell(frame: FrameType) -> bool:

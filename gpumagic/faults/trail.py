@@ -56,7 +56,7 @@ class Trail:
     def advance(self, statement: Site | None, step: bool = True) -> None:
         """Ends the open site, and opens the next. It raises only while stepping."""
         ended = self.site
-        texts = sites.annotations.get()
+        texts = sites.annotated.get()
         site = statement._replace(annotations=texts) if statement and texts else statement
         stepping = step and self.step is not None and ended is not None
         for lane in self.lanes:

@@ -24,6 +24,9 @@ class Run:
     end: float | None = None
     failed: bool = False
 
+    def finish(self, failed: bool) -> None:
+        self.end, self.failed = time.time(), self.failed or failed
+
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-from ..core.errors import UsageError
-from ..faults.sites import site_of
+from ..core.errors import Error, UsageError, shorten
+from ..faults.sites import block_at, site_of
 from .request import Request
 from .scope import Scope
 
@@ -41,7 +41,7 @@ class device:
         return Scope(self._request, site_of(frame), whole_device=False)
 
     def __enter__(self) -> None:
-        scope = self._scope(sys._getframe(1))
+        scope = Scope(self._request, block_at(sys._getframe(1)), whole_device=False)
         before = _entered.get()
         try:
             _entered.set((*before, scope))
@@ -49,12 +49,16 @@ class device:
         except BaseException as error:
             scope._leave(error)
             _entered.set(before)
+            shorten(error)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         *outer, scope = _entered.get()
         try:
             scope.__exit__(kind, error, traceback)
+        except Error as failure:
+            shorten(failure)
+            raise
         finally:
             _entered.set(tuple(outer))
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from ..core.backend import backend_for
 from ..core.device import DeviceType
-from ..core.errors import Error, LaunchError, UsageError
+from ..core.errors import Error, LaunchError, UsageError, shorten
 from ..core.stream import Stream
 from ..faults import blame, report, sites, trail
-from ..faults.sites import Site, site_of
+from ..faults.sites import Site, block_at, site_of
 from ..faults.trail import Trail
 from ..libraries import recognise
 from .devices import choose, cuda_is_steerable, current_device
@@ -59,7 +59,7 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
         raise UsageError(f"launch() takes a kernel or a function first, not {function!r}.")
     device = current_device()
     site = site_of(sys._getframe(1), recognise.kernel_name(function))
-    call = functools.partial(function, *args, **kwargs)
+    call: Callable[[], object] = functools.partial(function, *args, **kwargs)
     if device.type is DeviceType.CUDA:
         choose(device)
     backend = backend_for(device.type)
@@ -114,6 +114,7 @@ def _waiting() -> Iterator[None]:
         yield
     except LaunchError as error:
         report.explain(error, waited=True)
+        shorten(error)
         raise
     finally:
         if around is not None:
@@ -128,16 +129,16 @@ class annotate:
         self._outer: list[tuple[tuple[str, ...], Trail | None]] = []
 
     def __enter__(self) -> None:
-        before = sites.annotations.get()
+        before = sites.annotated.get()
         around, own = trail.current(), None
         if around is not None:
             statement = around.statement
             around.advance(None)
-            sites.annotations.set((self._text, *before))
+            sites.annotated.set((self._text, *before))
             around.advance(statement)
         else:
-            sites.annotations.set((self._text, *before))
-            own = _trail_outside_guards(site_of(sys._getframe(1)))
+            sites.annotated.set((self._text, *before))
+            own = _trail_outside_guards(block_at(sys._getframe(1)))
         self._outer.append((before, own))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -148,7 +149,7 @@ class annotate:
             elif isinstance(error, Error):
                 error.append_message(self._text)
         finally:
-            sites.annotations.set(before)
+            sites.annotated.set(before)
             if own is not None:
                 own.close()
         if around := trail.current():

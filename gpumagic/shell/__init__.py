@@ -1,0 +1,1 @@
+"""The IPython extension: magics, headers and the rewriting of cells."""

@@ -1,0 +1,57 @@
+"""The subcommands of `%gpu`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+from IPython.display import display
+
+from ..core.errors import UsageError
+from ..faults import history
+
+
+def _status(shell: Any) -> None:
+    from ..monitor.snapshot import status
+
+    display(status())
+
+
+def _panel(shell: Any) -> None:
+    from ..panel.dashboard import Dashboard
+
+    display(Dashboard())
+
+
+def _error(shell: Any) -> None:
+    from ..monitor.views import ErrorView
+
+    if (record := history.last_error()) is None:
+        print("No error is recorded.")
+    else:
+        display(ErrorView(record))
+
+
+def _clear_error(shell: Any) -> None:
+    history.clear()
+    if history.fatal() is not None:
+        print("The report is cleared, but CUDA stays unusable until the kernel restarts.")
+
+
+COMMANDS: dict[str, Callable[[Any], None]] = {
+    "": _status,
+    "panel": _panel,
+    "error": _error,
+    "error clear": _clear_error,
+}
+
+
+def run(line: str, shell: Any) -> None:
+    command = " ".join(line.partition("#")[0].lower().split())
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"Did you mean %gpu {close[0]}? " if close else ""
+        known = ", ".join(name for name in COMMANDS if name)
+        raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
+    COMMANDS[command](shell)

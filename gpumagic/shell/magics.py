@@ -1,0 +1,118 @@
+"""The magics, their help and their configuration."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+from traitlets import CaselessStrEnum, observe
+
+from ..core.errors import Error
+from . import tree
+from .runner import Runner
+from .text import HeaderTransformer
+from .tracebacks import frameless
+
+
+@magics_class
+class GPUMagic(Magics):
+    """Device and stream guards for cells."""
+
+    shell: Any
+    fallback = CaselessStrEnum(
+        ["cpu", "none"],
+        default_value=None,
+        allow_none=True,
+        help='With "cpu", a missing GPU becomes cpu:N. If it is unset, GPUMAGIC_FALLBACK decides.',
+    ).tag(config=True)
+
+    def __init__(self, shell: Any, runner: Runner, headers: HeaderTransformer) -> None:
+        super().__init__(shell)
+        self._runner = runner
+        self._headers = headers
+
+    @observe("fallback")
+    def _set_fallback(self, change: Any) -> None:
+        from ..runtime import devices
+
+        devices.configured_fallback = change.new
+
+    def unregister(self) -> None:
+        manager = self.shell.magics_manager
+        for kind, names in self.magics.items():
+            for name in names:
+                manager.magics[kind].pop(name, None)
+        manager.registry.pop(type(self).__name__, None)
+        if self in self.shell.configurables:
+            self.shell.configurables.remove(self)
+        if devices := sys.modules.get("gpumagic.runtime.devices"):
+            vars(devices)["configured_fallback"] = None
+
+    @contextlib.contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            frameless(error, self.shell)
+            raise
+
+    @no_var_expand
+    @needs_local_scope
+    @cell_magic("device")  # type: ignore[arg-type]
+    def device_cell(self, line: str, cell: str, local_ns: Any = None) -> Any:
+        """Run the cell on a device and a stream, and fail it if its work faults.
+
+        Usage::
+
+            %%device [DEVICE] [--stream NAME] [--priority high]
+
+        DEVICE
+            0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
+            $name and {expr} are expanded.
+        --stream NAME
+            The stream in the variable NAME, or else a stream of that name, made once and kept.
+        --priority high
+            For a named stream, when it is made.
+
+        The cell waits for its work, and then every library's device and stream are put back.
+        Put %%device above %%time and %%capture, which can swallow errors.
+        """
+        # Reached only from inside another cell; the transformers take the usual case.
+        shell = self.shell
+        lines = f"%%device {line}\n{cell}\n".splitlines(keepends=True)
+        source = shell.transform_cell("".join(self._headers.marked(lines)))
+        file = shell.compile.cache(source, shell.execution_count)
+        module = tree.guarded(shell.compile.ast_parse(source, file), "last_expr", display="keep")
+        code = shell.compile(shell.transform_ast(module), file, "exec")
+        try:
+            exec(code, shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
+        finally:
+            value = vars(self._runner.kept).pop("value", None)
+        return None if cell.rstrip().endswith(";") else value
+
+    @no_var_expand
+    @line_magic
+    def gpu(self, line: str) -> None:
+        """Show the devices, the streams and the last error.
+
+        Usage::
+
+            %gpu                 the status, as a table
+            %gpu panel           the live panel
+            %gpu error           the last error's report
+            %gpu error clear     forget the errors so far
+        """
+        from . import commands
+
+        with self._plain_errors():
+            commands.run(line, self.shell)

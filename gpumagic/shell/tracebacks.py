@@ -1,0 +1,58 @@
+"""How errors look in a cell: the user's frames, and none of gpumagic's."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from types import TracebackType
+from typing import Any, TypeVar
+
+import IPython
+
+E = TypeVar("E", bound=BaseException)
+
+_SHOWS_NOTES = IPython.version_info[:2] >= (8, 14)
+
+
+def _render_as(error: BaseException, lines: list[str]) -> None:
+    # Not a lambda, which would make the error unpicklable.
+    vars(error)["_render_traceback_"] = functools.partial(list, lines)
+
+
+def frameless(error: E, shell: Any) -> E:
+    """For an error that says all there is to say. A launched function's frames are kept."""
+    name = type(error).__name__
+    if str(shell.colors).lower() != "nocolor":
+        name = f"\x1b[31m{name}\x1b[0m"
+    cause = error.__cause__
+    above = ["".join(traceback.format_exception(cause))] if cause is not None else []
+    notes = getattr(error, "__notes__", [])
+    _render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
+    return error
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Cuts the traceback after the last frame that is not gpumagic's."""
+    last: TracebackType | None = None
+    entry = error.__traceback__
+    while entry is not None:
+        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("gpumagic", "contextlib"):
+            last = entry
+        entry = entry.tb_next
+    if last is not None:
+        last.tb_next = None
+    else:
+        error.__traceback__ = None
+
+
+def show_notes(error: BaseException, shell: Any) -> None:
+    """Older IPython prints no notes."""
+    notes = getattr(error, "__notes__", None)
+    if notes and not _SHOWS_NOTES and not isinstance(error, SyntaxError):
+        if "_render_traceback_" in vars(error):
+            return
+        lines = shell.InteractiveTB.structured_traceback(
+            type(error), error, error.__traceback__, tb_offset=0
+        )
+        _render_as(error, [*lines, *notes])
