@@ -35,6 +35,7 @@ class StreamWords(TypedDict):
 
 class ErrorWords(TypedDict):
     title: str
+    fatal: bool
     verdict: str
     messages: list[str]
     notes: list[str]
@@ -66,6 +67,7 @@ def describe_error(record: ErrorRecord) -> ErrorWords:
         facts.append("seen again " + ("once" if record.repeats == 1 else f"{record.repeats} times"))
     return {
         "title": ", ".join(facts),
+        "fatal": record.sticky,
         "verdict": "restart needed" if record.sticky else "no restart needed",
         "messages": list(record.messages),
         "notes": list(record.notes),
@@ -82,7 +84,7 @@ def _gpu_note(status: Status) -> str:
 
 def _describe_gpu(gpu: GpuStatus, current: Device | None) -> GpuWords:
     return {
-        "device": str(gpu.device or MISSING),
+        "device": str(gpu.device or f"cuda:{MISSING}"),
         "name": gpu.name or MISSING,
         "index": "" if gpu.nvml_index in (None, gpu.ordinal) else f"NVML {gpu.nvml_index}",
         "current": current is not None and gpu.device == current,

@@ -61,27 +61,25 @@ function streamRow(stream) {
   ]);
 }
 
+function emptySection(title, text) {
+  return element("div", "empty", [element("span", "heading", title), element("span", "muted", text)]);
+}
+
 function streamSection(streams) {
+  if (streams.length === 0) return emptySection("Streams", "none in use");
   return element("div", "section", [
     element("div", "heading", "Streams"),
-    streams.length > 0
-      ? element("div", "streams", streams.map(streamRow))
-      : element("div", "muted", "No streams in use."),
+    element("div", "streams", streams.map(streamRow)),
   ]);
 }
 
 function errorSection(error) {
-  if (!error) {
-    return element("div", "section", [
-      element("div", "heading", "Last error"),
-      element("div", "muted", "No error recorded."),
-    ]);
-  }
+  if (!error) return emptySection("Last error", "none recorded");
   const [headline = "", ...stack] = error.messages;
   return element("div", "section", [
     element("div", "error-title", [
       element("span", "heading", error.title),
-      element("span", "verdict", error.verdict),
+      element("span", error.fatal ? "verdict fatal" : "verdict", error.verdict),
     ]),
     element("div", "error", [
       element("div", "message headline", headline),

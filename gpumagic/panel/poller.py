@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from typing import Protocol
 
 from ..monitor import snapshot
@@ -20,15 +19,15 @@ class Panel(Protocol):
         """Says why the last status shown is no longer live."""
 
 
-_lock = threading.RLock()  # a widget's destructor may come in the middle of anything
-_panels: weakref.WeakSet[Panel] = weakref.WeakSet()
+_lock = threading.Lock()
+_panels: dict[int, Panel] = {}
 _running: tuple[threading.Thread, threading.Event] | None = None
 
 
 def add(panel: Panel) -> None:
     global _running
     with _lock:
-        _panels.add(panel)
+        _panels[id(panel)] = panel
         if _running is None or not _running[0].is_alive():
             stopped = threading.Event()
             thread = threading.Thread(target=_run, args=[stopped], name="gpumagic-panel")
@@ -38,9 +37,8 @@ def add(panel: Panel) -> None:
 
 
 def remove(panel: Panel) -> None:
-    """The thread ends once it has no panel left."""
-    with _lock:
-        _panels.discard(panel)
+    """The thread ends once it has no panel left. Takes no lock, since destructors call it."""
+    _panels.pop(id(panel), None)
 
 
 def wanted() -> bool:
@@ -53,7 +51,7 @@ def stop() -> None:
     global _running
     with _lock:
         running, _running = _running, None
-        panels = list(_panels)
+        panels = list(_panels.values())
         _panels.clear()
     if running is not None:
         thread, stopped = running
@@ -72,17 +70,16 @@ def _update(stopped: threading.Event) -> bool:
     """Returns whether to go on."""
     global _running
     with _lock:
-        panels = list(_panels)
+        panels = list(_panels.values())
         if not panels and not stopped.is_set():
             _running = None
             return False
     try:
         status = snapshot.take()
+        for panel in panels:
+            if id(panel) in _panels:
+                panel.show(status)
     except Exception as error:  # a traceback from this thread would land in some unrelated cell
         for panel in panels:
             panel.pause(f"Not updating: {error!r}")
-        return True
-    if not stopped.is_set():
-        for panel in panels:
-            panel.show(status)
     return True

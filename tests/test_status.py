@@ -1,0 +1,129 @@
+"""The snapshot, and what its text and HTML say."""
+
+import dataclasses
+import json
+from html import escape
+
+import pytest
+
+import gpumagic
+import kernels
+from gpumagic.monitor.views import ErrorView
+
+MARKUP = "<script>alert('x')</script>"
+
+
+def fail(text):
+    raise ValueError(text)
+
+
+def record_a_failure(text, stream="loader"):
+    with (
+        pytest.raises(gpumagic.LaunchError),
+        gpumagic.device("cpu", stream=stream),
+        gpumagic.annotate("batch 12"),
+    ):
+        gpumagic.launch(fail, text)
+
+
+def both_views(shown):
+    return repr(shown), shown._repr_html_()
+
+
+def test_status_reads_each_gpu_without_starting_cuda(machine):
+    machine.gpus[2].used, machine.gpus[2].utilization = 4 << 30, 37
+    status = gpumagic.status()
+    assert [gpu.utilization for gpu in status.gpus] == [0, 0, 37, 0]
+    assert (status.gpus[2].memory_used, status.gpus[2].memory_total) == (4 << 30, 16 << 30)
+    for view in both_views(status):
+        assert "4.0 / 16.0 GiB" in view
+        assert "37%" in view
+    assert not machine.initialized
+
+
+@pytest.mark.gpus(2)
+def test_ordinals_are_unknown_until_cuda_starts(machine):
+    before = gpumagic.status()
+    assert [gpu.ordinal for gpu in before.gpus] == [None] * 4
+    assert "cuda:n/a  Stand-in GPU (NVML 3)" in repr(before)
+    with gpumagic.device(1):
+        after = gpumagic.status()
+    assert [gpu.ordinal for gpu in after.gpus] == [0, 1, 2, 3]
+    assert after.device == gpumagic.Device("cuda:1")
+    assert repr(after).count("(current)") == 1
+    assert "cuda:1 (current)" in repr(after)
+
+
+def test_the_nvml_index_shows_only_where_it_differs(machine, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    status = gpumagic.status()
+    assert [(gpu.ordinal, gpu.nvml_index) for gpu in status.gpus] == [(0, 3), (1, 1)]
+    for view in both_views(status):
+        assert "NVML 3" in view
+        assert "NVML 1" not in view
+
+
+@pytest.mark.parametrize(
+    ("lacking", "cells"), [("Memory", "n/a 0%"), ("Utilization", "0.0 / 16.0 GiB n/a")]
+)
+def test_a_missing_reading_is_na_and_the_rest_stays(machine, lacking, cells):
+    machine.nvml_unsupported.add(lacking)
+    rows = [" ".join(line.split()) for line in repr(gpumagic.status()).splitlines()]
+    assert sum(row.endswith(cells) for row in rows) == 4
+
+
+def test_no_visible_gpu_is_said(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status = gpumagic.status()
+    assert (status.device, status.gpus) == (gpumagic.Device("cpu:0"), ())
+    assert all("no GPU" in view for view in both_views(status))
+
+
+def test_a_stream_is_busy_inside_its_guard_and_a_snapshot_never_changes():
+    with gpumagic.device("cpu:2", stream="work"):
+        inside = gpumagic.status()
+    for status, busy in ((inside, True), (gpumagic.status(), False)):
+        entry = {"name": "work", "device": "cpu:2", "priority": 0, "busy": busy}
+        assert entry in status.to_dict()["streams"]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        inside.device = None
+
+
+def test_to_dict_is_json_with_an_error_in_it():
+    record_a_failure("no such file")
+    plain = gpumagic.status().to_dict()
+    assert json.loads(json.dumps(plain, allow_nan=False)) == plain
+    assert plain["error"]["messages"] == gpumagic.last_error().messages
+    assert (plain["error"]["device"], plain["error"]["stream"]) == ("cpu:0", "loader")
+
+
+def test_views_show_the_whole_message_stack():
+    record_a_failure("no such file")
+    record = gpumagic.last_error()
+    assert "batch 12" in record.messages
+    for shown in (gpumagic.status(), ErrorView(record)):
+        text, html = both_views(shown)
+        assert str(record) in text
+        assert escape(str(record)) in html
+        assert "no restart needed" in text
+
+
+def test_a_fatal_fault_asks_for_a_restart(cp):
+    with pytest.raises(gpumagic.LaunchError), gpumagic.device(0, stream="s"):
+        kernels.run(kernels.illegal_address())
+    status = gpumagic.status()
+    assert status.error.code == 700
+    assert not any(stream.busy for stream in status.streams)
+    assert all("(restart needed)" in view for view in both_views(status))
+
+
+def test_markup_in_a_message_or_a_name_is_escaped():
+    record_a_failure(MARKUP, stream=MARKUP)
+    for shown in (gpumagic.status(), ErrorView(gpumagic.last_error())):
+        assert escape(MARKUP) in shown._repr_html_()
+        assert "<script" not in shown._repr_html_()
+
+
+def test_the_lack_of_an_error_is_said():
+    assert all("No error" in view for view in both_views(ErrorView(None)))
