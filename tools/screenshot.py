@@ -47,7 +47,7 @@ def main() -> None:
         tab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
         tab.page.wait_for_timeout(1000)  # the last of the panel's updates
         first, last = (tab.page.locator(".jp-Cell").nth(i).bounding_box() for i in (1, 2))
-        clip = first | {"height": last["y"] + last["height"] - first["y"] + 8}
+        clip = first | {"height": last["y"] + last["height"] - first["y"] + 3}
         tab.page.screenshot(path=options.output, clip=clip)
 
 
