@@ -150,7 +150,10 @@ class CudaBackend:
             and stream.blocking
             and other.blocking
         )
-        if stream != other and not legacy_orders_them and contexts.is_active(other.device.ordinal):
+        if stream == other or legacy_orders_them or not self.in_use(other.device):
+            return
+        # Work in a capture does not run now, and a wait across its edge would break it.
+        if not any(each.handle and self.is_capturing(each) for each in (stream, other)):
             self.wait_event(stream, self.record(other))
 
     def is_capturing(self, stream: Stream) -> bool:

@@ -84,7 +84,7 @@ class Backend(Protocol):
         """Holds the stream's later work behind the event. The host does not wait."""
 
     def order(self, stream: Stream, other: Stream) -> None:
-        """Holds the stream's later work behind what is queued on `other`."""
+        """Holds the stream's later work behind `other`'s, unless it is so already."""
 
     def query(self, stream: Stream) -> bool:
         """Whether the stream is idle. Raises its failure, if one is known."""

@@ -47,7 +47,8 @@ class Stream:
                 "gpumagic.stream(x) converts a library's stream."
             )
         try:
-            backend_for(self.device.type).order(self, other)
+            backend = backend_for(self.device.type)
+            backend.wait_event(self, backend.record(other))
         except LaunchError as error:
             explained(error)
             raise
