@@ -13,9 +13,10 @@ from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard
 from ..core.stream import Stream
-from ..faults import report
+from ..faults import notebook, report
 from ..faults.sites import Site
 from ..faults.trail import Trail
+from . import activity
 from .devices import cuda_is_steerable
 from .request import Request, resolve
 
@@ -65,6 +66,10 @@ class Scope(Guard):
         guard = DeviceGuard(plan.devices[0])
         self._undo.push("the current device", functools.partial(guard._leave, None))
         guard.__enter__()
+        if notebook.running.cell is not None:
+            shown = functools.partial(setattr, activity, "device", activity.device)
+            self._undo.push("the panel's device", shown)
+            activity.device = plan.devices[0]
         self._undo.push("the current streams", backend.save_streams(None))
         self._previous = [backend.get_stream(device) for device in plan.devices]
         self.streams = plan.streams or self._previous
