@@ -77,7 +77,9 @@ class Cells:
 
     def show(self, value: object) -> None:
         """Displays inside the guard, and only if the work that made the value succeeded."""
-        if value is None:
+        # IPython publishes the execution only after it has transformed the tree.
+        result = self._shell.displayhook.exec_result
+        if value is None or (result is not None and result.info.silent):
             return
         open_trail = trail.current()
         if open_trail is not None and open_scopes():

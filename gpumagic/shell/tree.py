@@ -139,10 +139,8 @@ class BlockTransformer(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST:
         if not isinstance(node, ast.Module):
             return node
-        result = self._shell.displayhook.exec_result
-        silent = result is not None and result.info is not None and result.info.silent
         try:
-            return guarded(node, "none" if silent else self._shell.ast_node_interactivity)
+            return guarded(node, self._shell.ast_node_interactivity)
         except RecursionError:
             # Raising would unregister this transformer. The marker stays, and fails the cell.
             return node
