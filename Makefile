@@ -17,6 +17,7 @@ TOOLS := .venvs/test/bin
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CELL_TESTS := $(wildcard tests/test_cells_*.py)
+WIDGET_TEST := tests/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
 CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
@@ -47,7 +48,7 @@ test-ipython8: .venvs/ipython8/.installed
 	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS)
 
 test-ipython7: .venvs/ipython7/.installed
-	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS)
+	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST)
 
 check: .venvs/test/.installed
 	$(TOOLS)/ruff check

@@ -37,7 +37,6 @@ class CellGuard:
         streams = self._scope.streams
         self._run = activity.Run(site.cell, tuple((s.device, s.name) for s in streams))
         activity.runs.append(self._run)
-        self._outer_device, activity.device = activity.device, streams[0].device
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failed = True
@@ -51,7 +50,6 @@ class CellGuard:
             raise
         finally:
             self._run.finish(failed)
-            activity.device = self._outer_device
         if error is not None:
             if isinstance(error, Error | KeyboardInterrupt):
                 tracebacks.drop_own_frames(error)

@@ -25,7 +25,7 @@ def frameless(error: E, shell: Any) -> E:
     if str(shell.colors).lower() != "nocolor":
         name = f"\x1b[31m{name}\x1b[0m"
     cause = error.__cause__
-    above = ["".join(traceback.format_exception(cause))] if cause is not None else []
+    above = ["".join(traceback.format_exception(cause))] if cause and cause.__traceback__ else []
     notes = getattr(error, "__notes__", [])
     _render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
     return error
