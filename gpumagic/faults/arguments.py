@@ -174,8 +174,10 @@ def _scalar(parameter: Parameter, value: Any) -> Problem | None:
         )
     if isinstance(value, numpy.ndarray | numpy.generic):
         return _misread(parameter, value, numpy.asarray(value))
+    if isinstance(value, int) and abs(value) >= 1 << 63:
+        return Problem("is a Python int past 63 bits", f"Pass {_conversion(parameter)}.")
     for python_type, dtype in _PYTHON_DTYPES.items():
-        if isinstance(value, python_type) and (dtype != "int64" or abs(value) < 1 << 63):
+        if isinstance(value, python_type):
             return _misread(parameter, value, numpy.asarray(value, dtype))
     return None
 

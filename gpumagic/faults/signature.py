@@ -61,7 +61,7 @@ _KEYWORDS = {word for words in _BUILTIN for word in words}
 _LIBRARY = _library_types()
 _LIBRARY_WORDS = {name.partition("<")[0] for name in _LIBRARY}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__"}
-_ATTRIBUTES = {"__launch_bounds__", "__maxnreg__", "__cluster_dims__", "__attribute__"}
+_ATTRIBUTES = {"__launch_bounds__", "__maxnreg__", "__cluster_dims__"}
 _SPECIFIERS = {"extern", '"C"', "__global__", "void", "static", "inline", "__noinline__"}
 _DECLARERS = {"struct", "class", "union", "enum", "using"}
 
