@@ -120,7 +120,7 @@ def _threads_problem(kernel: Any, block: tuple[Any, ...], device: Device) -> Pro
 def _shared_memory_problem(kernel: Any, size: Any, device: Device) -> Problem | None:
     if not isinstance(size, numbers.Real) or not size or not math.isfinite(size):
         return None
-    dynamic = math.floor(size)
+    dynamic = int(float(size))
     if dynamic < 0:
         return Problem(f"shared_mem is {size}", "Give a number of bytes from 0 up.")
     static = _fixed_attribute(kernel, device, "SHARED_SIZE_BYTES")
