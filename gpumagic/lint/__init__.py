@@ -1,0 +1,1 @@
+"""Finds kernel launches that no launch check follows. Standard library only."""
