@@ -49,6 +49,9 @@ def test_only_the_tagged_cells_fail(child_env, path, gpus):
         for cell in code_cells(path):
             result = notebook.run(cell.source)
             assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
+        if path.stem == "debugging":
+            assert f"In[{result.count}], line 5" in result.traceback
+            assert f"iteration 2 (stride = {2**34})" in result.traceback
         if path == QUICKSTART:
             assert result.ename == "LaunchError"
             assert f"In[{result.count}]" in result.traceback

@@ -47,6 +47,7 @@ class CudaBackend:
     def __init__(self) -> None:
         self._steering = Steering()
         self._created: dict[int, Stream] = {}
+        self._used: set[Stream] = set()  # named streams that were current since their last wait
 
     def require(self, index: int | None) -> Device:
         # Counted first, so that a wrong index starts no CUDA.
@@ -88,6 +89,8 @@ class CudaBackend:
         return self._steering.save_streams(indices)
 
     def set_stream(self, stream: Stream) -> None:
+        if stream.handle in self._created:
+            self._used.add(stream)
         self._steering.set_stream(stream)
 
     def default_stream(self, device: Device) -> Stream:
@@ -172,8 +175,9 @@ class CudaBackend:
         if not self.in_use(device):
             return True
         handles = [stream.handle for stream in streams]
+        used = [stream for stream in list(self._used) if everything and stream.device == device]
         if everything:
-            handles.append(LEGACY)
+            handles += [*(stream.handle for stream in used), LEGACY]
         handles = list(dict.fromkeys(handles))
         with contexts.bound(device.ordinal):
             free = [handle for handle in handles if not driver.capturing(handle)]
@@ -183,6 +187,7 @@ class CudaBackend:
                     poll(functools.partial(driver.finished, "cuStreamQuery", handle))
             if everything and complete:
                 driver.call("cuCtxSynchronize")
+                self._used.difference_update(used)
         return complete
 
     def check(self, device: Device) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..core.device import Device
+from . import suspects, trail
 from .lanes import Lane, lanes
 from .sites import Site
 
@@ -28,40 +29,89 @@ def at_site(site: Site, verb: str, device: Device | None, stream: str | None) ->
     return Finding(messages, [], site, device, stream)
 
 
-def from_marks(dead: Collection[Device], suspects: Sequence[str]) -> Finding:
-    """`suspects` names the streams and threads that may have had work with no marks."""
+def after_fault(dead: Collection[Device]) -> Finding | None:
+    """None if no guard was open and no mark was on its way, so that nothing is known."""
+    around = trail.current()
+    if around is not None and around.streams[0].device not in dead:
+        around = None
+    if around is not None and around.stepping and (stepped := _from_step(around, dead)):
+        return stepped
     unfinished = [
         (lane, site) for lane in lanes() if lane.device in dead and (site := lane.unfinished())
     ]
-    started = [(lane, site) for lane, site in unfinished if site.lines is not None]
-    waiting = [(lane, site) for lane, site in unfinished if site.lines is None]
-    suspects = [*suspects, *(f'another thread on "{a.name}"' for a, _ in started if a.shared)]
-    if len(started) == 1:
-        lane, site = started[0]
-        finding = at_site(site, "queued", lane.device, lane.name)
-        if site.blurred:
-            suspects.append(f'other work on "{lane.name}" before the same mark')
-    elif started:
-        listed = [f"  {_lane(lane)}: {site.describe()}" for lane, site in started]
-        finding = Finding(["while several streams had unfinished work:", *listed])
-    elif waiting:
-        finding = _older(waiting)
-    else:
-        finding = Finding(["no marked work was unfinished, so it came from work without marks"])
-    if started:
-        # A stream that never started was still on older work, or waiting for one that had.
-        suspects += [f"older work on {_lane(lane)}" for lane, _ in waiting]
-    if suspects:
-        lead = "that is what was running, but these are suspects too" if started else "suspects"
-        finding.notes.append(f"note: {lead}, as they have no marks: {', '.join(suspects)}")
+    if around is None and not unfinished:
+        return None
+    return _from_marks(unfinished, around, dead)
+
+
+def _from_step(around: trail.Trail, dead: Collection[Device]) -> Finding | None:
+    site = around.since_last_step()
+    if site is None or site.blurred:
+        return None
+    if site.lines is None:
+        return _older(site)
+    others = suspects.beside(site, [(s.device, s.handle) for s in around.streams], len(dead))
+    # The wait proves the statement, but not which stream or GPU it used.
+    stream = around.streams[0] if len(around.streams) == 1 and not others.gpus else None
+    finding = at_site(
+        site,
+        "queued" if others.threads else "caused",
+        stream.device if stream else None,
+        stream.name if stream and not others.streams else None,
+    )
+    _doubt(finding, others.threads)
     return finding
 
 
-def _older(waiting: list[tuple[Lane, Site]]) -> Finding:
-    _, entry = waiting[0]
-    name = entry.place() if entry.cell is not None else "this block"
-    return Finding([f"{name} had not started on the GPU: the fault is older"])
+def _from_marks(
+    unfinished: list[tuple[Lane, Site]], around: trail.Trail | None, dead: Collection[Device]
+) -> Finding:
+    started = [(lane, site) for lane, site in unfinished if site.lines is not None]
+    waiting = [(lane, site) for lane, site in unfinished if site.lines is None]
+    marked = [(s.device, s.handle) for s in around.streams] if around else []
+    marked = marked or [(lane.device, lane.handle) for lane, _ in unfinished]
+    nearest = started[0][1] if started else around.entry if around else None
+    others = [name for kind in suspects.beside(nearest, marked, len(dead)) for name in kind]
+    if started:
+        finding = _running(started)
+        others += [f"another thread on {_name(lane)}" for lane, _ in started if lane.shared]
+        others += [f"older work on {_name(lane)}" for lane, site in started if site.blurred]
+        # A stream that never started was still on older work, or waiting for one that had.
+        others += [f"older work on {_name(lane)}" for lane, _ in waiting]
+    elif waiting and not others:
+        return _older(waiting[0][1])
+    elif waiting:
+        finding = Finding([f"before the marked work on {_name(waiting[0][0])} had started"])
+        others.append("older work")
+    else:
+        finding = Finding(["no marked work was unfinished, so it came from work without marks"])
+    _doubt(finding, others)
+    site = finding.site
+    if site is None or others:
+        finding.notes.append("help: --step waits after each statement, and names the cause")
+    elif site.lines and site.lines[0] != site.lines[1] and not site.kernel:
+        finding.notes.append("help: --trace also marks the statements inside loops and blocks")
+    return finding
 
 
-def _lane(lane: Lane) -> str:
+def _running(started: list[tuple[Lane, Site]]) -> Finding:
+    if len(started) == 1:
+        lane, site = started[0]
+        return at_site(site, "queued", lane.device, lane.name)
+    listed = [f"  {_name(lane)}: {site.describe()}" for lane, site in started]
+    return Finding(["while several streams had unfinished work:", *listed])
+
+
+def _doubt(finding: Finding, others: list[str]) -> None:
+    if others:
+        lead = "that was running, but work without marks is a suspect too" if finding.site else ""
+        finding.notes.append(f"note: {lead or 'suspects without marks'}: {', '.join(others)}")
+
+
+def _older(entry: Site) -> Finding:
+    name = entry.place() if entry.cell is not None else "the guarded block"
+    return Finding([f"before {name} had started on the GPU: the fault is older"])
+
+
+def _name(lane: Lane) -> str:
     return f'stream "{lane.name}" of {lane.device}'

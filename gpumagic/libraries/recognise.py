@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 OUT_OF_MEMORY = 2
@@ -9,9 +10,15 @@ OUT_OF_MEMORY = 2
 _STREAM_HANDLES = {"cupy": "ptr", "torch": "cuda_stream"}
 
 
-def lineage(value: object) -> set[tuple[str, str]]:
+def lineage(value: object) -> frozenset[tuple[str, str]]:
     """The package and the name of the value's class, and of each base class."""
-    return {(str(c.__module__).partition(".")[0], c.__name__) for c in type(value).__mro__}
+    kind: type = type(value)
+    return _lineage(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lineage(kind: type) -> frozenset[tuple[str, str]]:
+    return frozenset((str(c.__module__).partition(".")[0], c.__name__) for c in kind.__mro__)
 
 
 def cuda_code(error: BaseException) -> int | None:
@@ -42,14 +49,21 @@ def kernel_name(function: Any) -> str:
     return name if isinstance(name, str) else type(function).__name__
 
 
+def is_gpu_array(value: object) -> bool:
+    return ("cupy", "_ndarray_base") in lineage(value)
+
+
 def is_stream(value: object) -> bool:
     """Looks at the type alone, so it runs none of the value's code."""
-    kind = type(value)
+    kind: type = type(value)
+    return is_stream_type(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_stream_type(kind: type) -> bool:
     if any("__cuda_stream__" in vars(base) for base in kind.__mro__):
         return True
-    return kind.__name__.endswith("Stream") and bool(
-        lineage(value) & {("cupy", "_BaseStream"), ("torch", "_CudaStreamBase")}
-    )
+    return bool(_lineage(kind) & {("cupy", "_BaseStream"), ("torch", "_CudaStreamBase")})
 
 
 def stream_handle(stream: Any) -> int:

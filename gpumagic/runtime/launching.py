@@ -12,7 +12,7 @@ from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import Error, LaunchError, UsageError, shorten
 from ..core.stream import Stream
-from ..faults import blame, report, sites, trail
+from ..faults import blame, launch_checks, report, sites, trail, waiting
 from ..faults.sites import Site, block_at, site_of
 from ..faults.trail import Trail
 from ..libraries import recognise
@@ -36,7 +36,7 @@ def _marked(stream: Stream, site: Site) -> Iterator[None]:
             around.advance(statement, step=False)
             raise
         return
-    own = Trail([stream], around.step if around else None)
+    own = Trail([stream])
     try:
         own.open(site._replace(lines=None))
         own.advance(site)
@@ -69,6 +69,8 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
             open_trail = trail.current()
             assert open_trail is not None and open_trail.site is not None
             call = functools.partial(_run_on_host, call, open_trail.site, stream)
+        elif recognise.is_raw_kernel(function):
+            launch_checks.check(function, device, args, kwargs)
         backend.submit(stream, call)
     if device.type is DeviceType.CPU and open_scopes() and open_scopes()[-1].substitute:
         # Code written for a GPU goes on to plain NumPy calls, which no stream orders.
@@ -97,10 +99,12 @@ def synchronize() -> None:
     """Waits for all work on the current device, and raises its failure. Ctrl-C breaks the wait."""
     stream = current_stream()
     scopes = open_scopes()
-    others = [s for scope in scopes[-1:] for s in scope.streams if s.device != stream.device]
+    beside = scopes[-1].streams if scopes else []
+    others = [
+        s for s in beside if s.device != stream.device and s.device.type is stream.device.type
+    ]
     with _waiting():
-        for each in (stream, *others):
-            backend_for(each.device.type).finish(each.device, [each], everything=True)
+        waiting.for_streams([stream, *others], whole_cpu=True)
 
 
 @contextlib.contextmanager

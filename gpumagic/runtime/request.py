@@ -23,6 +23,8 @@ class Request(NamedTuple):
     devices: Sequence[Any] = ()
     streams: Sequence[Any] = ()  # names, stream objects or Variables
     priority: str | None = None
+    trace: bool = False
+    step: bool = False
 
 
 class Plan(NamedTuple):

@@ -12,8 +12,9 @@ from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard
+from ..core.notices import say_once
 from ..core.stream import Stream
-from ..faults import notebook, report
+from ..faults import echoes, notebook, output, report, waiting
 from ..faults.sites import Site
 from ..faults.trail import Trail
 from . import activity
@@ -76,10 +77,22 @@ class Scope(Guard):
         for stream, previous in zip(plan.streams or (), self._previous, strict=False):
             backend.order(stream, previous)
             backend.set_stream(stream)
-        self._trail = Trail(self.streams)
-        self._undo.push("the marks", self._trail.close)
-        self._trail.open(self.site._replace(lines=None))
-        self._trail.advance(self.site if self.site.lines else None)
+        self._on_gpu = plan.devices[0].type is DeviceType.CUDA
+        if self._on_gpu:
+            self._undo.push("the output", functools.partial(output.detach, self))
+            if output.in_notebook():
+                output.attach(self)
+        self._open_trail()
+
+    def _open_trail(self) -> None:
+        self._trail = trail = Trail(self.streams, self.request.step)
+        self._undo.push("the marks", trail.close)
+        trail.open(self.site._replace(lines=None))
+        if self.request.trace and not all(map(self._backend.writes_counters, self.streams)):
+            say_once("no marks", "this driver cannot write marks, so --trace runs as --step.")
+            trail.stepping = True
+            trail.step()
+        trail.advance(self.site if self.site.lines else None)
 
     def _unlist(self) -> None:
         if self in _open.scopes:
@@ -132,19 +145,18 @@ class Scope(Guard):
     def wait(self, report_echo: bool = True) -> None:
         """Waits for the block's work so far, interruptibly, and raises its failure."""
         assert self._trail is not None
-        self._trail.advance(None)
+        self._trail.advance(None, step=report_echo)
         try:
-            if all([self._wait_on(stream) for stream in self.streams]):  # noqa: C419
+            if self._on_gpu:
+                output.attach(self)
+            if waiting.for_streams(self.streams, self._whole_device):
                 self._trail.settle()
+            if self._on_gpu:
+                output.flush()
         except LaunchError as error:
-            if report_echo or not report.is_echo(error):
+            if report_echo or not echoes.is_echo(error):
                 report.explain(error, waited=True)
             raise
-
-    def _wait_on(self, stream: Stream) -> bool:
-        known = [stream, self._backend.get_stream(stream.device)]
-        everything = self._whole_device or stream.device.type is DeviceType.CUDA
-        return self._backend.finish(stream.device, known, everything)
 
 
 def _reset_cuda() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.core.error import TryNext
 
-_MAGICS = ("%%device", "%gpu")
+_MAGICS = ("%%device", "%device", "%gpu")
 
 
 class Completion:
@@ -58,4 +58,4 @@ def _in_header(shell: Any, words: list[str], typed: str) -> list[str]:
     if len(words) > 1 or typed.startswith("-"):
         return flags
     gpus = [f"cuda:{index}" for index in range(devices.device_count())]
-    return ["cpu", *gpus, *flags]
+    return ["cpu", *gpus, *(["off"] if words[0] == "%device" else []), *flags]

@@ -7,6 +7,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ..core.notices import say
 from ..faults import notebook
 from .completion import Completion
 from .magics import GPUMagic
@@ -15,65 +16,105 @@ from .text import RUNNER, HeaderTransformer, inside_a_cell
 from .tree import BlockTransformer
 
 _FAILING_PACKAGES = ("gpumagic", "cupy", "cupy_backends")
-_loaded: dict[Any, contextlib.ExitStack] = {}
+_loaded: dict[Any, Extension] = {}
 
 
 def load(shell: Any) -> None:
-    if shell in _loaded:
-        return
-    undo = _loaded[shell] = contextlib.ExitStack()
-    runner = Runner(shell)
-    setattr(builtins, RUNNER, runner)
-    undo.callback(vars(builtins).pop, RUNNER, None)
-    notebook.namespace = shell.user_ns
-    undo.callback(setattr, notebook, "namespace", {})
-
-    headers = HeaderTransformer(shell)
-    _put_first(shell, "input_transformers_cleanup", headers, undo)
-    _put_first(shell, "ast_transformers", BlockTransformer(shell), undo)
-    magics = GPUMagic(shell, runner, headers)
-    shell.register_magics(magics)
-    undo.callback(magics.unregister)
-    undo.callback(Completion(shell).remove)
-
-    def before_cell(info: Any) -> None:
-        if not inside_a_cell():
-            notebook.running.cell = shell.displayhook.prompt_count
-
-    for event, callback in (("pre_run_cell", before_cell), ("post_run_cell", _after_cell)):
-        shell.events.register(event, callback)
-        undo.callback(shell.events.unregister, event, callback)
-    undo.callback(_stop_panels)
+    if shell not in _loaded:
+        _loaded[shell] = Extension(shell)
 
 
 def unload(shell: Any) -> None:
     if shell in _loaded:
-        _loaded.pop(shell).close()
+        _loaded.pop(shell).undo.close()
 
 
-def _put_first(shell: Any, attribute: str, transformer: Any, undo: contextlib.ExitStack) -> None:
-    def remove() -> None:
-        if transformer in getattr(shell, attribute):
-            getattr(shell, attribute).remove(transformer)
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._runner = Runner(shell)
+        self._quiet = False
+        self.undo = contextlib.ExitStack()
+        setattr(builtins, RUNNER, self._runner)
+        self.undo.callback(self._retire_runner)
+        notebook.namespace = shell.user_ns
+        self.undo.callback(setattr, notebook, "namespace", {})
 
-    getattr(shell, attribute).insert(0, transformer)
-    undo.callback(remove)
+        headers = HeaderTransformer(shell)
+        self._put_first("input_transformers_cleanup", headers)
+        self._put_first("ast_transformers", BlockTransformer(shell, self._held))
+        magics = GPUMagic(shell, self._runner, headers)
+        shell.register_magics(magics)
+        self.undo.callback(magics.unregister)
+        self.undo.callback(Completion(shell).remove)
+        for event, callback in (("pre_run_cell", self._before), ("post_run_cell", self._after)):
+            shell.events.register(event, callback)
+            self.undo.callback(shell.events.unregister, event, callback)
+        self.undo.callback(_stop_panels)
 
+    def _put_first(self, attribute: str, transformer: Any) -> None:
+        def remove() -> None:
+            if transformer in getattr(self._shell, attribute):
+                getattr(self._shell, attribute).remove(transformer)
 
-def _after_cell(result: Any) -> None:
-    if inside_a_cell():
-        return
-    error = getattr(result, "error_in_exec", None)
-    if error is not None and type(error).__module__.partition(".")[0] in _FAILING_PACKAGES:
-        from ..faults import report
+        getattr(self._shell, attribute).insert(0, transformer)
+        self.undo.callback(remove)
 
-        report.explain(error)
-    notebook.running.cell = None
-    poller = sys.modules.get("gpumagic.panel.poller")
-    if poller is not None and poller.wanted():
-        from ..runtime import activity
+    def _held(self) -> str | None:
+        return self._runner.cells.held() if self._runner.in_use else None
 
-        activity.publish()
+    def _before(self, info: Any) -> None:
+        if not inside_a_cell():
+            notebook.running.cell = self._shell.displayhook.prompt_count
+
+    def _after(self, result: Any) -> None:
+        if inside_a_cell():
+            return
+        error = getattr(result, "error_in_exec", None)
+        if error is not None and type(error).__module__.partition(".")[0] in _FAILING_PACKAGES:
+            from ..faults import report
+
+            # Its traceback is out already, if no guard saw it.
+            if (record := report.explain(error)) is not None and record.sticky:
+                say(str(record))
+        notebook.running.cell = None
+        self._quieten_after_fatal()
+        if self._runner.in_use:
+            self._runner.cells.after_cell()
+        poller = sys.modules.get("gpumagic.panel.poller")
+        if poller is not None and poller.wanted():
+            from ..runtime import activity
+
+            activity.publish()
+
+    def _quieten_after_fatal(self) -> None:
+        """IPython puts its own except hook in place for each cell."""
+        echoes = sys.modules.get("gpumagic.faults.echoes")
+        if echoes is not None and not self._quiet and echoes.history.fatal() is not None:
+            self._quiet = True
+            self._shell.excepthook = echoes.Quiet(self._shell.excepthook)
+            sys.excepthook = echoes.Quiet(sys.excepthook)
+            self.undo.callback(vars(self._shell).pop, "excepthook", None)
+
+    def _retire_runner(self) -> None:
+        """The cell that unloads the extension may itself call the runner until it ends."""
+        if self._runner.in_use:
+            self._runner.cells.hold.stop()
+
+        def retire(result: Any = None) -> None:
+            if self._runner.in_use:
+                self._runner.cells.hold.apply()
+            if vars(builtins).get(RUNNER) is self._runner:
+                del vars(builtins)[RUNNER]
+
+        def once(result: Any) -> None:
+            self._shell.events.unregister("post_run_cell", once)
+            retire()
+
+        if inside_a_cell():
+            self._shell.events.register("post_run_cell", once)
+        else:
+            retire()
 
 
 def _stop_panels() -> None:

@@ -14,7 +14,12 @@ from ..libraries import recognise
 from ..runtime.request import Request, Variable
 
 # Each flag, with an example of its value if it takes one.
-FLAGS: dict[str, str | None] = {"--stream": "s", "--priority": "high"}
+FLAGS: dict[str, str | None] = {
+    "--stream": "s",
+    "--priority": "high",
+    "--trace": None,
+    "--step": None,
+}
 
 _NAME = re.compile(r"\$([^\W\d]\w*(?:\.[^\W\d]\w*)*)")
 _PLAIN = re.compile(r"[^'\"\\]*")
@@ -36,10 +41,14 @@ def parse(
         raise UsageError(f"A quote is not closed in: {text.strip()}") from None
     devices, flags = _sort(_join_lists(words))
     streams = [_stream(item, variables) for item in _items(flags.get("--stream"), objects)]
+    if "--trace" in flags and "--step" in flags:
+        raise UsageError("Choose one: --step does all that --trace does, and waits too.")
     return Request(
         devices=[i.value if isinstance(i, Variable) else i for i in _items(devices, objects)],
         streams=streams,
         priority=flags["--priority"].lower() if "--priority" in flags else None,
+        trace="--trace" in flags,
+        step="--step" in flags,
     )
 
 

@@ -74,7 +74,7 @@ class GPUMagic(Magics):
 
         Usage::
 
-            %%device [DEVICE] [--stream NAME] [--priority high]
+            %%device [DEVICE] [--stream NAME] [--priority high] [--trace | --step]
 
         DEVICE
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
@@ -83,6 +83,10 @@ class GPUMagic(Magics):
             The stream in the variable NAME, or else a stream of that name, made once and kept.
         --priority high
             For a named stream, when it is made.
+        --trace
+            Also mark the statements inside loops and blocks, and report the iteration.
+        --step
+            Wait after each statement, to prove which one caused a fault.
 
         The cell waits for its work, and then every library's device and stream are put back.
         Put %%device above %%time and %%capture, which can swallow errors.
@@ -92,13 +96,36 @@ class GPUMagic(Magics):
         lines = f"%%device {line}\n{cell}\n".splitlines(keepends=True)
         source = shell.transform_cell("".join(self._headers.marked(lines)))
         file = shell.compile.cache(source, shell.execution_count)
-        module = tree.guarded(shell.compile.ast_parse(source, file), "last_expr", display="keep")
+        module = shell.compile.ast_parse(source, file)
+        tree.guard_headers(module, "last_expr", display="keep")
         code = shell.compile(shell.transform_ast(module), file, "exec")
         try:
             exec(code, shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
         finally:
-            value = vars(self._runner.kept).pop("value", None)
+            value = self._runner.cells.take_kept()
         return None if cell.rstrip().endswith(";") else value
+
+    @no_var_expand
+    @line_magic("device")  # type: ignore[arg-type]
+    def device_line(self, line: str) -> None:
+        """Give every later cell this header, and hold its device between cells.
+
+        Usage::
+
+            %device DEVICE [flags]   as for %%device; a cell's own header wins
+            %device off              put the device and the streams back
+            %device                  print the header
+        """
+        from . import header
+
+        hold, word = self._runner.cells.hold, line.partition("#")[0].strip().lower()
+        with self._plain_errors():
+            if not word:
+                print(hold.describe())
+            elif word == "off":
+                hold.stop()
+            else:
+                hold.start(line.strip(), header.parse(line, self.shell.user_ns))
 
     @no_var_expand
     @line_magic

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-import threading
-from typing import Any, NoReturn
+import functools
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..core.errors import UsageError
 from .tracebacks import frameless
 
+if TYPE_CHECKING:
+    from .cells import Cells
+
 
 class Runner:
-    """Its methods are `cells`' functions, imported at first use so that loading stays quick."""
+    """Its other methods are those of `Cells`, which loads at first use to keep loading quick."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.kept = threading.local()
+
+    @functools.cached_property
+    def cells(self) -> Cells:
+        from .cells import Cells
+
+        return Cells(self.shell)
+
+    @property
+    def in_use(self) -> bool:
+        return "cells" in vars(self)
 
     def __call__(self, header: str) -> NoReturn:
         message = (
@@ -24,14 +36,14 @@ class Runner:
         raise frameless(UsageError(message), self.shell)
 
     def refuse_empty(self, header: str) -> NoReturn:
-        message = f"{header} has no code beneath it. Put the code in the same cell."
+        message = (
+            f"{header} has no code beneath it. Put the code in the same cell, or write "
+            f"{header[1:]} to guard every later cell."
+        )
         raise frameless(UsageError(message), self.shell)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        from .cells import Cells
-
-        cells = vars(self).setdefault("_cells", Cells(self.shell, self.kept))
-        method = vars(self)[name] = getattr(cells, name)
+        method = vars(self)[name] = getattr(self.cells, name)
         return method

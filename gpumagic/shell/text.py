@@ -81,9 +81,6 @@ class HeaderTransformer:
         if not body or not body[0].startswith(("%%", " ", "\t", ">>>", "In [")):
             return body
         text: str = self._shell.input_transformer_manager.transform_cell("".join(body))
-        if body[0].lstrip().startswith("%%") and text.endswith(")\n"):
-            # The magic's call spans its body's lines, so that a report gives them all.
-            text = text[:-2] + "\n" * (len("".join(body).rstrip().splitlines()) - 1) + ")\n"
         return text.splitlines(keepends=True)
 
 

@@ -1,58 +1,28 @@
-"""The AST transformer: a marker and what follows it become a `with` block with marks."""
+"""The AST transformer: a cell's body becomes a `with` block, under its header or `%device`'s."""
 
 from __future__ import annotations
 
 import ast
+import itertools
+import re
+from collections.abc import Callable
 from typing import Any
 
-from .text import RUNNER
-
-# Calls in a kernel's arguments that queue no work which could fault.
-_HARMLESS_CALLS = frozenset(
-    "abs arange bool bool_ ceil complex complex64 complex128 double empty empty_like float float16 "  # noqa: SIM905
-    "float32 float64 floor full full_like int int8 int16 int32 int64 intc len max min ones "
-    "ones_like round tuple uint8 uint16 uint32 uint64 uintp zeros zeros_like".split()
+from ..faults import notebook
+from .marks import marked
+from .nodes import (
+    OWN_SCOPES,
+    header_of,
+    is_runner_call,
+    magic_call,
+    place,
+    runner_call,
+    runner_statement,
 )
-_OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+from .text import inside_a_cell
 
-
-def _place(node: ast.AST) -> dict[str, Any]:
-    line = getattr(node, "lineno", 1)
-    return {"lineno": line, "end_lineno": line, "col_offset": 0, "end_col_offset": 0}
-
-
-def _call(method: str, where: ast.AST, *args: Any) -> ast.Call:
-    place = _place(where)
-    function = ast.Attribute(ast.Name(RUNNER, ast.Load(), **place), method, ast.Load(), **place)
-    values = [a if isinstance(a, ast.expr) else ast.Constant(a, **place) for a in args]
-    return ast.Call(function, values, [], **place)
-
-
-def _statement(method: str, where: ast.AST, *args: Any) -> ast.stmt:
-    return ast.Expr(_call(method, where, *args), **_place(where))
-
-
-def _header_of(statement: ast.stmt) -> str | None:
-    match statement:
-        case ast.Expr(ast.Call(ast.Name(name), [ast.Constant(str(header))])) if name == RUNNER:
-            return header
-    return None
-
-
-def _callee(statement: ast.stmt) -> str | None:
-    """The variable called, if the statement is one direct call that queues nothing else."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Name(name)) as call):
-            inner = [n.func for n in ast.walk(call) if isinstance(n, ast.Call) and n is not call]
-            names = {getattr(f, "attr", None) or getattr(f, "id", None) for f in inner}
-            return name if names <= _HARMLESS_CALLS else None
-    return None
-
-
-def _lines(statement: ast.stmt) -> tuple[int, int]:
-    decorators = getattr(statement, "decorator_list", None)
-    first = decorators[0].lineno if decorators else statement.lineno
-    return first, statement.end_lineno or statement.lineno
+_DEEP = re.compile(r"--(trace|step)\b")
+_EXTENSION_MAGICS = ("load_ext", "reload_ext", "unload_ext")
 
 
 class _Shown(ast.NodeTransformer):
@@ -63,39 +33,25 @@ class _Shown(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.Expr):
-            if not (isinstance(node.value, ast.Call) and _is_ours(node.value)):
-                node.value = _call(self._method, node, node.value)
+            if not is_runner_call(node.value):
+                node.value = runner_call(self._method, node, node.value)
             return node
-        return node if isinstance(node, (*_OWN_SCOPES, ast.expr)) else self.generic_visit(node)
+        return node if isinstance(node, (*OWN_SCOPES, ast.expr)) else self.generic_visit(node)
 
 
-def _is_ours(call: ast.Call) -> bool:
-    return getattr(getattr(call.func, "value", None), "id", None) == RUNNER
-
-
-def _displayed(body: list[ast.stmt], interactivity: str, method: str) -> None:
+def _display_last(body: list[ast.stmt], interactivity: str, method: str) -> None:
     """Does IPython's part for the last statement, which it cannot see inside the block."""
     last = body[-1]
     if interactivity == "last_expr_or_assign":
         targets = getattr(last, "targets", None) or [getattr(last, "target", None)]
         assigns = isinstance(last, ast.Assign | ast.AugAssign | ast.AnnAssign)
         if assigns and len(targets) == 1 and isinstance(targets[0], ast.Name):
-            body.append(
-                _statement(method, last, ast.Name(targets[0].id, ast.Load(), **_place(last)))
-            )
+            value = ast.Name(targets[0].id, ast.Load(), **place(last))
+            body.append(runner_statement(method, last, value))
             return
-    if interactivity == "last" or (
-        interactivity.startswith("last_") and isinstance(last, ast.Expr)
-    ):
+    is_expression = isinstance(last, ast.Expr)
+    if interactivity == "last" or (interactivity.startswith("last_") and is_expression):
         _Shown(method).visit(last)
-
-
-def _marked(body: list[ast.stmt], header: ast.AST) -> list[ast.stmt]:
-    marked: list[ast.stmt] = []
-    for before, statement in zip([header, *body], body, strict=False):
-        # On the line before, since it ends that statement's site.
-        marked += [_statement("at", before, *_lines(statement), _callee(statement)), statement]
-    return marked
 
 
 def _without_globals(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -105,42 +61,86 @@ def _without_globals(body: list[ast.stmt]) -> list[ast.stmt]:
     awaits = (ast.Await, ast.AsyncFor, ast.AsyncWith)
     if any(isinstance(node, awaits) for statement in body for node in ast.walk(statement)):
         return body  # IPython has judged the text synchronous, and would abandon the coroutine
-    return [ast.Pass(**_place(s)) if isinstance(s, ast.Global) else s for s in body]
+    return [ast.Pass(**place(s)) if isinstance(s, ast.Global) else s for s in body]
 
 
-def guarded(module: ast.Module, interactivity: str, display: str = "show") -> ast.Module:
-    """Leaves a module with no marker alone. `display` is the runner's method for values."""
-    start = 0
-    while start < len(module.body) and getattr(module.body[start], "module", "") == "__future__":
-        start += 1
-    end = start
-    while end < len(module.body) and _header_of(module.body[end]) is not None:
-        end += 1
-    if end == start:
-        return module
-    markers, body = module.body[start:end], _without_globals(module.body[end:])
-    if body:
-        body = _marked(body, markers[-1])
-        _displayed(body, interactivity, display)
-    else:
-        return ast.Module([_statement("refuse_empty", markers[0], _header_of(markers[0]))], [])
-    for marker in reversed(markers):
-        item = ast.withitem(_call("guard", marker, _header_of(marker)))
-        body = [ast.With([item], body, **_place(marker))]
+def _within(body: list[ast.stmt], where: ast.AST, method: str, *args: Any) -> list[ast.stmt]:
+    return [ast.With([ast.withitem(runner_call(method, where, *args))], body, **place(where))]
+
+
+def _after_future_imports(body: list[ast.stmt]) -> int:
+    found = [i for i, s in enumerate(body) if getattr(s, "module", "") == "__future__"]
+    return found[-1] + 1 if found else 0
+
+
+def guard_headers(module: ast.Module, interactivity: str, display: str = "show") -> bool:
+    """False if the module has no marker. `display` is the runner's method for values."""
+    start = _after_future_imports(module.body)
+    markers = list(itertools.takewhile(header_of, module.body[start:]))
+    if not markers:
+        return False
+    headers = [header_of(marker) or "" for marker in markers]
+    body = _without_globals(module.body[start + len(markers) :])
+    if not body:
+        module.body = [runner_statement("refuse_empty", markers[0], headers[0])]
+        return True
+    deep = any(_DEEP.search(header) for header in headers)
+    body = marked(body, markers[-1], deep)
+    _display_last(body, interactivity, display)
+    for marker, header in zip(reversed(markers), reversed(headers), strict=True):
+        body = _within(body, marker, "guard", header, deep)
     # IPython runs the last node interactively in some modes, and that must not be the block.
-    module.body[start:] = [*body, ast.Pass(**_place(markers[0]))]
-    return module
+    module.body[start:] = [*body, ast.Pass(**place(markers[0]))]
+    return True
+
+
+def _is_own_magic(statement: ast.stmt) -> bool:
+    magic = magic_call(statement)
+    if magic is None or magic.body is not None:
+        return False
+    about_us = magic.name in _EXTENSION_MAGICS and magic.line.strip() == "gpumagic"
+    return about_us or magic.name in ("device", "gpu") or magic.line.startswith("GPUMagic")
+
+
+def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
+    """Guards the code between gpumagic's own line magics, which may change what is held."""
+    start = _after_future_imports(module.body)
+    statements = _without_globals(module.body[start:])
+    lines = [magic.line for s in statements if (magic := magic_call(s)) and magic.name == "device"]
+    deep = any(_DEEP.search(line) for line in (held, *lines))
+    out: list[ast.stmt] = []
+    for own, group in itertools.groupby(statements, _is_own_magic):
+        part = list(group)
+        if own:
+            out += part
+            continue
+        first, last = part[0], part[-1] is statements[-1]
+        body = marked(part, first, deep)
+        if last:
+            _display_last(body, interactivity, "show")
+        out += [*_within(body, first, "implicit"), ast.Pass(**place(first))]
+    module.body[start:] = out
 
 
 class BlockTransformer(ast.NodeTransformer):
-    def __init__(self, shell: Any) -> None:
+    """`held` gives the header that cells without one get: None for no guard at all."""
+
+    def __init__(self, shell: Any, held: Callable[[], str | None]) -> None:
         self._shell = shell
+        self._held = held
 
     def visit(self, node: ast.AST) -> ast.AST:
         if not isinstance(node, ast.Module):
             return node
+        interactivity = self._shell.ast_node_interactivity
         try:
-            return guarded(node, self._shell.ast_node_interactivity)
+            if not guard_headers(node, interactivity):
+                held = self._held()
+                starts = any((m := magic_call(s)) and m.name == "device" for s in node.body)
+                # A silent execution has no number, and a nested one is under its cell's guard.
+                visible = notebook.running.cell is not None
+                if (held is not None or starts) and visible and not inside_a_cell():
+                    guard_implicitly(node, interactivity, held or "")
         except RecursionError:
-            # Raising would unregister this transformer. The marker stays, and fails the cell.
-            return node
+            pass  # raising would unregister this transformer; a marker that stays fails its cell
+        return node

@@ -1,0 +1,70 @@
+"""What the driver and the compiler have to say about an error, as a report's notes."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..backends import codes, driver, presence
+from . import output
+
+_LOG_BYTES = 25_600
+_MOST_LOG_LINES = 3
+_MOST_COMPILE_ERRORS = 5
+_RETURNING = re.compile(r"Returning (\d+)\b")
+_COMPILE_ERROR = re.compile(r"^(.*?)\((\d+)\): (?:catastrophic )?error[^:\n]*: (.*)$", re.MULTILINE)
+
+_log_cursor: Any = None
+
+
+def driver_log(code: int) -> list[str]:
+    """Its newest lines on that error since the last report. CUDA keeps a log from version 12.9."""
+    global _log_cursor
+    if not presence.cuda_started() or not driver.usable():
+        return []
+    if (presence.driver_cuda_version() or 0) < 12090 or not hasattr(driver.api(), "cuLogsCurrent"):
+        return []
+    api, buffer = driver.api(), bytes(_LOG_BYTES)
+    status, _, size = api.cuLogsDumpToMemory(_log_cursor, buffer, len(buffer), 0)
+    moved, cursor = driver.attempt("cuLogsCurrent", 0)
+    _log_cursor = _log_cursor if moved else cursor
+    text = "" if int(status) else buffer[:size].decode(errors="replace")
+    lines = [re.sub(r"^(\[[^]]*\]\s*)+", "", line).strip("\0 ") for line in text.splitlines()]
+    told = list(dict.fromkeys(_about(code, lines)))
+    return [f"note: driver log: {line}" for line in told[-_MOST_LOG_LINES:]]
+
+
+def _about(code: int, lines: list[str]) -> list[str]:
+    """A failed call logs its reasons, and then the status that it returns."""
+    found: list[str] = []
+    reasons: list[str] = []
+    for line in filter(None, lines):
+        if not (returned := _RETURNING.search(line)):
+            reasons.append(line)
+            continue
+        if int(returned[1]) == code:
+            # After a fatal error every call fails, and which one did says nothing.
+            found = [*found, *reasons] if code in codes.FATAL else [*reasons, line]
+        reasons = []
+    return [*found, *reasons]
+
+
+def asserts(code: int | None) -> list[str]:
+    if code != codes.ASSERT:
+        return []
+    if presence.cuda_started() and driver.usable():
+        driver.attempt("cuCtxSynchronize")  # the driver prints them at a synchronize
+    output.flush()
+    return [f"note: {line}" for line in output.take_asserts()]
+
+
+def compile_errors(error: Any) -> list[str]:
+    """Each of the compiler's errors, with the kernel's source line."""
+    source = str(error.source).splitlines()
+    notes = []
+    for file, number, text in _COMPILE_ERROR.findall(error.get_message())[:_MOST_COMPILE_ERRORS]:
+        if file.endswith(".cu") and 0 < int(number) <= len(source):
+            notes.append(f"note: {text}\n    line {number} | {source[int(number) - 1].strip()}")
+        else:
+            notes.append(f"note: {text}, in {file}, line {number}")
+    return notes

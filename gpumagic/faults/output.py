@@ -1,0 +1,162 @@
+"""What kernels print: `printf` goes to the cell that launched it, and asserts to the report.
+
+The driver writes both to the process's file descriptors. ipykernel forwards those from a thread
+of its own, too late for the cell, and a failed assert comes once for each GPU thread.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import contextvars
+import functools
+import os
+import re
+import select
+import sys
+import threading
+from collections.abc import Callable
+
+_ASSERT = re.compile(r"(.*?): block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .*failed\.?)\s*")
+_MOST_ASSERTS = 3
+_PIPE_SIZE = 1 << 20  # a writer that holds the GIL must not fill it
+
+_lock = threading.RLock()
+_asserts: dict[tuple[str, str], int] = {}
+
+
+class _Tap:
+    """A pipe in place of a file descriptor. It stays open for the children that inherited it."""
+
+    def __init__(self, descriptor: int) -> None:
+        import fcntl
+
+        self._descriptor = descriptor
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self._writer, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        self._original = os.dup(descriptor)
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._partial = ""
+        self._deliver: Callable[[str], object] = self._pass_on
+        self.users: set[object] = set()
+        threading.Thread(target=self._pump, name="gpumagic-output", daemon=True).start()
+
+    def attach(self, user: object, deliver: Callable[[str], object] | None) -> None:
+        if not self.users:
+            os.dup2(self._descriptor, self._original, inheritable=False)
+            self._deliver = deliver or self._pass_on
+            self.users.add(user)
+            os.dup2(self._writer, self._descriptor)
+        self.users.add(user)
+
+    def detach(self, user: object) -> None:
+        if self.users == {user}:
+            os.dup2(self._original, self._descriptor)
+        self.users.discard(user)
+
+    def _pass_on(self, text: str) -> None:
+        os.write(self._original, text.encode())
+
+    def _pump(self) -> None:
+        poller = select.poll()
+        poller.register(self._reader, select.POLLIN)
+        while poller.poll():
+            self.drain()
+
+    def drain(self) -> None:
+        with _lock, contextlib.suppress(OSError, ValueError):
+            text = self._decode(os.read(self._reader, _PIPE_SIZE))
+            if text := self._without_asserts(text) if self._descriptor == 2 else text:
+                self._deliver(text)
+
+    def _without_asserts(self, text: str) -> str:
+        *lines, rest = (self._partial + text).split("\n")
+        kept = []
+        for line in lines:
+            if "Assertion" in line and (match := _ASSERT.fullmatch(line)):
+                _asserts[match[1], match[2]] = _asserts.get((match[1], match[2]), 0) + 1
+            else:
+                kept.append(line + "\n")
+        held = bool(_asserts) or ": block: [" in rest
+        self._partial = rest if held else ""
+        return "".join(kept) + ("" if held else rest)
+
+
+_taps: dict[int, _Tap] = {}
+
+
+@functools.cache
+def _c_flush() -> Callable[[None], object]:
+    import ctypes
+
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
+
+
+def flush() -> None:
+    """Delivers all that C code has printed so far."""
+    _c_flush()(None)
+    for tap in list(_taps.values()):
+        tap.drain()
+
+
+def in_notebook() -> bool:
+    """Whether ipykernel forwards the descriptors, so that `sys.stdout` does not write to them."""
+    return getattr(sys.stdout, "_original_stdstream_copy", None) is not None
+
+
+def attach(user: object) -> None:
+    """Outside a notebook only stderr is tapped, and passed on."""
+    if sys.platform == "win32":
+        return
+    targets: dict[int, Callable[[str], object] | None] = {2: None}
+    if in_notebook():
+        # The context tells ipykernel which cell the pump's writes belong to.
+        context, out, err = contextvars.copy_context(), sys.stdout, sys.stderr
+        targets = {
+            1: lambda text: context.run(out.write, text),
+            2: lambda text: context.run(err.write, text),
+        }
+    with _lock, contextlib.suppress(OSError):
+        for descriptor, deliver in targets.items():
+            if descriptor not in _taps:
+                _taps[descriptor] = _Tap(descriptor)
+            _taps[descriptor].attach(user, deliver)
+
+
+def detach(user: object) -> None:
+    _c_flush()(None)
+    with _lock:
+        for tap in _taps.values():
+            tap.detach(user)
+            tap.drain()
+    if not any(tap.users for tap in _taps.values()):
+        for line in take_asserts():  # no report wanted them
+            print(line, file=sys.stderr)
+
+
+def take_asserts() -> list[str]:
+    """Each failed assert once."""
+    with _lock:
+        found = list(_asserts.items())[:_MOST_ASSERTS]
+        _asserts.clear()
+    return [
+        f"{text.rstrip('.')} in {count} GPU thread{'s' * (count > 1)}, at {_short(place)}"
+        for (place, text), count in found
+    ]
+
+
+def _short(place: str) -> str:
+    """CuPy compiles from a temporary file, whose name says nothing."""
+    return re.sub(r"^\S*\.(?:cubin|ptx)\.cu:(\d+)", r"the kernel's line \1", place)
+
+
+def _forget_taps() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _taps.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_taps)

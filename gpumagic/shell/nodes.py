@@ -1,0 +1,55 @@
+"""Makes and recognises the few kinds of syntax node that the rewriting deals in."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, NamedTuple
+
+from .text import RUNNER
+
+OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def place(node: ast.AST) -> dict[str, Any]:
+    line = getattr(node, "lineno", 1)
+    return {"lineno": line, "end_lineno": line, "col_offset": 0, "end_col_offset": 0}
+
+
+def runner_call(method: str, where: ast.AST, *args: Any) -> ast.Call:
+    at = place(where)
+    function = ast.Attribute(ast.Name(RUNNER, ast.Load(), **at), method, ast.Load(), **at)
+    values = [a if isinstance(a, ast.expr) else ast.Constant(a, **at) for a in args]
+    return ast.Call(function, values, [], **at)
+
+
+def runner_statement(method: str, where: ast.AST, *args: Any) -> ast.stmt:
+    return ast.Expr(runner_call(method, where, *args), **place(where))
+
+
+def is_runner_call(node: ast.expr) -> bool:
+    owner = getattr(getattr(node, "func", None), "value", None)
+    return getattr(owner, "id", None) == RUNNER
+
+
+def header_of(statement: ast.stmt) -> str | None:
+    """The header that a marker carries."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(name), [ast.Constant(str(header))])) if name == RUNNER:
+            return header
+    return None
+
+
+class Magic(NamedTuple):
+    name: str
+    line: str
+    body: str | None = None
+
+
+def magic_call(statement: ast.stmt) -> Magic | None:
+    """Reads what IPython makes of a magic."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(_, "run_line_magic" | "run_cell_magic"), args)):
+            texts = [a.value for a in args if isinstance(a, ast.Constant) and type(a.value) is str]
+            if len(texts) == len(args) and len(texts) in (2, 3):
+                return Magic(*texts)
+    return None
