@@ -14,3 +14,16 @@ class _Running(threading.local):
 
 running = _Running()
 namespace: dict[str, Any] = {}
+
+
+def worker() -> str | None:
+    """The last line of a worker's message stacks, such as `on host node3, rank 2`."""
+    import socket
+
+    from ..core import errors, ranks
+
+    try:
+        rank = ranks.rank()
+    except errors.UsageError:  # must not replace the failure that is being reported
+        return f"on host {socket.gethostname()}"
+    return None if rank is None else f"on host {socket.gethostname()}, rank {rank}"
