@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from . import backends as _backends  # noqa: F401  (registers the device types)
 
 if TYPE_CHECKING:
+    from . import collectives as collectives
     from .core.device import Device as Device
     from .core.device import DeviceType as DeviceType
     from .core.errors import Error as Error
@@ -47,10 +48,12 @@ _EXPORTS = {
     "runtime.streams": ["current_stream", "stream"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)
+__all__ = sorted([*_HOMES, "collectives"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "collectives":
+        return importlib.import_module(".collectives", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
