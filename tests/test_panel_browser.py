@@ -108,3 +108,28 @@ def test_the_panel_follows_the_theme(tab, panel):
 
 def test_nothing_is_loaded_from_the_network(tab):
     assert tab.refused == []
+
+
+CLUSTER = """\
+import os, signal, gpumagic, ipyparallel
+cluster = ipyparallel.Cluster(n=2, controller_ip="127.0.0.1", location="127.0.0.1", log_level=40)
+client = cluster.start_and_connect_sync()
+pids = client[:].apply_sync(os.getpid)
+client[:].execute("%load_ext gpumagic", block=True)
+client[:].execute("%%device cpu --stream remote\\npass", block=True)
+gpumagic.Dashboard(cluster=client)"""
+
+
+def test_a_frozen_engine_is_marked_stale_beside_a_live_one(lab):
+    pytest.importorskip("ipyparallel")
+    with lab.notebook() as tab:
+        tab.run(CLUSTER)
+        try:
+            first, second = (tab.page.locator(".gpumagic-engine").nth(n) for n in (0, 1))
+            second.get_by_text("remote").wait_for()
+            tab.run("os.kill(pids[1], signal.SIGSTOP)")
+            second.get_by_text("This reading is stale").wait_for()
+            first.get_by_text("live", exact=True).wait_for()
+            assert second.get_by_text("remote").is_visible()
+        finally:
+            tab.run("os.kill(pids[1], signal.SIGCONT)\ncluster.stop_cluster_sync()")

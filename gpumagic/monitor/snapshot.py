@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..backends import inventory, nvml
-from ..core.device import Device, DeviceType
+from ..core.device import Device, DeviceType, as_device
 from ..faults import history
 from ..faults.lanes import lanes
 from ..runtime import activity
@@ -40,12 +40,39 @@ class StreamStatus:
     busy: bool
 
 
+@dataclass(frozen=True)
+class EngineStatus:
+    """One ipyparallel engine. Unless it is live, `status` is its last reading, if it gave one."""
+
+    id: int
+    state: Literal["live", "silent", "gone", "unavailable"] = "silent"
+    problem: str | None = "It has not answered yet."
+    host: str | None = None
+    rank: int | None = None  # among its host's engines
+    time: float | None = None  # of the reading, in seconds since the epoch on its host
+    status: Status | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class Status:
     device: Device | None
     gpus: tuple[GpuStatus, ...]
     streams: tuple[StreamStatus, ...]
     error: history.ErrorRecord | None
+    engines: tuple[EngineStatus, ...] | None = None  # None unless a cluster was asked
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Status:
+        """One process's status, from its `to_dict`."""
+        error = fields["error"] and _with_device(fields["error"])
+        if error and error["lines"]:
+            error["lines"] = tuple(error["lines"])
+        return cls(
+            device=_with_device(fields)["device"],
+            gpus=tuple(GpuStatus(**gpu) for gpu in fields["gpus"]),
+            streams=tuple(StreamStatus(**_with_device(each)) for each in fields["streams"]),
+            error=history.ErrorRecord(**error) if error else None,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The same fields as JSON values, with devices as text."""
@@ -58,10 +85,17 @@ class Status:
         return views.status_html(describe(self))
 
 
-def status() -> Status:
-    """This thread's device, the GPUs, the streams and the last error. Starts no CUDA."""
+def status(cluster: Any = None) -> Status:
+    """This thread's device, the GPUs, the streams and the last error. Starts no CUDA.
+
+    With an ipyparallel client as `cluster`, the same for each of its engines.
+    """
     activity.publish()
-    return take()
+    if cluster is None:
+        return take()
+    from .cluster import watcher_of
+
+    return dataclasses.replace(take(), engines=watcher_of(cluster).read())
 
 
 def take() -> Status:
@@ -90,7 +124,14 @@ def _read(gpu: inventory.Gpu) -> GpuStatus:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: _json(getattr(record, field.name)) for field in dataclasses.fields(record)}
+    names = [field.name for field in dataclasses.fields(record)]
+    if isinstance(record, Status) and record.engines is None:
+        names.remove("engines")
+    return {name: _json(getattr(record, name)) for name in names}
+
+
+def _with_device(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"device": fields["device"] and as_device(fields["device"])}
 
 
 def _json(value: object) -> object:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from html import escape
 
 from ..core.errors import render
 from ..faults.history import ErrorRecord
-from .wording import ErrorWords, StatusWords, describe_error
+from .wording import EngineWords, ErrorWords, StatusWords, describe_error
 
 Rows = Sequence[Sequence[str]]
 
 _NO_ERROR = "No error recorded."
 _NO_STREAMS = "No streams in use."
 _CELL = "text-align:left;padding:3px 18px 3px 8px"
+_ENGINE_BOX = "margin:8px 0;padding:6px 10px;border:1px solid #8885;border-radius:6px"
 _ERROR_BOX = "margin:8px 0;padding:2px 10px;border-left:3px solid var(--jp-error-color1,#d32f2f)"
 
 
@@ -37,6 +39,8 @@ def status_text(words: StatusWords) -> str:
         _text_table(_stream_rows(words)) or _NO_STREAMS,
         _error_text(words["error"]),
     ]
+    if cluster := words["cluster"]:
+        parts += [f"Engines: {cluster['summary']}", *map(_engine_text, cluster["engines"])]
     return "\n\n".join(parts)
 
 
@@ -47,7 +51,31 @@ def status_html(words: StatusWords) -> str:
         _html_line(words["gpu_note"]),
         _html_table(_stream_rows(words)) or _html_line(_NO_STREAMS),
         _error_html(words["error"]),
+        _cluster_html(words),
     )
+
+
+def _engine_title(engine: EngineWords) -> str:
+    place = f" ({engine['place']})" if engine["place"] else ""
+    return f"{engine['title']}{place}: {engine['state']}"
+
+
+def _engine_text(engine: EngineWords) -> str:
+    reading = status_text(engine["status"]).replace("\n\n", "\n") if engine["status"] else ""
+    body = "\n".join(filter(None, [engine["problem"], reading]))
+    return f"{_engine_title(engine)}\n{textwrap.indent(body, '  ')}"
+
+
+def _cluster_html(words: StatusWords) -> str:
+    if not (cluster := words["cluster"]):
+        return ""
+    boxes = [
+        f'<div style="{_ENGINE_BOX}"><b>{escape(_engine_title(engine))}</b>'
+        f"{_html_line(engine['problem'])}"
+        f"{status_html(engine['status']) if engine['status'] else ''}</div>"
+        for engine in cluster["engines"]
+    ]
+    return f"<div>Engines: <b>{escape(cluster['summary'])}</b></div>{''.join(boxes)}"
 
 
 def _gpu_rows(words: StatusWords) -> Rows:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING, TypedDict
 
 if TYPE_CHECKING:
     from ..core.device import Device
     from ..faults.history import ErrorRecord
-    from .snapshot import GpuStatus, Status, StreamStatus
+    from .snapshot import EngineStatus, GpuStatus, Status, StreamStatus
 
 MISSING = "n/a"
 
@@ -47,6 +48,20 @@ class StatusWords(TypedDict):
     gpu_note: str
     streams: list[StreamWords]
     error: ErrorWords | None
+    cluster: ClusterWords | None
+
+
+class EngineWords(TypedDict):
+    title: str
+    place: str
+    state: str
+    problem: str
+    status: StatusWords | None
+
+
+class ClusterWords(TypedDict):
+    summary: str
+    engines: list[EngineWords]
 
 
 def describe(status: Status) -> StatusWords:
@@ -56,6 +71,30 @@ def describe(status: Status) -> StatusWords:
         "gpu_note": _gpu_note(status),
         "streams": [_describe_stream(stream) for stream in status.streams],
         "error": describe_error(status.error) if status.error else None,
+        "cluster": None if status.engines is None else _describe_cluster(status.engines),
+    }
+
+
+def _describe_cluster(engines: tuple[EngineStatus, ...]) -> ClusterWords:
+    live = sum(engine.state == "live" for engine in engines)
+    return {
+        "summary": f"{live} of {len(engines)} answering" if engines else "none registered",
+        "engines": [_describe_engine(engine) for engine in engines],
+    }
+
+
+def _describe_engine(engine: EngineStatus) -> EngineWords:
+    problem = engine.problem or ""
+    if problem and engine.time is not None:
+        clock = time.strftime("%H:%M:%S", time.localtime(engine.time))
+        problem += f" This reading is stale, from {clock}."
+    rank = MISSING if engine.rank is None else engine.rank
+    return {
+        "title": f"Engine {engine.id}",
+        "place": f"host {engine.host}, rank {rank}" if engine.host else "",
+        "state": engine.state,
+        "problem": problem,
+        "status": describe(engine.status) if engine.status else None,
     }
 
 

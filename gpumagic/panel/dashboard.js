@@ -89,29 +89,78 @@ function errorSection(error) {
   ]);
 }
 
+function engineHeader({ title, place, state, problem, device }) {
+  return element("div", "header", [
+    element("span", "heading", title),
+    place && element("span", "muted", place),
+    element("span", `engine-state ${state}`, state),
+    device && element("span", "current-device", [
+      element("span", "muted", "Current device"),
+      element("span", "device", device),
+    ]),
+    problem && element("div", "problem", problem),
+  ]);
+}
+
+// A part is a function that builds a node, and its input.
+function readingParts(words) {
+  return [
+    [gpuSection, { gpus: words.gpus, note: words.gpu_note }],
+    [streamSection, words.streams],
+    [errorSection, words.error],
+  ];
+}
+
+function engineParts({ status, ...engine }) {
+  const head = [engineHeader, { ...engine, device: status?.device }];
+  return [head, ...(status ? readingParts(status) : [])];
+}
+
+const drawn = new WeakMap();
+
 // Each part is redrawn only when its own input changes, so a message can be selected and copied.
-const PARTS = [
-  [header, (words, paused) => ({ device: words.device, paused })],
-  [gpuSection, (words) => ({ gpus: words.gpus, note: words.gpu_note })],
-  [streamSection, (words) => words.streams],
-  [errorSection, (words) => words.error],
-];
+function drawParts(parent, parts) {
+  parts.forEach(([build, input], position) => {
+    const key = build.name + JSON.stringify(input);
+    const old = parent.children[position];
+    if (old && drawn.get(old) === key) return;
+    const node = build(input);
+    drawn.set(node, key);
+    if (old) old.replaceWith(node);
+    else parent.append(node);
+  });
+  while (parent.children.length > parts.length) parent.lastChild.remove();
+}
+
+function drawEngines(list, engines) {
+  engines.forEach((engine, position) => {
+    const box = list.children[position] ?? list.appendChild(element("div", "engine"));
+    box.classList.toggle("gpumagic-stale", engine.state !== "live");
+    drawParts(box, engineParts(engine));
+  });
+  while (list.children.length > engines.length) list.lastChild.remove();
+}
+
+function clusterHeading(summary) {
+  return emptySection("Engines", summary);
+}
 
 function render({ model, el }) {
-  const root = element("div", "panel", PARTS.map(() => element("div", "section")));
+  const own = element("div", "own");
+  const engines = element("div", "engines");
+  const root = element("div", "panel", [own, engines]);
   root.classList.add("tex2jax_ignore", "mathjax_ignore");
   root.setAttribute("role", "region");
   root.setAttribute("aria-label", "GPU status");
-  const drawn = [];
 
   function draw() {
-    PARTS.forEach(([build, select], position) => {
-      const input = select(model.get("_words"), model.get("_paused"));
-      const key = JSON.stringify(input);
-      if (drawn[position] === key) return;
-      drawn[position] = key;
-      root.children[position].replaceWith(build(input));
-    });
+    const words = model.get("_words");
+    drawParts(own, [
+      [header, { device: words.device, paused: model.get("_paused") }],
+      ...readingParts(words),
+      ...(words.cluster ? [[clusterHeading, words.cluster.summary]] : []),
+    ]);
+    drawEngines(engines, words.cluster?.engines ?? []);
   }
 
   draw();

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import anywidget
 import traitlets
 
 from ..monitor import snapshot
+from ..monitor.cluster import watcher_of
 from ..monitor.wording import describe
 from . import poller
 
@@ -19,6 +21,7 @@ class Dashboard(anywidget.AnyWidget):
     """The current device, the GPUs, the streams and the last error, live while cells run.
 
     It nests in any ipywidgets layout, and starts no CUDA. `close()` ends its updates.
+    With an ipyparallel client as `cluster`, it also shows each engine.
     """
 
     # As text, since anywidget would watch a path for edits, from a thread of its own.
@@ -28,15 +31,22 @@ class Dashboard(anywidget.AnyWidget):
     _words = traitlets.Dict().tag(sync=True)
     _paused = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(_words=describe(snapshot.status()), **kwargs)
+    def __init__(self, *, cluster: Any = None, **kwargs: Any) -> None:
+        self._cluster = cluster  # the watcher does not keep it alive
+        self._watcher = None if cluster is None else watcher_of(cluster)
+        super().__init__(_words=describe(snapshot.status(cluster)), **kwargs)
         if _has_front_end():
             poller.add(self)
 
     def show(self, status: snapshot.Status) -> None:
         """Sends nothing unless the words have changed."""
-        self._words = dict(describe(status))
+        self._words = dict(describe(self._with_engines(status)))
         self._paused = ""
+
+    def _with_engines(self, status: snapshot.Status) -> snapshot.Status:
+        if self._watcher is None:
+            return status
+        return dataclasses.replace(status, engines=self._watcher.poll())
 
     def pause(self, reason: str) -> None:
         self._paused = reason
@@ -46,11 +56,11 @@ class Dashboard(anywidget.AnyWidget):
         super().close()
 
     def __repr__(self) -> str:
-        return repr(snapshot.take())
+        return repr(self._with_engines(snapshot.take()))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Adds a static table, for exports and for viewers that have no kernel."""
-        status = snapshot.take()
+        status = self._with_engines(snapshot.take())
         data: dict[str, Any] = {"text/plain": repr(status), "text/html": status._repr_html_()}
         if self.comm is None:
             return data, {}
