@@ -1,7 +1,9 @@
-"""A stand-in for NVIDIA's driver, on which unmodified CuPy, cuda-bindings and pynvml run.
+"""A stand-in for NVIDIA's driver, on which unmodified CUDA libraries run.
+
+Those are CuPy, cuda-bindings, pynvml, Numba-CUDA and PyTorch's build for CUDA 13.
 
 `install(gpus)` sets it up in this process, before any of those is imported, and `machine` is then
-the model behind all three. `environment()` does the same for a child process. It needs 64-bit
+the model behind them all. `environment()` does the same for a child process. It needs 64-bit
 Linux, a C compiler and Python's headers.
 
 Kernels are compiled by NVRTC but compute nothing. Their names say what they do:
@@ -27,7 +29,7 @@ Assumed, and never compared with hardware:
 
 - A sticky error stops all work on every device, and no context can be made afterwards.
 - Pinned host memory stays readable after a sticky error, and later writes never arrive.
-- A thread whose context was unbound keeps the device that it last gave to the runtime.
+- A thread whose context was unbound keeps the device that it last gave to each runtime copy.
 - Freeing device memory waits for that device; releasing pinned memory waits for all devices.
 
 Missing: every library beyond the driver and CuPy's runtime (so cuBLAS, `cupy.random` and CUB),
@@ -41,7 +43,7 @@ A pass here shows that code agrees with this model. It is no hardware result, an
 import os
 from pathlib import Path
 
-from . import cupy_runtime, libcuda, libnvml, native
+from . import cupy_runtime, libcuda, libnccl, libnvml, native, torch_runtime
 from .model import Machine
 from .native import UnavailableError
 
@@ -62,7 +64,9 @@ def install(gpus: int) -> None:
     if gpus:
         libcuda.load(model)
         libnvml.load(model)
+        libnccl.load_on_import(model)
         cupy_runtime.replace_on_import(model)
+        torch_runtime.load_on_import(model)
         os.environ.update(_CUPY_SETTINGS)
     machine = model
 

@@ -13,6 +13,7 @@ from .streams import Work
 
 # By CUfunction_attribute: the most threads, the registers and the most dynamic shared memory.
 _KERNEL_ATTRIBUTES = {0: MAX_THREADS, 4: 32, 8: MAX_SHARED_BYTES}
+_ANY_DEVICE = -1
 
 
 class WorkCalls:
@@ -140,6 +141,23 @@ class WorkCalls:
         self._module_devices[module] = self.machine.devices.current()
         out.write("P", module)
 
+    def cuLibraryLoadData(self, out: Pointer) -> None:
+        """A library is a module that belongs to no context."""
+        library = next(self.scheduler.handles)
+        self._module_devices[library] = _ANY_DEVICE
+        out.write("P", library)
+
+    def cuKernelGetFunction(self, out: Pointer, kernel: int) -> None:
+        self.timeline.check()
+        self.machine.devices.current()
+        out.write("P", kernel)
+
+    def cuFuncSetAttribute(self, kernel: int) -> None:
+        """The setting is not kept."""
+        self.timeline.check()
+        if kernel not in self._kernels:
+            raise Refusal(status.INVALID_HANDLE)
+
     def cuModuleUnload(self, module: int) -> None:
         self.timeline.check()
         self._module_devices.pop(module, None)
@@ -169,7 +187,7 @@ class WorkCalls:
     ) -> None:
         self.timeline.check()
         module, name = self._kernels.get(kernel, (0, ""))
-        if self._module_devices.get(module) != self.machine.devices.current():
+        if self._module_devices.get(module) not in (_ANY_DEVICE, self.machine.devices.current()):
             raise Refusal(status.INVALID_HANDLE)
         grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
         self.machine.launch(name, grid, block, shared, stream)

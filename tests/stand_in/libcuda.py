@@ -13,6 +13,9 @@ _ALIASES = {
     "cuMemHostAlloc": ["cuMemAllocHost"],
     "cuMemFree": ["cuMemFreeHost"],
     "cuModuleLoadData": ["cuModuleLoad", "cuModuleLoadDataEx"],
+    "cuModuleGetFunction": ["cuLibraryGetKernel"],
+    "cuModuleUnload": ["cuLibraryUnload"],
+    "cuFuncGetAttribute": ["cuKernelGetAttribute"],
     "cuMemcpy": ["cuMemcpyHtoD", "cuMemcpyDtoH", "cuMemcpyDtoD"],
     "cuMemcpyAsync": ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"],
 }

@@ -19,6 +19,15 @@ _NOT_FOUND = 6
 _INSUFFICIENT_SIZE = 7
 _NO_INSTANCE = 0xFFFFFFFF
 _FIRST_HANDLE = 0x4E00
+_SYMBOLS_OF_PYTORCH = (
+    "nvmlInit_v2",
+    "nvmlDeviceGetComputeRunningProcesses",
+    "nvmlDeviceGetGpuFabricInfoV",
+    "nvmlDeviceGetHandleByPciBusId_v2",
+    "nvmlDeviceGetNvLinkRemoteDeviceType",
+    "nvmlDeviceGetNvLinkRemotePciInfo_v2",
+    "nvmlSystemGetCudaDriverVersion_v2",
+)
 
 
 class MonitorCalls:
@@ -173,6 +182,6 @@ def load(machine: Machine) -> None:
 
     exports = {
         symbol: modelled.get(re.sub(r"_v\d$", "", symbol)) or lacking(symbol)
-        for symbol in _symbols_of_pynvml()
+        for symbol in (*_symbols_of_pynvml(), *_SYMBOLS_OF_PYTORCH)
     }
     native.export("libnvidia-ml.so.1", exports | modelled, calls.around)

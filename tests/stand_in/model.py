@@ -24,7 +24,9 @@ _LOG_LINES = 100
 
 
 class _Thread(threading.local):
-    runtime_device = 0
+    def __init__(self) -> None:
+        # Each copy of the CUDA runtime remembers the device that it was last given.
+        self.runtime_devices: dict[str, int] = {}
 
 
 def _listed(settings: Mapping[str, str], name: str) -> list[str]:
@@ -140,23 +142,24 @@ class Machine:
                 raise Refusal(status.OUT_OF_MEMORY)
             gpu.has_context = True
 
-    def runtime_device(self) -> int:
+    def runtime_device(self, runtime: str = "cupy") -> int:
         """cudaGetDevice, which starts the driver but makes no context."""
         self.devices.initialize()
-        return self.devices.current() if self.devices.stack else self._thread.runtime_device
+        remembered = self._thread.runtime_devices.get(runtime, 0)
+        return self.devices.current() if self.devices.stack else remembered
 
-    def set_runtime_device(self, device: int) -> None:
+    def set_runtime_device(self, device: int, runtime: str = "cupy") -> None:
         """cudaSetDevice."""
         self.devices.initialize()
         self.retain_context(device)
         self.devices.bind(device)
-        self._thread.runtime_device = device
+        self._thread.runtime_devices[runtime] = device
 
-    def start_runtime(self) -> int:
+    def start_runtime(self, runtime: str = "cupy") -> int:
         """Bind a context if the thread has none, as most runtime calls do first."""
-        device = self.runtime_device()
+        device = self.runtime_device(runtime)
         if not self.devices.stack:
-            self.set_runtime_device(device)
+            self.set_runtime_device(device, runtime)
         return device
 
     def launch(

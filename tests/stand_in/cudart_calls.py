@@ -1,0 +1,132 @@
+"""The calls of the CUDA runtime that PyTorch makes, beyond those that only rename the driver's."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+
+from . import status
+from .devices import (
+    CAPABILITY,
+    CUDA_VERSION,
+    MAX_BLOCK,
+    MAX_GRID,
+    MAX_SHARED_BYTES,
+    MAX_THREADS,
+    PROCESSORS,
+)
+from .model import Machine
+from .native import Int, Pointer, Unsigned, static_text
+from .status import Refusal
+
+RUNTIME = "libcudart"
+_INVALID_CONFIGURATION = 9
+_PROPERTIES_SIZE = 1008
+_UNREGISTERED, _PINNED, _DEVICE = range(3)
+
+
+class _Thread(threading.local):
+    last_error = 0
+    configuration = (0, 0, 0, 0, 0, 0)
+
+
+class CudartCalls:
+    """A dim3 arrives as two words: x and y in one, then z. Layouts are those of CUDA 13."""
+
+    def __init__(self, machine: Machine, kernel_name: Callable[[int], str]) -> None:
+        self.thread = _Thread()
+        self._machine = machine
+        self._kernel_name = kernel_name
+
+    def cudaGetLastError(self) -> int:
+        code, self.thread.last_error = self.thread.last_error, 0
+        return code
+
+    def cudaPeekAtLastError(self) -> int:
+        return self.thread.last_error
+
+    def cudaGetErrorString(self, code: Int) -> int:
+        if code == _INVALID_CONFIGURATION:
+            return static_text("invalid configuration argument")
+        return static_text(status.known_statuses().get(code, ("", "unrecognized error code"))[1])
+
+    def cudaGetErrorName(self, code: Int) -> int:
+        name, _ = status.known_statuses().get(code, ("CUDA_ERROR_UNKNOWN", ""))
+        return static_text("cuda" + name.removeprefix("CUDA_").title().replace("_", ""))
+
+    def cudaRuntimeGetVersion(self, out: Pointer) -> None:
+        out.write("i", CUDA_VERSION)
+
+    def cudaGetDriverEntryPointByVersion(
+        self, name: int, out: int, version: Unsigned, flags: int, outcome: int
+    ) -> int:
+        words = map(ctypes.c_void_p, (name, out, version, flags, outcome))
+        return int(ctypes.PyDLL("libcuda.so.1").cuGetProcAddress_v2(*words))
+
+    def cudaGetDevice(self, out: Pointer) -> None:
+        out.write("i", self._machine.runtime_device(RUNTIME))
+
+    def cudaSetDevice(self, device: Int) -> None:
+        self._machine.set_runtime_device(device, RUNTIME)
+
+    def cudaGetDeviceProperties(self, out: int, device: Int) -> None:
+        gpu = self._machine.devices[device]
+        ctypes.memset(out, 0, _PROPERTIES_SIZE)
+        Pointer(out).write("256s16s", gpu.name.encode(), gpu.uuid_bytes)
+        Pointer(out + 288).write("2N", gpu.total, MAX_SHARED_BYTES)
+        for offset, values in {
+            304: (gpu.attribute(12), gpu.attribute(10)),  # registers per block, warp size
+            320: (MAX_THREADS, *MAX_BLOCK, *MAX_GRID),
+            360: CAPABILITY,
+            384: (PROCESSORS,),
+            604: (gpu.attribute(39),),  # threads per processor
+        }.items():
+            Pointer(out + offset).write(f"{len(values)}i", *values)
+
+    def cudaPointerGetAttributes(self, out: Pointer, address: int) -> None:
+        region = self._machine.memory.find(address)
+        kind = _UNREGISTERED if region is None else _PINNED if region.device is None else _DEVICE
+        out.write("iiPP", kind, (region.device or 0) if region else -2, address, address)
+
+    def cudaDeviceEnablePeerAccess(self, peer: Int) -> None:
+        self._machine.retain_context(peer)
+
+    def cudaMemcpyAsync(self, target: int, source: int, size: int, kind: Int, stream: int) -> None:
+        self._machine.memory.copy(target, source, size, stream)
+
+    def cudaMemsetAsync(self, target: int, value: Int, size: int, stream: int) -> None:
+        self._machine.memory.fill(target, bytes([value & 0xFF]), size, stream)
+
+    def cudaGetKernel(self, out: Pointer, function: int) -> None:
+        out.write("P", function)
+
+    def cudaPushCallConfiguration(
+        self, grid: int, grid_z: Unsigned, block: int, block_z: Unsigned, shared: int, stream: int
+    ) -> None:
+        self.thread.configuration = grid, grid_z, block, block_z, shared, stream
+
+    def cudaPopCallConfiguration(
+        self, grid: Pointer, block: Pointer, shared: Pointer, stream: Pointer
+    ) -> None:
+        words = self.thread.configuration
+        grid.write("QI", *words[:2])
+        block.write("QI", *words[2:4])
+        shared.write("N", words[4])
+        stream.write("P", words[5])
+
+    def cudaLaunchKernel(
+        self,
+        function: int,
+        grid: int,
+        grid_z: Unsigned,
+        block: int,
+        block_z: Unsigned,
+        arguments: int,
+        shared: int,
+        stream: int,
+    ) -> None:
+        sizes = [(xy & 0xFFFFFFFF, xy >> 32, z) for xy, z in ((grid, grid_z), (block, block_z))]
+        try:
+            self._machine.launch(self._kernel_name(function), sizes[0], sizes[1], shared, stream)
+        except Refusal as refusal:
+            too_large = refusal.code == status.INVALID_VALUE
+            raise Refusal(_INVALID_CONFIGURATION if too_large else refusal.code) from None
