@@ -19,6 +19,10 @@ import stand_in
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+# `make test-all` has an environment for these. Elsewhere they are left out, not skipped.
+if not all(map(importlib.util.find_spec, ("torch", "numba_cuda", "jax"))):
+    collect_ignore = ["libraries"]
+
 STAND_IN_GPUS = 4
 GPU_COUNT = pytest.StashKey[int]()
 WHY_NO_STAND_IN = pytest.StashKey[str]()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from ..core.backend import Event, Undo, selection
 from ..core.device import Device, DeviceType
 from ..core.stream import Stream
+from ..libraries import jax
 from .worker import Milestone, Worker
 
 _FIRST = Device(DeviceType.CPU, 0)
@@ -25,6 +26,11 @@ class _Current(threading.local):
 def _worker(stream: Stream) -> Worker:
     assert isinstance(stream.owner, Worker)
     return stream.owner
+
+
+def _run(context: contextvars.Context, call: Callable[[], object]) -> None:
+    jax.catch_up()
+    context.run(call)
 
 
 class _Counter:
@@ -61,10 +67,17 @@ class CpuBackend:
         return self._current.device
 
     def save_device(self) -> Undo:
-        return functools.partial(self.set_device, self._current.device)
+        device, restore_jax = self._current.device, jax.save()
+
+        def undo() -> None:
+            self._current.device = device
+            restore_jax()
+
+        return undo
 
     def set_device(self, device: Device) -> None:
         self._current.device = device
+        jax.follow(DeviceType.CPU, device.ordinal)
 
     def get_stream(self, device: Device) -> Stream:
         return self._current.streams.get(device) or self.default_stream(device)
@@ -103,7 +116,7 @@ class CpuBackend:
         return stream
 
     def submit(self, stream: Stream, call: Callable[[], object]) -> None:
-        _worker(stream).submit(functools.partial(contextvars.copy_context().run, call))
+        _worker(stream).submit(functools.partial(_run, contextvars.copy_context(), call))
 
     def record(self, stream: Stream, timed: bool = False) -> Event:
         return _worker(stream).milestone()

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Sequence
 
 from ..core.backend import Undo
+from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..libraries import recognise, registry
+from ..libraries import jax, recognise, registry
 from ..libraries.adapter import Adapter
-from . import codes, contexts, presence
+from . import codes, contexts, driver, presence
 
 
 class _Chosen(threading.local):
@@ -28,7 +29,8 @@ class Steering:
     def __init__(self) -> None:
         self._chosen = _Chosen()
         self._adapters: tuple[Adapter, ...] = ()
-        registry.watch(self._wake)
+        registry.watch(self._wake, contexts.bound)
+        recognise.fault_probes.append(_fatal_code)
 
     def _wake(self, adapter: Adapter) -> None:
         self._adapters = (*self._adapters, adapter)
@@ -54,6 +56,7 @@ class Steering:
         self._chosen.device = index
         for adapter in self._adapters:
             adapter.follow_device(index)
+        jax.follow(DeviceType.CUDA, index)
 
     def save_device(self) -> Undo:
         chosen, context, index, libraries = self._chosen.device, 0, 0, {}
@@ -61,9 +64,11 @@ class Steering:
             context = contexts.current()
             libraries = {adapter: adapter.get_device() for adapter in self._adapters}
             index = contexts.ordinal_of(context) if context else next(iter(libraries.values()), 0)
+        restore_jax = jax.save()
 
         def undo() -> None:
             self._chosen.device = chosen
+            restore_jax()
             if presence.cuda_started():
                 self._restore_device(context, index, libraries)
 
@@ -112,6 +117,19 @@ class Steering:
                     self._apply_streams(adapter)
 
         return undo
+
+
+def _fatal_code() -> int | None:
+    """Asks the current context, if there is one, whether it is dead."""
+    if not presence.cuda_started() or not driver.usable():
+        return None
+    try:
+        if context := contexts.current():
+            with driver.relaxed():
+                driver.finished("cuStreamQuery", contexts.follower(contexts.ordinal_of(context)))
+    except LaunchError as error:
+        return error.code if error.code in codes.FATAL else None
+    return None
 
 
 def _put_back(adapter: Adapter, index: int) -> None:

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
+
+from . import messages
 
 OUT_OF_MEMORY = 2
 
 _STREAM_HANDLES = {"cupy": "ptr", "torch": "cuda_stream"}
+_MATH_PACKAGES = {"cupy", "cupy_backends", "cupyx"}
+
+# Each gives the error that has killed CUDA, or None. The backend adds one once it is loaded.
+fault_probes: list[Callable[[], int | None]] = []
 
 
 def lineage(value: object) -> frozenset[tuple[str, str]]:
@@ -29,7 +37,32 @@ def cuda_code(error: BaseException) -> int | None:
         return int(failure.status)
     if kinds & {("cupy", "OutOfMemoryError"), ("torch", "OutOfMemoryError")}:
         return OUT_OF_MEMORY
-    return None
+    if ("numba", "CudaAPIError") in kinds:
+        return _number(failure.code) or None
+    if ("torch", "AcceleratorError") in kinds and hasattr(error, "error_code"):
+        return int(failure.error_code)
+    return _code_in_message(error, kinds)
+
+
+def _code_in_message(error: BaseException, kinds: frozenset[tuple[str, str]]) -> int | None:
+    message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    names, packages = {name for _, name in kinds}, {package for package, _ in kinds}
+    if ("cuda", "CUDAError") in kinds or names & {"JaxRuntimeError", "XlaRuntimeError"}:
+        code = messages.code_by_name(message)
+    elif "torch" in packages or (type(error) is RuntimeError and "torch" in sys.modules):
+        code = messages.code_by_words(message)
+    elif packages & _MATH_PACKAGES:
+        code = None
+    else:
+        return None
+    if code is None and messages.hides_its_code(message):
+        return next(filter(None, (probe() for probe in fault_probes)), None)
+    return code
+
+
+def _number(value: Any) -> int:
+    """Of an integer, an enum, a handle of cuda-bindings or a ctypes value."""
+    return int(getattr(value, "value", value) or 0)
 
 
 def is_compile_error(error: BaseException) -> bool:
@@ -43,6 +76,8 @@ def is_raw_kernel(value: object) -> bool:
 def kernel_name(function: Any) -> str:
     if is_raw_kernel(function):
         return str(function.name)
+    if ("numba", "_LaunchConfiguration") in lineage(function):  # kernel[grid, block]
+        return kernel_name(function.dispatcher)
     name = getattr(function, "__name__", None) or getattr(function, "name", None)
     if not isinstance(name, str) and hasattr(function, "func"):  # functools.partial
         return kernel_name(function.func)
@@ -50,7 +85,13 @@ def kernel_name(function: Any) -> str:
 
 
 def is_gpu_array(value: object) -> bool:
-    return ("cupy", "_ndarray_base") in lineage(value)
+    """Runs none of the value's code, nor that of a tensor's subclass or of a PyTorch mode."""
+    kinds = lineage(value)
+    if ("torch", "Tensor") in kinds:
+        native = sys.modules["torch"]._C
+        with native.DisableTorchFunction():
+            return bool(native.TensorBase.is_cuda.__get__(value))
+    return ("cupy", "_ndarray_base") in kinds or ("numba", "DeviceNDArrayBase") in kinds
 
 
 def is_stream(value: object) -> bool:
@@ -72,4 +113,4 @@ def stream_handle(stream: Any) -> int:
             return int(getattr(stream, _STREAM_HANDLES[package]))
     protocol = stream.__cuda_stream__
     _version, handle = protocol() if callable(protocol) else protocol
-    return int(handle)
+    return _number(handle)

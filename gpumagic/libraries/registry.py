@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from . import cupy
-from .adapter import Adapter
+from . import cupy, torch
+from .adapter import Adapter, Bind
 from .imports import when_imported
 
-# Each function gets the imported module, and calls `wake` once the library can be steered.
-_WATCHERS = {"cupy": cupy.watch}
 
+def watch(wake: Callable[[Adapter], None], bind: Bind) -> None:
+    """Calls `wake` for each library, now or on the thread that first imports or starts it.
 
-def watch(wake: Callable[[Adapter], None]) -> None:
-    """Calls `wake` for each library, now or on the thread that first imports or starts it."""
-    for name, watcher in _WATCHERS.items():
-        when_imported(name, functools.partial(watcher, wake=wake))
+    Numba needs no adapter: it takes the driver's context, and has no current stream.
+    """
+    when_imported("cupy", functools.partial(cupy.watch, wake=wake))
+    when_imported("torch", functools.partial(torch.watch, wake=wake, bind=bind))

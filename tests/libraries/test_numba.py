@@ -1,0 +1,94 @@
+"""Numba-CUDA under the guards. The stand-in acts on a kernel's name, and hardware on its body."""
+
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
+
+import gpumagic as gm
+import kernels
+from shells import KERNELS, Shell
+
+pytestmark = pytest.mark.gpus(3)
+
+
+@cuda.jit
+def touch(x):
+    x[0] = 1
+
+
+@cuda.jit
+def fault_700(x):
+    x[1 << 40] = 1
+
+
+@pytest.fixture
+def shell():
+    made = Shell(KERNELS)
+    made.variables.update(cuda=cuda, touch=touch, fault_700=fault_700)
+    return made
+
+
+def test_its_device_follows_the_guard_and_comes_back(machine):
+    for index in (1, 2):
+        with gm.device(index):
+            touch[256, 1](cuda.device_array(4))
+        assert machine.launches[-1].device == index
+    assert machine.contexts == [1, 2]
+    assert cuda.get_current_device().id == 0
+    assert not machine.unsupported
+
+
+def test_a_device_that_the_body_selected_is_put_back(cp):
+    with gm.device(1):
+        cuda.select_device(2)
+    assert cuda.get_current_device().id == cp.cuda.Device().id == 0
+
+
+def test_its_default_stream_stays_ordered_with_the_cells(machine, surfacing):
+    with gm.device(1, stream="s"):
+        x = cuda.to_device(np.zeros(4))
+        touch[256, 1](x)
+        kernels.run(kernels.spin(50))
+        touch[256, 1](x)
+        kernels.run(kernels.noop())
+    _, before, own, after = machine.launches
+    assert own.stream != before.stream
+    assert before.finished <= own.started and own.finished <= after.started
+
+
+def test_its_streams_are_stream_variables(shell, machine):
+    shell.ok("with cuda.gpus[1]: s = cuda.stream()\ndefault = cuda.default_stream()")
+    shell.ok("%%device --stream s\nok(*G)")
+    shell.ok("%%device 2 --stream default\nok(*G)")
+    places = [(work.device, work.stream) for work in machine.launches]
+    assert places == [(1, int(shell.variables["s"].handle)), (2, 0)]
+
+
+def test_our_stream_works_in_it(machine):
+    with gm.device(1, stream="s"):
+        ours = gm.current_stream()
+        touch[256, 1, cuda.external_stream(ours.handle)](cuda.device_array(4))
+    assert machine.launches[-1].stream == ours.handle
+
+
+def test_a_fault_names_the_line_of_its_launch(shell, surfacing):
+    error = shell.fails(
+        "%%device 1 --stream s\nx = cuda.device_array(4)\nfault_700[256, 1](x)\nx.copy_to_host()"
+    )
+    assert isinstance(error, CudaAPIError)
+    assert (gm.last_error().code, gm.last_error().lines) == (700, (3, 3))
+    assert "Lost with it: x\n" in error.__notes__[0]
+
+
+def test_a_refused_launch_is_reported_at_its_line(shell):
+    error = shell.fails("%%device 1\nx = cuda.device_array(4)\ntouch[256, 4096](x)")
+    record = gm.last_error()
+    assert (record.code, record.sticky, record.lines) == (1, False, (3, 3))
+    assert not isinstance(error, gm.Error) and "line 3" in error.__notes__[0]
+
+
+def test_a_checked_launch_names_its_kernel():
+    with pytest.raises(gm.LaunchError), gm.device(1):
+        gm.launch(fault_700[256, 1], cuda.device_array(4))
+    assert gm.last_error().kernel == "fault_700"
