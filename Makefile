@@ -1,8 +1,9 @@
-# make demo    run the quickstart in the terminal, on a GPU if there is one
-# make lab     open the quickstart in JupyterLab
-# make test    run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
-# make check   lint, formatting, types and import layers
-# make bench   print the speed ratios
+# make demo      run the quickstart in the terminal, on a GPU if there is one
+# make lab       open the quickstart in JupyterLab
+# make test      run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
+# make test-all  also run them with PyTorch, Numba-CUDA, JAX and CUDA 13 (a download of some GB)
+# make check     lint, formatting, types and import layers
+# make bench     print the speed ratios
 #
 # Each makes the environment that it needs, in .venvs/NAME from requirements/NAME.txt.
 
@@ -30,6 +31,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test test-newest test-ipython8 test-ipython7 check bench environments
+.PHONY: test-all test-libraries
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(DEMO)/.installed
@@ -41,6 +43,8 @@ lab: $(DEMO)/.installed
 
 test: test-newest test-ipython8 test-ipython7
 
+test-all: test test-libraries
+
 test-newest: .venvs/test/.installed
 	$(TOOLS)/python $(PYTEST)
 
@@ -49,6 +53,11 @@ test-ipython8: .venvs/ipython8/.installed
 
 test-ipython7: .venvs/ipython7/.installed
 	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST)
+
+# Two runs, so that CuPy's tests see a process that has imported no other library.
+test-libraries: .venvs/libraries/.installed
+	.venvs/libraries/bin/python $(PYTEST) tests/libraries
+	.venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
 
 check: .venvs/test/.installed
 	$(TOOLS)/ruff check
@@ -59,7 +68,7 @@ check: .venvs/test/.installed
 bench: .venvs/test/.installed
 	$(TOOLS)/python benchmarks/run.py
 
-environments: .venvs/test/.installed .venvs/ipython8/.installed .venvs/ipython7/.installed
+environments: $(foreach name,libraries test ipython8 ipython7,.venvs/$(name)/.installed)
 
 .venvs/%/.installed: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpumagic needs Python 3.11 or newer: try make PYTHON=python3.12")'
