@@ -155,3 +155,49 @@ def test_a_graph_capture_holds_only_the_users_work(shell, machine, flags):
         "graph = s.end_capture()"
     )
     assert [work.kind for work in machine.captured] == ["kernel", "kernel"]
+
+
+MODEL = """
+class Model:
+    def __init__(self):
+        self.side = cp.cuda.Stream(non_blocking=True)
+    def fail(self):
+        with self.side:
+            bad(*G)
+        self.side.synchronize()
+model = Model()
+"""
+
+
+@pytest.mark.parametrize("flags", ["--stream s", "--stream s --step"])
+def test_a_stream_hidden_in_an_earlier_definition_is_allowed_for(shell, surfacing, flags):
+    shell.ok(MODEL)
+    shell.fails(f"%%device 0 {flags}\nok(*G)\nmodel.fail()")
+    record = gm.last_error()
+    assert "other streams" in str(record) or (record.lines, record.stream) == ((3, 3), None)
+
+
+def test_a_capture_on_a_stream_inside_an_object_survives_the_waits(shell):
+    shell.ok(MODEL + "ok.compile()")
+    shell.ok("%%device 0 --step\nmodel.side.begin_capture()\nwith model.side:\n    ok(*G)")
+    shell.ok("%%device 0\npass")
+    assert shell.ok("model.side.end_capture()") is not None
+
+
+@pytest.mark.gpus(2)
+def test_a_fault_that_the_cell_queues_on_another_gpu_fails_it(shell, surfacing):
+    shell.ok("def elsewhere():\n    with cp.cuda.Device(1):\n        bad(*G)")
+    shell.fails("%%device 0\nok(*G)\nelsewhere()")
+    assert "other GPUs" in str(gm.last_error())
+
+
+@pytest.mark.gpus(2)
+def test_an_error_raised_on_another_gpu_does_not_name_the_guards(shell):
+    shell.fails("%%device 0\nwith cp.cuda.Device(1):\n    cp.empty(1 << 42, 'b')")
+    assert (gm.last_error().code, gm.last_error().device) == (2, None)
+
+
+def test_a_kernel_is_not_named_if_its_arguments_may_queue_work(shell, surfacing):
+    shell.ok("class Lazy:\n    def __getitem__(self, _): return bad(*G) or ()\nx = Lazy()")
+    shell.fails("%%device 0\nok((1,), (1,), x[0])")
+    assert (gm.last_error().lines, gm.last_error().kernel) == ((2, 2), None)

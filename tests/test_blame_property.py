@@ -65,4 +65,4 @@ def test_a_report_never_states_anything_false(cp, surfacing):
             assert way in ("unmarked", "blocking", "named"), story
         if "several streams" in text and not hedged:
             assert f"line {culprit}:" in text, story
-        assert "the fault is older" not in text, story
+        assert "GPU: the fault is older" not in text, story

@@ -117,7 +117,7 @@ def test_an_engine_is_watched_while_its_cell_runs(notebook):
     run(
         notebook,
         """
-job = client[2].execute("%%device local --stream long\\n" + WAIT, silent=False)
+job = client[2].execute("%%device local --stream long\\n" + WAIT)
 until(lambda: any(s.name == "long" and s.busy for s in engines()[2].status.streams))
 seen = engines()[2]
 gate.touch()

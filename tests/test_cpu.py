@@ -175,3 +175,18 @@ def test_under_the_fallback_a_launch_waits_and_only_its_failure_is_deferred(monk
     with gm.device(99):
         assert seen == [1, 2]
     assert capsys.readouterr().err.count("cpu:99") == 1
+
+
+def test_two_tasks_cannot_interleave_their_blocks():
+    @gm.device("cpu:1")
+    async def work():
+        await asyncio.sleep(0.01)
+        return gm.current_device().index
+
+    async def both():
+        return await asyncio.gather(work(), work(), return_exceptions=True)
+
+    before = gm.current_device()
+    first, second = asyncio.run(both())
+    assert (first, gm.current_device()) == (1, before)
+    assert "Another asyncio task" in str(second)

@@ -33,6 +33,7 @@ def test_a_cell_under_it_is_an_ordinary_cell():
     shell = Shell("import asyncio, gpumagic as gm\n%device cpu:2")
     assert shell.ok("await asyncio.sleep(0)\nstr(gm.current_device())") == "cpu:2"
     assert shell.ok("from __future__ import annotations\nx: nothing = 4\nx") == 4
+    assert shell.ok("y = 1\nif y:\n    global y\n    y = 2\ny") == 2
     assert shell.ok("x;") is shell.ok("# only a comment") is None
     assert isinstance(shell.fails("%%capture\ngm.launch(int, 'x')"), gm.LaunchError)
     assert gm.last_error().cell is not None

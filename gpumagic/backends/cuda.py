@@ -13,6 +13,7 @@ from ..core.errors import LaunchError, UsageError
 from ..core.polling import poll
 from ..core.stream import Stream
 from . import codes, contexts, driver, inventory, presence
+from .capture import is_capturing
 from .contexts import LEGACY
 from .signals import CudaCounter, CudaEvent, slots_of
 from .steering import Steering
@@ -156,12 +157,8 @@ class CudaBackend:
         if stream == other or legacy_orders_them or not self.in_use(other.device):
             return
         # Work in a capture does not run now, and a wait across its edge would break it.
-        if not any(each.handle and self.is_capturing(each) for each in (stream, other)):
+        if not (is_capturing(stream) or is_capturing(other)):
             self.wait_event(stream, self.record(other))
-
-    def is_capturing(self, stream: Stream) -> bool:
-        with contexts.bound(stream.device.ordinal):
-            return driver.capturing(stream.handle)
 
     def query(self, stream: Stream) -> bool:
         if not self.in_use(stream.device):

@@ -23,6 +23,7 @@ class CudaEvent:
     def __init__(self, index: int, timed: bool) -> None:
         """The GPU's context must be current."""
         self.handle = 0
+        self._index = index
         self._pool = self._pools[index, timed]
         try:
             self.handle = self._pool.pop()
@@ -30,14 +31,19 @@ class CudaEvent:
             self.handle = int(driver.call("cuEventCreate", 0 if timed else _DISABLE_TIMING))
 
     def done(self) -> bool:
-        return driver.attempt("cuEventQuery", self.handle)[0] != codes.NOT_READY
+        try:
+            with contexts.bound(self._index):
+                return driver.finished("cuEventQuery", self.handle)
+        except LaunchError:
+            return True
 
     def wait(self) -> None:
         poll(self.done)
 
     def seconds_since(self, start: object) -> float:
         assert isinstance(start, CudaEvent)
-        return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1000
+        with contexts.bound(self._index):
+            return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1000
 
     def __del__(self) -> None:
         if self.handle:
@@ -68,10 +74,10 @@ class _Slots:
 
     def _add_page(self) -> None:
         page = mmap.mmap(-1, mmap.PAGESIZE)
-        self._pages.append(page)
         host = ctypes.addressof(ctypes.c_char.from_buffer(page))
         with contexts.bound(self._index), driver.relaxed():
             driver.call("cuMemHostRegister", host, len(page), _PORTABLE_AND_MAPPED)
+            self._pages.append(page)
             address = int(driver.call("cuMemHostGetDevicePointer", host, 0))
         offsets = range(0, len(page), ctypes.sizeof(ctypes.c_uint32))
         self._free += [(ctypes.c_uint32.from_address(host + at), address + at) for at in offsets]
@@ -107,7 +113,9 @@ class CudaCounter:
         except LaunchError as error:
             if error.sticky:
                 raise
-            self._slots.refused = error.code in (codes.NOT_SUPPORTED, codes.NOT_PERMITTED)
+            unsupported = error.code in (codes.NOT_SUPPORTED, codes.NOT_PERMITTED)
+            no_memory = self._slot is None and error.code != codes.INVALID_HANDLE
+            self._slots.refused = unsupported or no_memory
             return False
         return True
 

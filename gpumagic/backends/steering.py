@@ -152,5 +152,5 @@ def _put_back(adapter: Adapter, index: int) -> None:
         say_once(
             "context for restoring",
             f"putting {adapter.name} back created a context on cuda:{index}. "
-            f"To leave that GPU alone, start the notebook with %device {stayed}",
+            f"To leave that GPU alone, run the whole notebook under %device {stayed}",
         )

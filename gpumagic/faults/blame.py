@@ -69,7 +69,7 @@ def _from_marks(
     started = [(lane, site) for lane, site in unfinished if site.lines is not None]
     waiting = [(lane, site) for lane, site in unfinished if site.lines is None]
     marked = [(s.device, s.handle) for s in around.streams] if around else []
-    marked = marked or [(lane.device, lane.handle) for lane, _ in unfinished]
+    marked += [(lane.device, lane.handle) for lane, _ in unfinished]
     nearest = started[0][1] if started else around.entry if around else None
     others = [name for kind in suspects.beside(nearest, marked, len(dead)) for name in kind]
     if started:
@@ -77,19 +77,20 @@ def _from_marks(
         others += [f"another thread on {_name(lane)}" for lane, _ in started if lane.shared]
         others += [f"older work on {_name(lane)}" for lane, site in started if site.blurred]
         # A stream that never started was still on older work, or waiting for one that had.
-        others += [f"older work on {_name(lane)}" for lane, _ in waiting]
-    elif waiting and not others:
+        others += [f"older work on {_name(lane)}" for lane, _ in waiting if not lane.kept]
+    elif any(lane.first_refused is site for lane, site in waiting):
         return _older(waiting[0][1])
     elif waiting:
-        finding = Finding([f"before the marked work on {_name(waiting[0][0])} had started"])
-        others.append("older work")
+        lane, entry = waiting[0]
+        finding = Finding([f"before {_block(entry)} had started on {_name(lane)}"])
+        finding.messages.append("so the fault is older, or came from work without marks")
     else:
         finding = Finding(["no marked work was unfinished, so it came from work without marks"])
     _doubt(finding, others)
     site = finding.site
     if site is None or others:
         finding.notes.append("help: --step waits after each statement, and names the cause")
-    elif site.lines and site.lines[0] != site.lines[1] and not site.kernel:
+    elif site.is_block():
         finding.notes.append("help: --trace also marks the statements inside loops and blocks")
     return finding
 
@@ -109,8 +110,11 @@ def _doubt(finding: Finding, others: list[str]) -> None:
 
 
 def _older(entry: Site) -> Finding:
-    name = entry.place() if entry.cell is not None else "the guarded block"
-    return Finding([f"before {name} had started on the GPU: the fault is older"])
+    return Finding([f"before {_block(entry)} had started on the GPU: the fault is older"])
+
+
+def _block(entry: Site) -> str:
+    return entry.place() if entry.cell is not None else "the guarded block"
 
 
 def _name(lane: Lane) -> str:

@@ -25,6 +25,7 @@ class Lane:
         self.name = stream.name
         self.priority = stream.priority
         self.kept = False  # a named stream's lane is never dropped
+        self.first_refused: Site | None = None  # CUDA was dead when this site ended
         self.shared = False  # two threads have marked it at once, since it was last idle
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
@@ -48,7 +49,8 @@ class Lane:
                 if not self._counter.write(number):
                     return
             except LaunchError:
-                pass  # CUDA is dead, and a mark that never arrives says just that
+                # CUDA is dead, and a mark that never arrives says just that.
+                self.first_refused = self.first_refused or site
             self._marks.append((number, site))
             self._unmarked = None
 

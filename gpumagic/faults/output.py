@@ -45,14 +45,16 @@ class _Tap:
 
     def attach(self, user: object, deliver: Callable[[str], object] | None) -> None:
         if not self.users:
-            os.dup2(self._descriptor, self._original, inheritable=False)
+            if not os.path.sameopenfile(self._descriptor, self._writer):
+                os.dup2(self._descriptor, self._original, inheritable=False)
             self._deliver = deliver or self._pass_on
             self.users.add(user)
             os.dup2(self._writer, self._descriptor)
         self.users.add(user)
 
     def detach(self, user: object) -> None:
-        if self.users == {user}:
+        # A redirection that the user made in the meantime stays.
+        if self.users == {user} and os.path.sameopenfile(self._descriptor, self._writer):
             os.dup2(self._original, self._descriptor)
         self.users.discard(user)
 
@@ -70,6 +72,12 @@ class _Tap:
             text = self._decode(os.read(self._reader, _PIPE_SIZE))
             if text := self._without_asserts(text) if self._descriptor == 2 else text:
                 self._deliver(text)
+
+    def release(self) -> None:
+        """Delivers the unfinished line that might have been an assert."""
+        if self._partial and not self.users:
+            text, self._partial = self._partial, ""
+            self._deliver(text)
 
     def _without_asserts(self, text: str) -> str:
         *lines, rest = (self._partial + text).split("\n")
@@ -131,6 +139,7 @@ def detach(user: object) -> None:
         for tap in _taps.values():
             tap.detach(user)
             tap.drain()
+            tap.release()
     if not any(tap.users for tap in _taps.values()):
         for line in take_asserts():  # no report wanted them
             print(line, file=sys.stderr)

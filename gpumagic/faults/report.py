@@ -11,8 +11,9 @@ from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..libraries import recognise
 from ..memory import walk
-from . import blame, echoes, evidence, history, lanes, notebook, sites, trail
+from . import blame, echoes, evidence, hints, history, lanes, notebook, sites, trail
 from .blame import Finding
+from .hints import Hint
 from .history import ErrorRecord
 from .sites import Site
 
@@ -123,7 +124,11 @@ def _where_raised(sticky: bool) -> Finding:
     stream = open_trail.streams[0]
     if open_trail.site is None:
         return Finding(device=stream.device, stream=stream.name)
-    return blame.at_site(open_trail.site, "raised", stream.device, stream.name)
+    # The statement may have left the guard's device or stream for the call that failed.
+    hinted = hints.about(open_trail.site, whole_cell=False)
+    known = stream.device.type is DeviceType.CPU or Hint.GPUS not in hinted or inventory.count() < 2
+    name = stream.name if known and Hint.STREAMS not in hinted else None
+    return blame.at_site(open_trail.site, "raised", stream.device if known else None, name)
 
 
 def _noticed(site: Site | None, waited: bool) -> list[str]:
@@ -140,7 +145,7 @@ def _location(device: Device | None, stream: str | None) -> list[str]:
         on_gpu = device.type is DeviceType.CUDA and device.index is not None
         name = inventory.name_of(device.ordinal) if on_gpu else None
         lines.append(f"on {device} ({name})" if name else f"on {device}")
-    return lines
+    return [*lines, worker] if (worker := notebook.worker()) else lines
 
 
 def _unusable() -> str:

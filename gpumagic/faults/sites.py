@@ -11,6 +11,7 @@ from typing import NamedTuple
 from . import notebook
 
 _WIDEST_SOURCE = 100
+_COMPOUND = re.compile(r"(async |for |while |if |with |try:|match )")
 _TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
 
 # The texts of the open `annotate` blocks, innermost first.
@@ -41,6 +42,12 @@ class Site(NamedTuple):
         """The place and its source text."""
         text = _source(self.file, self.lines) if self.lines else ""
         return f"{self.place()}: {text}" if text else self.place()
+
+    def is_block(self) -> bool:
+        """Whether it is a whole compound statement, whose inside has no marks."""
+        if self.lines is None or self.lines[0] == self.lines[1]:
+            return False
+        return bool(_COMPOUND.match(linecache.getline(self.file, self.lines[0])))
 
     def context(self) -> list[str]:
         """The lines of a message stack that lie inside the statement, innermost first."""

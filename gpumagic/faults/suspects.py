@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 from ..core.device import Device
-from . import variables
+from . import hints, variables
+from .hints import Hint
 from .sites import Site
 
 _MOST_NAMED = 4
-_HEADER_OR_COMMENT = re.compile(r"__gpumagic__\(.*|#.*|\bwith \w*\.?device\(.*")
 
 
 class Suspects(NamedTuple):
@@ -29,19 +27,9 @@ def beside(site: Site | None, marked: Collection[tuple[Device, int]], gpus: int)
         if (stream.device, stream.handle) not in marked
     ]
     streams = [f"the stream in {name}" for name in names[:_MOST_NAMED]]
-    source = _source_around(site)
-    if len(names) > _MOST_NAMED or (not names and re.search(r"Stream\w*\(|\bstream\(", source)):
+    hinted = hints.about(site)
+    if len(names) > _MOST_NAMED or (not names and Hint.STREAMS in hinted):
         streams.append("other streams")
-    threads = ["other threads"] if re.search(r"Thread|Executor|to_thread", source) else []
-    switches = gpus > 1 and re.search(r"Device\w*\(|set_?[dD]evice|cuda:|\.device\(", source)
-    return Suspects(streams, threads, ["other GPUs"] if switches else [])
-
-
-def _source_around(site: Site | None) -> str:
-    """The whole of a cell, but of a script only the site's own lines."""
-    if site is None:
-        return ""
-    lines = linecache.getlines(site.file)
-    if site.cell is None and site.lines is not None:
-        lines = lines[site.lines[0] - 1 : site.lines[1]]
-    return _HEADER_OR_COMMENT.sub("", "".join(lines))
+    unmarked_gpus = gpus > len({device for device, _ in marked}) and Hint.GPUS in hinted
+    threads = ["other threads"] if Hint.THREADS in hinted else []
+    return Suspects(streams, threads, ["other GPUs"] if unmarked_gpus else [])

@@ -86,7 +86,7 @@ class Trail:
 
     def step(self) -> None:
         try:
-            if waiting.for_everything(self.streams):
+            if waiting.for_streams(self.streams, self.entry, all_gpus=True):
                 self.settle()
         except LaunchError as error:
             explained(error)

@@ -10,22 +10,29 @@ from ..core.device import DeviceType
 from ..core.errors import Error
 from ..core.stream import Stream
 from ..libraries import recognise
-from ..memory.walk import is_users
+from ..memory import walk
 from . import notebook
 
 # By the object's id, since asking the driver about a stream takes several calls.
 _adopted: dict[int, Stream] = {}
 
 
-def cuda_streams() -> dict[str, Stream]:
-    """By variable name. CUDA must have started."""
+def _is_owned_stream(kind: type) -> bool:
+    """An ExternalStream owns nothing, so its handle may dangle."""
+    return recognise.is_stream_type(kind) and kind.__name__ != "ExternalStream"
+
+
+def cuda_streams(nested: bool = False) -> dict[str, Stream]:
+    """By variable name; with `nested`, also from inside them. CUDA must have started."""
     variables = notebook.namespace.copy()
-    kinds = set(map(type, variables.values()))
-    # An ExternalStream owns nothing, so its handle may dangle.
-    wanted = {k for k in kinds if recognise.is_stream_type(k) and k.__name__ != "ExternalStream"}
+    if nested:
+        inside = walk.find(notebook.namespace, lambda value: _is_owned_stream(type(value)))
+        variables = {f"{name} ({id(value):#x})": value for name, value in inside}
+    wanted = set(filter(_is_owned_stream, set(map(type, variables.values()))))
     found = {}
     for name, value in variables.items() if wanted else ():
-        if type(value) in wanted and is_users(name):
+        # Numba's external streams own nothing either.
+        if type(value) in wanted and walk.is_users(name) and not getattr(value, "external", False):
             with contextlib.suppress(Error, TypeError, ValueError, AttributeError):
                 stream = value if isinstance(value, Stream) else _adopt(name, value)
                 if stream.device.type is DeviceType.CUDA:

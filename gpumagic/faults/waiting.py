@@ -4,35 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..backends import inventory
+from ..backends import codes, inventory
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
+from ..core.errors import LaunchError
 from ..core.stream import Stream
-from . import variables
+from . import hints, variables
+from .hints import Hint
+from .sites import Site
 
 
-def for_streams(streams: Sequence[Stream], whole_cpu: bool) -> bool:
-    """False if a graph capture kept some work from being waited for.
+def for_streams(
+    streams: Sequence[Stream], site: Site | None, whole_cpu: bool = True, all_gpus: bool = False
+) -> bool:
+    """Waits for the block at `site`. False if a graph capture kept some work from that.
 
-    A GPU is always waited for as a whole, since any of its streams may hold the block's fault.
+    A GPU is always waited for as a whole, since any of its streams may hold the fault.
     """
-    return _finish([stream.device for stream in streams], streams, whole_cpu)
-
-
-def for_everything(streams: Sequence[Stream]) -> bool:
-    """Also for the other GPUs that are in use."""
     devices = [stream.device for stream in streams]
-    if devices[0].type is DeviceType.CUDA:
+    if all(device.type is DeviceType.CPU for device in devices):
+        return for_devices(devices, streams, whole_cpu)
+    hinted = hints.about(site)
+    if all_gpus or (Hint.GPUS in hinted and site is not None and site.lines is None):
         devices += [Device(DeviceType.CUDA, index) for index in range(inventory.count())]
-    return _finish(list(dict.fromkeys(devices)), streams, whole_cpu=True)
+    known = [*streams, *variables.cuda_streams(nested=Hint.CAPTURE in hinted).values()]
+    return for_devices(list(dict.fromkeys(devices)), known, whole_cpu)
 
 
-def _finish(devices: Sequence[Device], streams: Sequence[Stream], whole_cpu: bool) -> bool:
-    backend = backend_for(devices[0].type)
-    on_gpu = devices[0].type is DeviceType.CUDA
-    known = [*streams, *variables.cuda_streams().values()] if on_gpu else streams
+def for_devices(devices: Sequence[Device], streams: Sequence[Stream], whole_cpu: bool) -> bool:
     complete = True
     for device in devices:
-        own = [backend.get_stream(device), *(s for s in known if s.device == device)]
-        complete &= backend.finish(device, own, on_gpu or whole_cpu)
+        backend = backend_for(device.type)
+        known = [backend.get_stream(device), *(s for s in streams if s.device == device)]
+        try:
+            complete &= backend.finish(device, known, whole_cpu or device.type is DeviceType.CUDA)
+        except LaunchError as error:
+            if error.code == codes.CAPTURE_UNSUPPORTED:
+                error.notes.append(
+                    "note: gpumagic's own wait broke a capture on a stream that it did not know. "
+                    "Keep that stream in a variable, or end the capture within the statement."
+                )
+            raise
     return complete

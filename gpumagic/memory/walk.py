@@ -1,4 +1,4 @@
-"""Finds GPU arrays in the user's variables. It runs none of their code, and gives up in time."""
+"""Finds objects inside the user's variables. It runs none of their code, and gives up in time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import gc
 import itertools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..libraries import recognise
@@ -31,18 +31,24 @@ def _inside(value: object) -> Iterable[object]:
     return gc.get_referents(value)[:_MOST_ITEMS]
 
 
-def names_holding_gpu_data(variables: Mapping[str, Any]) -> list[str]:
+def find(
+    variables: Mapping[str, Any], wanted: Callable[[object], bool]
+) -> Iterator[tuple[str, object]]:
+    """The wanted objects, nearest first, each with the variable that leads to it."""
     named = [(name, value) for name, value in list(variables.items()) if is_users(name)]
-    queue, holders = collections.deque(named), set()
-    seen = {id(variables)}
+    queue, seen = collections.deque(named), {id(variables)}
     for _ in range(_MOST_OBJECTS + len(named)):
         if not queue:
             break
         name, value = queue.popleft()
-        if recognise.is_gpu_array(value):
-            holders.add(name)
-        elif name not in holders and id(value) not in seen and not issubclass(type(value), _OPAQUE):
+        if wanted(value):
+            yield name, value
+        elif id(value) not in seen and not issubclass(type(value), _OPAQUE):
             seen.add(id(value))
             if len(queue) < _MOST_OBJECTS:
                 queue.extend((name, item) for item in _inside(value))
-    return [name for name, _ in named if name in holders]
+
+
+def names_holding_gpu_data(variables: Mapping[str, Any]) -> list[str]:
+    holders = {name for name, _ in find(variables, recognise.is_gpu_array)}
+    return [name for name in list(variables) if name in holders]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..core.errors import Error, UsageError, shorten
-from ..faults.sites import block_at, site_of
+from ..faults.sites import Site, block_at, site_of
 from .request import Request
-from .scope import Scope
+from .scope import Scope, open_scopes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +27,15 @@ def _several(value: Any) -> tuple[Any, ...]:
     return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def _refuse_interleaving(own: tuple[Scope, ...]) -> None:
+    scopes = open_scopes()
+    if scopes and not scopes[-1].is_cell and scopes[-1] not in own:
+        raise UsageError(
+            "Another asyncio task is inside `with device(...)`, and a thread has one device. "
+            "Await outside the block, or run each task's block with asyncio.to_thread."
+        )
+
+
 class device:
     """Runs a block, or a decorated function, on a device and a stream.
 
@@ -37,12 +46,19 @@ class device:
     def __init__(self, device: Any = None, stream: Any = None, *, priority: str | None = None):
         self._request = Request(_several(device), _several(stream), priority)
 
-    def _scope(self, frame: FrameType) -> Scope:
-        return Scope(self._request, site_of(frame), whole_device=False)
-
     def __enter__(self) -> None:
-        scope = Scope(self._request, block_at(sys._getframe(1)), whole_device=False)
+        self._enter(block_at(sys._getframe(1)))
+
+    def _within(self, site: Site) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        self._enter(site)
+        stack.push(self)
+        return stack
+
+    def _enter(self, site: Site) -> None:
+        scope = Scope(self._request, site)
         before = _entered.get()
+        _refuse_interleaving(before)
         try:
             _entered.set((*before, scope))
             scope.__enter__()
@@ -70,12 +86,12 @@ class device:
 
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self._scope(sys._getframe(1)):
+            with self._within(site_of(sys._getframe(1))):
                 return function(*args, **kwargs)
 
         @functools.wraps(function)
         async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self._scope(sys._getframe(1)):
+            with self._within(site_of(sys._getframe(1))):
                 return await function(*args, **kwargs)
 
         return cast(F, guarded_coroutine if inspect.iscoroutinefunction(function) else guarded)

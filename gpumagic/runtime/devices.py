@@ -33,18 +33,34 @@ def falls_back() -> bool:
 
 def choose(wanted: Any) -> Choice:
     """Starts CUDA if the device is a GPU that exists."""
+    word = wanted.lower() if isinstance(wanted, str) else ""
+    if word in ("auto", "local") or word.startswith(("gpu-", "mig-")):
+        return _placed(wanted, word)
+    if word == "all":
+        raise UsageError("all stands for every GPU, so it goes alone in a header or in device().")
     device = as_device(wanted)
-    index = device.index or 0
-    if device.type is DeviceType.CUDA and index >= inventory.count() and falls_back():
-        stand_in = Device(DeviceType.CPU, index)
-        if device.index is None:
-            stand_in = backend_for(DeviceType.CPU).get_device()
-        say_once(
-            ("fallback", stand_in),
-            f'there is no {device}, so its work runs on {stand_in} (fallback = "cpu").',
-        )
-        return Choice(stand_in, substitute=True)
+    if device.type is DeviceType.CUDA and (device.index or 0) >= inventory.count() and falls_back():
+        return _substitute(device, backend_for(DeviceType.CPU).require(device.index))
     return Choice(backend_for(device.type).require(device.index))
+
+
+def _placed(wanted: str, word: str) -> Choice:
+    from . import placement
+
+    if word == "auto":
+        device = placement.auto()
+        return Choice(device, substitute=device.type is DeviceType.CPU)
+    if found := (placement.local() if word == "local" else placement.by_uuid(wanted)):
+        return choose(found)
+    if not falls_back():
+        raise placement.unknown_uuid(wanted)
+    return _substitute(wanted, Device(DeviceType.CPU, 0))
+
+
+def _substitute(missing: object, host: Device) -> Choice:
+    text = f'there is no {missing}, so its work runs on {host} (fallback = "cpu").'
+    say_once(("fallback", host), text)
+    return Choice(host, substitute=True)
 
 
 def cuda_is_steerable() -> bool:

@@ -104,7 +104,7 @@ def synchronize() -> None:
         s for s in beside if s.device != stream.device and s.device.type is stream.device.type
     ]
     with _waiting():
-        waiting.for_streams([stream, *others], whole_cpu=True)
+        waiting.for_streams([stream, *others], None)
 
 
 @contextlib.contextmanager

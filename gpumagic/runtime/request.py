@@ -9,7 +9,7 @@ from ..core.device import Device
 from ..core.errors import UsageError
 from ..core.stream import Stream
 from . import streams
-from .devices import Choice, choose
+from .devices import Choice, choose, device_count
 
 
 class Variable(NamedTuple):
@@ -25,34 +25,72 @@ class Request(NamedTuple):
     priority: str | None = None
     trace: bool = False
     step: bool = False
+    asynchronous: bool = False
+    after: Sequence[Any] | None = None  # like `streams`; None infers them
+    time: bool = False
 
 
 class Plan(NamedTuple):
     devices: list[Device]
     streams: list[Stream] | None  # None keeps each device's current stream
     substitute: bool
+    after: list[Stream] | None
+
+
+def _variables(values: Sequence[Any]) -> list[Variable]:
+    return [value if isinstance(value, Variable) else Variable("", value) for value in values]
 
 
 def resolve(request: Request) -> Plan:
     """Raises UsageError for what cannot be met, and changes no thread's state."""
     high = streams.is_high(request.priority)
-    wanted = [w if isinstance(w, Variable) else Variable("", w) for w in request.streams]
+    wanted = _variables(request.streams)
     if high is not None and not wanted:
         raise UsageError("A priority belongs to a stream. Name one, as in --stream s.")
     choices = _choose_devices(request.devices, wanted)
     devices = [choice.device for choice in choices]
-    substitute = choices[0].substitute
-    if not wanted:
-        return Plan(devices, None, substitute)
+    if len(choices) > 1:
+        _check_several(choices)
+    if len(wanted) == 1:
+        wanted *= len(devices)
+    if wanted and len(wanted) != len(devices):
+        raise UsageError(
+            f"There are {len(wanted)} streams for {', '.join(map(str, devices))}. "
+            "Give one stream for each device, or one name for them all."
+        )
     chosen = [
         streams.on_device(value, device, high, name or None)
-        for device, (name, value) in zip(devices, wanted, strict=True)
+        for device, (name, value) in zip(devices, wanted, strict=False)
     ]
-    return Plan(devices, chosen, substitute)
+    after = None
+    if request.after is not None:
+        after = [s for name, value in _variables(request.after) for s in _existing(name, value)]
+    return Plan(devices, chosen or None, any(choice.substitute for choice in choices), after)
 
 
 def _choose_devices(devices: Sequence[Any], wanted: list[Variable]) -> list[Choice]:
-    unnamed = not devices or (len(devices) == 1 and str(devices[0]).lower() in ("cuda", "gpu"))
+    word = str(devices[0]).lower() if len(devices) == 1 else None
+    if word == "all":
+        return [choose(index) for index in range(device_count() or 1)]
+    unnamed = not devices or word in ("cuda", "gpu")
     if unnamed and wanted and not any(isinstance(value, str) for _, value in wanted):
         return [choose(streams.adopt(value, name or None).device) for name, value in wanted]
     return [choose(device) for device in devices or ["cuda"]]
+
+
+def _check_several(choices: list[Choice]) -> None:
+    devices = [choice.device for choice in choices]
+    for device in devices:
+        if devices.count(device) > 1:
+            raise UsageError(f"{device} is listed twice. List each device once.")
+    if len({choice.device.type for choice in choices if not choice.substitute}) > 1:
+        raise UsageError("The list mixes GPUs and the CPU. List devices of one type.")
+
+
+def _existing(name: str, value: Any) -> list[Stream]:
+    if not isinstance(value, str):
+        return [streams.adopt(value, name or None)]
+    if not (found := streams.called(value)):
+        known = ", ".join(streams.names()) or "none yet"
+        raise UsageError(f'There is no stream "{value}" to wait for. The streams are: {known}.')
+    return found

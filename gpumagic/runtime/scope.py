@@ -8,18 +8,22 @@ import threading
 from collections.abc import Sequence
 
 from ..backends import presence
+from ..core import ranks
 from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard
-from ..core.notices import say_once
+from ..core.notices import say, say_once
 from ..core.stream import Stream
 from ..faults import echoes, notebook, output, report, waiting
+from ..faults.lanes import lane_of
 from ..faults.sites import Site
 from ..faults.trail import Trail
-from . import activity
+from . import activity, pending
 from .devices import cuda_is_steerable
-from .request import Request, resolve
+from .ordering import Ordering
+from .request import Plan, Request, resolve
+from .timing import Stopwatch
 
 
 class _Open(threading.local):
@@ -36,67 +40,62 @@ def open_scopes() -> Sequence[Scope]:
 
 
 class Scope(Guard):
-    """`site` is where the block begins. With `whole_device`, it waits for other streams too."""
+    """`site` is where the block begins. A cell, which has an `ordering`, waits for whole CPUs."""
 
-    def __init__(self, request: Request, site: Site, whole_device: bool) -> None:
+    def __init__(self, request: Request, site: Site, ordering: Ordering | None = None) -> None:
         super().__init__()
         self.request = request
         self.site = site
+        self.ordering = ordering or Ordering()
         self.streams: list[Stream] = []
         self.substitute = False
-        self._whole_device = whole_device
+        self.stopwatch: Stopwatch | None = None
+        self.left_running: pending.Pending | None = None
+        self.is_cell = ordering is not None
         self._previous: list[Stream] = []
-        self._trail: Trail | None = None
 
     def _apply(self) -> None:
         try:
-            self._enter()
+            if pending.exists() and not _open.scopes:
+                pending.check()
+            self._enter(resolve(self.request))
         except Exception as error:
             report.explain(error, waited=True)
             raise
 
-    def _enter(self) -> None:
-        plan = resolve(self.request)
-        self._backend = backend = backend_for(plan.devices[0].type)
-        inherited = bool(_open.scopes) and _open.scopes[-1].substitute
-        self.substitute = plan.substitute or inherited
+    def _enter(self, plan: Plan) -> None:
+        outer = _open.scopes[-1] if _open.scopes else None
+        self.substitute = plan.substitute or (outer is not None and outer.substitute)
+        self._on_gpu = any(device.type is DeviceType.CUDA for device in plan.devices)
         self._undo.push("the open guards", self._unlist)
         _open.scopes.append(self)
-        if plan.devices[0].type is DeviceType.CPU:
-            self._save_cuda()
-        guard = DeviceGuard(plan.devices[0])
-        self._undo.push("the current device", functools.partial(guard._leave, None))
-        guard.__enter__()
-        if notebook.running.cell is not None:
-            shown = functools.partial(setattr, activity, "device", activity.device)
-            self._undo.push("the panel's device", shown)
-            activity.device = plan.devices[0]
-        self._undo.push("the current streams", backend.save_streams(None))
-        self._previous = [backend.get_stream(device) for device in plan.devices]
-        self.streams = plan.streams or self._previous
-        for stream, previous in zip(plan.streams or (), self._previous, strict=False):
-            backend.order(stream, previous)
-            backend.set_stream(stream)
-        self._on_gpu = plan.devices[0].type is DeviceType.CUDA
+        self._set_device(plan)
+        self._set_streams(plan)
+        if outer is None or plan.after is not None:
+            self.ordering.begin(self.streams, self.request.asynchronous, plan.after)
         if self._on_gpu:
             self._undo.push("the output", functools.partial(output.detach, self))
             if output.in_notebook():
                 output.attach(self)
         self._open_trail()
-
-    def _open_trail(self) -> None:
-        self._trail = trail = Trail(self.streams, self.request.step)
-        self._undo.push("the marks", trail.close)
-        trail.open(self.site._replace(lines=None))
-        if self.request.trace and not all(map(self._backend.writes_counters, self.streams)):
-            say_once("no marks", "this driver cannot write marks, so --trace runs as --step.")
-            trail.stepping = True
-            trail.step()
-        trail.advance(self.site if self.site.lines else None)
+        if self.request.time:
+            self.stopwatch = Stopwatch(self.streams)
 
     def _unlist(self) -> None:
         if self in _open.scopes:
             _open.scopes.remove(self)
+
+    def _set_device(self, plan: Plan) -> None:
+        device = plan.devices[0]
+        if device.type is DeviceType.CPU:
+            self._save_cuda()
+        guard = DeviceGuard(device)
+        self._undo.push("the current device", functools.partial(guard._leave, None))
+        guard.__enter__()
+        if notebook.running.cell is not None or ranks.engine() is not None:
+            shown = functools.partial(setattr, activity, "device", activity.device)
+            self._undo.push("the panel's device", shown)
+            activity.device = device
 
     def _save_cuda(self) -> None:
         """The body of a CPU block may switch GPUs too."""
@@ -106,6 +105,31 @@ class Scope(Guard):
             self._undo.push("the GPUs' streams", cuda.save_streams(None))
         elif not presence.cuda_started():
             self._undo.push("the current GPU", _reset_cuda)
+
+    def _set_streams(self, plan: Plan) -> None:
+        for kind in {device.type for device in plan.devices}:
+            self._undo.push("the current streams", backend_for(kind).save_streams(None))
+        self._previous = [backend_for(d.type).get_stream(d) for d in plan.devices]
+        self.streams = plan.streams or self._previous
+        for stream, previous in zip(self.streams, self._previous, strict=True):
+            # One library's own current stream becomes every library's.
+            if plan.streams or (stream.device.type is DeviceType.CUDA and stream.owner):
+                backend = backend_for(stream.device.type)
+                backend.order(stream, previous)
+                backend.set_stream(stream)
+
+    def _open_trail(self) -> None:
+        self._trail = trail = Trail(self.streams, self.request.step)
+        self._undo.push("the marks", trail.close)
+        trail.open(self.site._replace(lines=None))
+        if self.request.trace and not all(
+            backend_for(stream.device.type).writes_counters(stream) for stream in self.streams
+        ):
+            say_once("no marks", "this driver cannot write marks, so --trace runs as --step.")
+            trail.stepping = True
+            trail.step()
+        if self.site.lines:
+            trail.advance(self.site)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failure = error
@@ -120,36 +144,54 @@ class Scope(Guard):
             super().__exit__(kind, failure, traceback)
 
     def _finish(self, error: BaseException | None) -> None:
-        if error is None:
-            self.wait()
-        elif isinstance(error, Exception):
-            report.explain(error)
-            self._wait_despite(error)
-        else:
+        if error is not None and not isinstance(error, Exception):
             self._hand_over()
+            return
+        if error is not None:
+            report.explain(error)
+        if self.request.asynchronous:
+            self._leave_running()
+        elif error is None:
+            self.wait()
+        else:
+            self._wait_despite(error)
+
+    def _leave_running(self) -> None:
+        self._trail.advance(None, step=False)
+        with contextlib.suppress(LaunchError):  # the fault is reported at the next chance
+            if self.stopwatch is not None:
+                self.stopwatch.stop()
+        self.left_running = pending.Pending(self.streams, self.ordering.mentioned())
 
     def _wait_despite(self, error: Exception) -> None:
         """The next cell must not race with this one's work, and its fault belongs here."""
         try:
             self.wait(report_echo=False)
         except LaunchError as also:
-            if report.is_explained(also):
+            if report.is_explained(also) and also.code != getattr(error, "code", object()):
                 error.add_note(f"Work queued before this error failed too: {also}")
 
     def _hand_over(self) -> None:
-        """After an interrupt the work goes on, so the streams of before must wait for it."""
+        """After an interrupt the work goes on, so whatever comes next must wait for it."""
+        self._trail.advance(None, step=False)
         for stream, previous in zip(self.streams, self._previous, strict=True):
             with contextlib.suppress(LaunchError):
-                self._backend.order(previous, stream)
+                backend_for(stream.device.type).order(previous, stream)
+        if on_gpus := [s for s in self.streams if s.device.type is DeviceType.CUDA]:
+            pending.add(pending.Pending(on_gpus, None))
+        sites = [lane_of(stream).queued() for stream in self.streams] if self.is_cell else []
+        if busy := next((site for site in sites if site and site.lines), None):
+            say(f"{busy.place()} is still running. Later guarded cells will wait for it.")
 
     def wait(self, report_echo: bool = True) -> None:
         """Waits for the block's work so far, interruptibly, and raises its failure."""
-        assert self._trail is not None
         self._trail.advance(None, step=report_echo)
         try:
+            if self.stopwatch is not None:
+                self.stopwatch.stop()
             if self._on_gpu:
                 output.attach(self)
-            if waiting.for_streams(self.streams, self._whole_device):
+            if waiting.for_streams(self.streams, self.site, self.is_cell):
                 self._trail.settle()
             if self._on_gpu:
                 output.flush()

@@ -29,6 +29,11 @@ def names() -> list[str]:
     return sorted({name for _, name in list(_named)})
 
 
+def called(name: str) -> list[Stream]:
+    """The named streams of that name, on any device."""
+    return [stream for (_, own), (stream, _) in list(_named.items()) if own == name]
+
+
 def named(name: str, device: Device, high: bool | None = None) -> Stream:
     """Made once and kept."""
     if name == "default":
@@ -62,6 +67,8 @@ def adopt(value: Any, name: str | None = None, home: Device | None = None) -> St
 
     backend.require(None)
     on_gpu = home if home is not None and home.type is DeviceType.CUDA else None
+    if isinstance(index := getattr(value, "device_index", None), int):  # PyTorch's know theirs
+        on_gpu = Device(DeviceType.CUDA, index)
     return backend.adopt(recognise.stream_handle(value), name, value, on_gpu)
 
 

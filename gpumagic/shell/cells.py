@@ -11,48 +11,14 @@ from ..core.errors import Error, UsageError
 from ..faults import notebook, trail
 from ..faults.sites import Site
 from ..libraries import recognise
-from ..runtime import activity
-from ..runtime.request import Request
-from ..runtime.scope import Scope, open_scopes
+from ..runtime import pending
+from ..runtime.scope import open_scopes
 from . import header, tracebacks
+from .guards import BehindPending, CellGuard
 from .hold import Hold
+from .marks import ONLY_LAUNCHES
 
 _WIDEST_VALUE = 40
-
-
-class CellGuard:
-    """A scope that publishes its run, and whose errors look like a cell's."""
-
-    def __init__(self, shell: Any, request: Request, file: str) -> None:
-        self._shell = shell
-        self._scope = Scope(request, Site(notebook.running.cell, file), whole_device=True)
-
-    def __enter__(self) -> None:
-        try:
-            self._scope.__enter__()
-        except Error as error:
-            tracebacks.frameless(error, self._shell).__traceback__ = None
-            raise
-        streams = tuple((stream.device, stream.name) for stream in self._scope.streams)
-        self._run = activity.Run(self._scope.site.cell, streams)
-        activity.runs.append(self._run)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        failed = True
-        try:
-            self._scope.__exit__(kind, error, traceback)
-            failed = error is not None
-        except BaseException as raised:
-            if isinstance(raised, Error):
-                tracebacks.frameless(raised, self._shell)
-            raised.__traceback__ = None
-            raise
-        finally:
-            self._run.finish(failed)
-        if error is not None:
-            if isinstance(error, Error | KeyboardInterrupt):
-                tracebacks.drop_own_frames(error)
-            tracebacks.show_notes(error, self._shell)
 
 
 class _Running(threading.local):
@@ -75,25 +41,30 @@ class Cells:
             if (request.trace or request.step) and not deep:
                 raise UsageError("Write --trace or --step in the header itself, not in a variable.")
         except Error as error:
-            tracebacks.frameless(error, self._shell).__traceback__ = None
+            tracebacks.from_outside_the_body(error, self._shell)
             raise
-        return CellGuard(self._shell, request, frame.f_code.co_filename)
+        return CellGuard(self._shell, request, frame.f_code)
 
     def implicit(self) -> contextlib.AbstractContextManager[None]:
         """The guard of a cell that has no header."""
-        if self.hold.request is None:
-            return contextlib.nullcontext()
-        return CellGuard(self._shell, self.hold.request, sys._getframe(1).f_code.co_filename)
+        code = sys._getframe(1).f_code
+        if self.hold.request is not None:
+            return CellGuard(self._shell, self.hold.request, code)
+        return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
 
     def held(self) -> str | None:
-        """The header of a cell that has none."""
+        """The flags that shape the rewriting of a cell with no header. None if it needs none."""
         request = self.hold.request
-        return request and ("--trace" if request.trace or request.step else "")
+        if request is None:
+            return "" if pending.exists() else None
+        return "--trace" if request.trace or request.step else ""
 
     def at(self, first: int, last: int, callee: str | None, loops: tuple[int, ...]) -> None:
         """A statement begins, inside the loops at those lines."""
         if (open_trail := trail.current()) is None:
             return
+        if (scopes := open_scopes()) and scopes[0].ordering.owed and callee != ONLY_LAUNCHES:
+            scopes[0].ordering.catch_up()
         called = notebook.namespace.get(callee) if callee else None
         kernel = recognise.kernel_name(called) if recognise.is_raw_kernel(called) else None
         file = sys._getframe(1).f_code.co_filename
@@ -116,7 +87,7 @@ class Cells:
         if value is None or (result is not None and result.info.silent):
             return
         open_trail = trail.current()
-        if open_trail is not None and open_scopes():
+        if open_trail is not None and open_scopes() and not open_scopes()[-1].request.asynchronous:
             statement = open_trail.statement
             try:
                 open_scopes()[-1].wait()
@@ -136,4 +107,6 @@ class Cells:
 
     def after_cell(self) -> None:
         self._running.laps.clear()
+        if pending.exists():
+            pending.retire()
         self.hold.after_cell()

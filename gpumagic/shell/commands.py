@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,16 @@ def _clear_error(shell: Any) -> None:
         print("The report is cleared, but CUDA stays unusable until the kernel restarts.")
 
 
+def _sync(shell: Any) -> None:
+    from ..runtime import pending
+
+    pending.finish_all()
+
+
 COMMANDS: dict[str, Callable[[Any], None]] = {
     "": _status,
     "panel": _panel,
+    "sync": _sync,
     "error": _error,
     "error clear": _clear_error,
 }
@@ -54,4 +62,6 @@ def run(line: str, shell: Any) -> None:
         hint = f"Did you mean %gpu {close[0]}? " if close else ""
         known = ", ".join(name for name in COMMANDS if name)
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
+    if pending := sys.modules.get("gpumagic.runtime.pending"):
+        pending.retire()  # so that a fault of an --async cell shows
     COMMANDS[command](shell)

@@ -52,10 +52,19 @@ def _in_header(shell: Any, words: list[str], typed: str) -> list[str]:
     if words[-1] == "--priority":
         return ["high", "normal"]
     if FLAGS.get(words[-1]):
+        nothing = ["none"] if words[-1] == "--after" else []
         variables = [name for name, value in shell.user_ns.items() if recognise.is_stream(value)]
-        return sorted({*streams.names(), *(name for name in variables if name[0] != "_")})
+        return sorted({*streams.names(), *nothing, *(name for name in variables if name[0] != "_")})
     flags = [flag for flag in FLAGS if flag not in words]
     if len(words) > 1 or typed.startswith("-"):
         return flags
     gpus = [f"cuda:{index}" for index in range(devices.device_count())]
-    return ["cpu", *gpus, *(["off"] if words[0] == "%device" else []), *flags]
+    return [
+        "cpu",
+        *gpus,
+        "all",
+        "auto",
+        "local",
+        *(["off"] if words[0] == "%device" else []),
+        *flags,
+    ]

@@ -7,6 +7,7 @@ import contextlib
 import sys
 from typing import Any
 
+from ..core.errors import LaunchError
 from ..core.notices import say
 from ..faults import notebook
 from .completion import Completion
@@ -14,8 +15,8 @@ from .magics import GPUMagic
 from .runner import Runner
 from .text import RUNNER, HeaderTransformer, inside_a_cell
 from .tree import BlockTransformer
+from .visibility import VisibilityWatch
 
-_FAILING_PACKAGES = ("gpumagic", "cupy", "cupy_backends")
 _loaded: dict[Any, Extension] = {}
 
 
@@ -34,6 +35,7 @@ class Extension:
         self._shell = shell
         self._runner = Runner(shell)
         self._quiet = False
+        self._visibility = VisibilityWatch()
         self.undo = contextlib.ExitStack()
         setattr(builtins, RUNNER, self._runner)
         self.undo.callback(self._retire_runner)
@@ -71,12 +73,13 @@ class Extension:
         if inside_a_cell():
             return
         error = getattr(result, "error_in_exec", None)
-        if error is not None and type(error).__module__.partition(".")[0] in _FAILING_PACKAGES:
+        if error is not None and _may_be_a_failure(error):
             from ..faults import report
 
             # Its traceback is out already, if no guard saw it.
             if (record := report.explain(error)) is not None and record.sticky:
                 say(str(record))
+        self._visibility.after_cell(notebook.running.cell)
         notebook.running.cell = None
         self._quieten_after_fatal()
         if self._runner.in_use:
@@ -98,7 +101,8 @@ class Extension:
 
     def _retire_runner(self) -> None:
         """The cell that unloads the extension may itself call the runner until it ends."""
-        if self._runner.in_use:
+        if self._runner.in_use and self._runner.cells.hold.text is not None:
+            say("%device is off now. Run it again after loading.")
             self._runner.cells.hold.stop()
 
         def retire(result: Any = None) -> None:
@@ -115,6 +119,13 @@ class Extension:
             self._shell.events.register("post_run_cell", once)
         else:
             retire()
+
+
+def _may_be_a_failure(error: BaseException) -> bool:
+    from ..libraries import recognise
+
+    known = recognise.cuda_code(error) is not None or recognise.is_compile_error(error)
+    return known or isinstance(error, LaunchError)
 
 
 def _stop_panels() -> None:

@@ -17,8 +17,15 @@ from ..runtime.request import Request, Variable
 FLAGS: dict[str, str | None] = {
     "--stream": "s",
     "--priority": "high",
+    "--async": None,
+    "--after": "s",
+    "--time": None,
     "--trace": None,
     "--step": None,
+}
+_CLASHES = {
+    ("--trace", "--step"): "--step does all that --trace does, and waits too",
+    ("--async", "--step"): "one never waits, and the other always does",
 }
 
 _NAME = re.compile(r"\$([^\W\d]\w*(?:\.[^\W\d]\w*)*)")
@@ -41,14 +48,24 @@ def parse(
         raise UsageError(f"A quote is not closed in: {text.strip()}") from None
     devices, flags = _sort(_join_lists(words))
     streams = [_stream(item, variables) for item in _items(flags.get("--stream"), objects)]
-    if "--trace" in flags and "--step" in flags:
-        raise UsageError("Choose one: --step does all that --trace does, and waits too.")
+    for pair, problem in _CLASHES.items():
+        if all(flag in flags for flag in pair):
+            raise UsageError(f"Choose {' or '.join(pair)}: {problem}.")
+    after = None
+    if "--after" in flags:
+        if "--async" not in flags:
+            raise UsageError("--after needs --async: any other cell waits for all earlier ones.")
+        listed = [] if flags["--after"].lower() == "none" else _items(flags["--after"], objects)
+        after = [_stream(item, variables) for item in listed]
     return Request(
         devices=[i.value if isinstance(i, Variable) else i for i in _items(devices, objects)],
         streams=streams,
         priority=flags["--priority"].lower() if "--priority" in flags else None,
         trace="--trace" in flags,
         step="--step" in flags,
+        asynchronous="--async" in flags,
+        after=after,
+        time="--time" in flags,
     )
 
 
@@ -189,5 +206,5 @@ def _items(word: str | None, objects: list[Variable]) -> list[str | Variable]:
 def _stream(item: str | Variable, variables: Mapping[str, Any]) -> str | Variable:
     if isinstance(item, Variable) or not recognise.is_stream(value := variables.get(item)):
         return item
-    say_once(("stream variable", item), f"--stream {item} is the stream in the variable {item}.")
+    say_once(("stream variable", item), f"{item} is the stream in the variable of that name.")
     return Variable(item, value)

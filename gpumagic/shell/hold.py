@@ -73,7 +73,8 @@ class Hold:
                 self._guards[device.type] = self._devices.enter_context(DeviceGuard())
             self._held = plan._replace(streams=None)  # so that a failure below can be undone
             self._guards[device.type].set_device(device)
-            self._streams.enter_context(MultiStreamGuard(plan.streams or ()))
+            for stream in plan.streams or ():  # one by one, as the fallback can mix types
+                self._streams.enter_context(MultiStreamGuard([stream]))
             self._held = plan
         else:
             self._guards, self._thread = {}, None

@@ -74,15 +74,24 @@ class GPUMagic(Magics):
 
         Usage::
 
-            %%device [DEVICE] [--stream NAME] [--priority high] [--trace | --step]
+            %%device [DEVICES] [--stream NAMES] [--priority high] [--async] [--after NAMES|none]
+                     [--time] [--trace | --step]
 
-        DEVICE
+        DEVICES
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
+            Also a UUID, auto (most free memory), local (this worker's), 0,1 or all.
             $name and {expr} are expanded.
-        --stream NAME
-            The stream in the variable NAME, or else a stream of that name, made once and kept.
+        --stream NAMES
+            The stream in a variable of that name, or else a named stream, made once and kept.
         --priority high
             For a named stream, when it is made.
+        --async
+            Return at once. Later cells queue behind it; other --async cells only if they
+            mention the same data.
+        --after NAMES|none
+            With --async, the streams to wait for instead.
+        --time
+            Print the GPU's time and the host's.
         --trace
             Also mark the statements inside loops and blocks, and report the iteration.
         --step
@@ -136,6 +145,7 @@ class GPUMagic(Magics):
 
             %gpu                 the status, as a table
             %gpu panel           the live panel
+            %gpu sync            wait for all work, and raise its failure
             %gpu error           the last error's report
             %gpu error clear     forget the errors so far
         """

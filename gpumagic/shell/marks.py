@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .nodes import OWN_SCOPES, magic_call, runner_statement
+from .nodes import OWN_SCOPES, bodies, magic_call, runner_statement
 
 # Calls in a kernel's arguments that queue no work which could fault.
 _HARMLESS_CALLS = frozenset(
@@ -12,6 +12,8 @@ _HARMLESS_CALLS = frozenset(
     "float32 float64 floor full full_like int int8 int16 int32 int64 intc len max min ones "
     "ones_like round tuple uint8 uint16 uint32 uint64 uintp zeros zeros_like".split()
 )
+# In a callee's place: the statement only hands a function and its arguments to `launch`.
+ONLY_LAUNCHES = ""
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -25,7 +27,7 @@ def _block(
 ) -> list[ast.stmt]:
     out: list[ast.stmt] = []
     for statement in body:
-        enters = deep and not isinstance(statement, OWN_SCOPES) and bool(_bodies(statement))
+        enters = deep and not isinstance(statement, OWN_SCOPES) and bool(bodies(statement))
         # Each call sits on the line before, since it ends that statement's site.
         if isinstance(statement, ast.Continue) and loops:
             out.append(_at_head(loops[-1], before, loops[:-1]))
@@ -42,14 +44,8 @@ def _block(
     return out
 
 
-def _bodies(statement: ast.stmt) -> list[list[ast.stmt]]:
-    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-    own = [getattr(statement, field, None) for field in ("body", "orelse", "finalbody")]
-    return [body for body in (*own, *(clause.body for clause in clauses)) if body]
-
-
 def _enter(statement: ast.stmt, loops: tuple[ast.stmt, ...]) -> None:
-    for body in _bodies(statement):
+    for body in bodies(statement):
         main, last = body is getattr(statement, "body", None), body[-1]
         repeats = main and isinstance(statement, _LOOPS)
         body[:] = _block(body, statement, True, (*loops, statement) if repeats else loops)
@@ -79,11 +75,31 @@ def _lap(loop: ast.stmt) -> ast.stmt:
 def _callee(statement: ast.stmt) -> str | None:
     """The variable called, if the statement is one direct call that queues nothing else."""
     match statement:
+        case ast.Expr(ast.Call(ast.Name("launch") | ast.Attribute(_, "launch"), args, keywords)):
+            values = [*args, *(keyword.value for keyword in keywords)]
+            return ONLY_LAUNCHES if all(map(_reads_no_data, values)) else None
         case ast.Expr(ast.Call(ast.Name(name)) as call):
             inner = [n.func for n in ast.walk(call) if isinstance(n, ast.Call) and n is not call]
             names = {getattr(f, "attr", None) or getattr(f, "id", None) for f in inner}
-            return name if names <= _HARMLESS_CALLS else None
+            plain = names <= _HARMLESS_CALLS and not any(map(_may_compute, call.args[2:]))
+            return name if plain else None
     return None
+
+
+def _may_compute(arguments: ast.expr) -> bool:
+    """Whether one of a kernel's arguments may be an array operation, like `x[i]` or `a @ b`."""
+    for item in getattr(arguments, "elts", [arguments]):
+        if isinstance(item, ast.Subscript) and getattr(item.value, "attr", None) != "shape":
+            return True
+        if isinstance(item, ast.BinOp | ast.Compare):
+            return True
+    return False
+
+
+def _reads_no_data(node: ast.expr) -> bool:
+    if isinstance(node, ast.Tuple | ast.List):
+        return all(map(_reads_no_data, node.elts))
+    return isinstance(node, ast.Name | ast.Constant | ast.Attribute | ast.Lambda)
 
 
 def _lines(statement: ast.stmt) -> tuple[int, int]:

@@ -53,3 +53,9 @@ def magic_call(statement: ast.stmt) -> Magic | None:
             if len(texts) == len(args) and len(texts) in (2, 3):
                 return Magic(*texts)
     return None
+
+
+def bodies(statement: ast.stmt) -> list[list[ast.stmt]]:
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    own = [getattr(statement, field, None) for field in ("body", "orelse", "finalbody")]
+    return [body for body in (*own, *(clause.body for clause in clauses)) if body]

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import IPython
 
+from ..core.errors import Error
+
 E = TypeVar("E", bound=BaseException)
 
 _SHOWS_NOTES = IPython.version_info[:2] >= (8, 14)
@@ -31,7 +33,19 @@ def frameless(error: E, shell: Any) -> E:
     return error
 
 
-def drop_own_frames(error: BaseException) -> None:
+def from_outside_the_body(error: BaseException, shell: Any) -> None:
+    """For what a guard raises on entering or leaving."""
+    if isinstance(error, Error | KeyboardInterrupt):
+        frameless(error, shell).__traceback__ = None
+
+
+def from_the_body(error: BaseException, shell: Any) -> None:
+    if isinstance(error, Error | KeyboardInterrupt):
+        _drop_own_frames(error)
+    _show_notes(error, shell)
+
+
+def _drop_own_frames(error: BaseException) -> None:
     """Cuts the traceback after the last frame that is not gpumagic's."""
     last: TracebackType | None = None
     entry = error.__traceback__
@@ -46,7 +60,7 @@ def drop_own_frames(error: BaseException) -> None:
         error.__traceback__ = None
 
 
-def show_notes(error: BaseException, shell: Any) -> None:
+def _show_notes(error: BaseException, shell: Any) -> None:
     """Older IPython prints no notes."""
     notes = getattr(error, "__notes__", None)
     if notes and not _SHOWS_NOTES and not isinstance(error, SyntaxError):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..faults import notebook
 from .marks import marked
 from .nodes import (
     OWN_SCOPES,
+    bodies,
     header_of,
     is_runner_call,
     magic_call,
@@ -54,14 +55,24 @@ def _display_last(body: list[ast.stmt], interactivity: str, method: str) -> None
         _Shown(method).visit(last)
 
 
+def _globals_in(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], int]]:
+    for index, statement in enumerate(body):
+        if isinstance(statement, ast.Global):
+            yield body, index
+        elif not isinstance(statement, (ast.Expr, ast.Assign, *OWN_SCOPES)):
+            for inner in bodies(statement):
+                yield from _globals_in(inner)
+
+
 def _without_globals(body: list[ast.stmt]) -> list[ast.stmt]:
     """A cell may say `global x` after using x, as IPython compiles its statements one by one."""
-    if not any(isinstance(statement, ast.Global) for statement in body):
-        return body
+    found = list(_globals_in(body))
     awaits = (ast.Await, ast.AsyncFor, ast.AsyncWith)
-    if any(isinstance(node, awaits) for statement in body for node in ast.walk(statement)):
-        return body  # IPython has judged the text synchronous, and would abandon the coroutine
-    return [ast.Pass(**place(s)) if isinstance(s, ast.Global) else s for s in body]
+    # With an await, IPython has judged the text synchronous, and would abandon the coroutine.
+    if found and not any(isinstance(node, awaits) for s in body for node in ast.walk(s)):
+        for block, index in found:
+            block[index] = ast.Pass(**place(block[index]))
+    return body
 
 
 def _within(body: list[ast.stmt], where: ast.AST, method: str, *args: Any) -> list[ast.stmt]:

@@ -228,3 +228,13 @@ def test_a_first_import_inside_a_kernels_cell_is_steered(child_env):
         assert notebook.eval("inside") == (1, notebook.eval("gpumagic.stream('s', 1).handle"))
         assert notebook.eval(place) == (0, 0)
         assert not notebook.eval("torch._C._cuda_hasPrimaryContext(0)")
+
+
+def test_its_default_stream_belongs_to_its_own_device():
+    assert gm.stream(torch.cuda.default_stream(1)).device == gm.Device("cuda:1")
+
+
+def test_with_no_stream_named_cupy_joins_its_current_one(cp):
+    with torch.cuda.stream(theirs := torch.cuda.Stream()), gm.device(0):
+        assert cp.cuda.get_current_stream().ptr == theirs.cuda_stream
+    assert cp.cuda.get_current_stream().ptr == 0

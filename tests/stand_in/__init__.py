@@ -24,6 +24,7 @@ Settings, read from the environment by `install`:
     STAND_IN_NVML_UNSUPPORTED=Memory  NVML functions whose name holds a listed word are refused
     STAND_IN_ORDER=2,0,1,3            CUDA's order of NVML's indices, unless it goes by PCI bus
     STAND_IN_MIG=1                    that GPU is split into two MIG instances
+    STAND_IN_NO_NCCL=1                CuPy finds no NCCL
 
 Assumed, and never compared with hardware:
 

@@ -1,0 +1,59 @@
+"""The variables that a cell mentions, of those that can hold data."""
+
+from __future__ import annotations
+
+import dis
+import numbers
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..core.device import Device
+from ..libraries import recognise
+
+_NAME_OPERATIONS = {f"{v}_{s}" for v in ("LOAD", "STORE", "DELETE") for s in ("NAME", "GLOBAL")}
+_DATALESS = (
+    *(types.ModuleType, types.FunctionType, type, types.NoneType, types.EllipsisType),
+    *(numbers.Number, str, bytes, range, slice, Device),
+)
+_DATALESS_NAMES = {"generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "Device", "device"}
+_KERNEL_ENDINGS = ("Kernel", "RawModule", "Function", "Dispatcher", "cython_function_or_method")
+_LIBRARIES = ("numpy", "cupy", "cupyx", "torch", "numba", "numba_cuda", "_cython")
+
+
+def names_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(_names(code))
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from (i.argval for i in dis.get_instructions(code) if i.opname in _NAME_OPERATIONS)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def data(names: frozenset[str], variables: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: variables[n] for n in names if n in variables and can_hold_data(variables[n])}
+
+
+def can_hold_data(value: object) -> bool:
+    """False for a module, a function, a kernel, a stream, a scalar, or nested tuples of them."""
+    left, seen = [value], set()
+    while left:
+        item = left.pop()
+        if isinstance(item, tuple | frozenset):
+            left += [] if id(item) in seen else item
+            seen.add(id(item))
+        elif isinstance(item, types.BuiltinFunctionType):
+            left.append(item.__self__)  # `x.fill` writes to x
+        elif not isinstance(item, _DATALESS) and not _is_library_tool(item):
+            return True
+    return False
+
+
+def _is_library_tool(value: object) -> bool:
+    return recognise.is_stream(value) or any(
+        package.startswith(_LIBRARIES)
+        and (name in _DATALESS_NAMES or name.endswith(_KERNEL_ENDINGS))
+        for package, name in recognise.lineage(value)
+    )

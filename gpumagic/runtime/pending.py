@@ -1,0 +1,174 @@
+"""Cells whose work is still running: what they keep alive, and who must wait for them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..backends import driver, inventory
+from ..backends.capture import is_capturing
+from ..core.backend import Event, backend_for
+from ..core.device import Device, DeviceType
+from ..core.errors import LaunchError
+from ..core.stream import Stream
+from ..faults import echoes, lanes, report, variables, waiting
+from .devices import cuda_is_steerable
+
+_WATCH_INTERVAL = 0.01  # seconds
+
+
+class Pending:
+    """`data` holds the variables that the cell mentioned. None stands for any variable."""
+
+    def __init__(self, streams: Sequence[Stream], data: Iterable[tuple[str, Any]] | None) -> None:
+        self.streams = streams
+        # Pools reuse freed memory at once, so the values must outlive the work.
+        self._data = None if data is None else list(data)
+        self.events: list[tuple[Stream, Event]] = []
+        self.ended = False
+        self.abandoned = False
+        self.when_ended: list[Callable[[], object]] = []  # called on any thread
+        self.when_retired: list[Callable[[], object]] = []  # after its failure, if any, is recorded
+        for stream in streams:
+            backend = backend_for(stream.device.type)
+            with contextlib.suppress(LaunchError):  # a dead stream's fault is found on retiring
+                if not is_capturing(stream):
+                    self.events.append((stream, backend.record(stream)))
+                    if stream.device.type is DeviceType.CUDA:
+                        backend.query(stream)  # Windows holds launches back until then
+
+    def shares(self, data: Mapping[str, Any]) -> bool:
+        identities = {id(value) for value in data.values()}
+        return self._data is None or any(n in data or id(v) in identities for n, v in self._data)
+
+    def poll(self) -> bool:
+        with _lock:
+            if not self.ended and all(event.done() for _, event in self.events):
+                self.ended = True
+                for callback in self.when_ended:
+                    callback()
+        return self.ended
+
+    def wait_on_host(self, kind: DeviceType) -> None:
+        """After Ctrl-C, later cells wait no more: a launch that hangs must not end the notebook."""
+        try:
+            for stream, event in self.events:
+                if stream.device.type is kind and not self.abandoned:
+                    event.wait()
+        except KeyboardInterrupt:
+            self.abandoned = True
+            raise
+
+
+_lock = threading.RLock()
+_pending: list[Pending] = []
+_unraised: list[LaunchError] = []
+_watcher: threading.Thread | None = None
+
+
+def exists() -> bool:
+    return bool(_pending or _unraised)
+
+
+def running() -> list[Pending]:
+    return [each for each in list(_pending) if not each.ended]
+
+
+def add(pending: Pending) -> None:
+    global _watcher
+    with _lock:
+        _pending.append(pending)
+        if _watcher is None or not _watcher.is_alive():
+            _watcher = threading.Thread(target=_watch, name="gpumagic-async", daemon=True)
+            _watcher.start()
+
+
+def _watch() -> None:
+    """Notes when work ends, for the timeline and for --time."""
+    global _watcher
+    while True:
+        time.sleep(_WATCH_INTERVAL)
+        with _lock:
+            if not (left := running()):
+                _watcher = None
+                return
+        on_gpu = any(s.device.type is DeviceType.CUDA for each in left for s in each.streams)
+        with (
+            contextlib.suppress(LaunchError),
+            driver.relaxed() if on_gpu else contextlib.ExitStack(),
+        ):
+            for each in left:
+                each.poll()
+
+
+def retire() -> None:
+    """Lets go of the cells that have ended. A failure is recorded, and kept for `check`."""
+    for each in list(_pending):
+        ended = each.poll()
+        try:
+            for stream in each.streams:
+                if ended or stream.device.type is DeviceType.CPU:
+                    backend_for(stream.device.type).query(stream)
+        except LaunchError as error:
+            if not echoes.is_echo(error):
+                report.explain(error, waited=True)
+                _unraised.append(error)
+        if ended and _remove(each):
+            for callback in each.when_retired:
+                callback()
+
+
+def _remove(pending: Pending) -> bool:
+    with _lock:
+        if found := pending in _pending:
+            _pending.remove(pending)
+    return found
+
+
+def check() -> None:
+    """Raises the failure of a cell that has returned already."""
+    retire()
+    if _unraised:
+        raise _unraised.pop(0)
+
+
+def hold_back(streams: Iterable[Stream], behind: Iterable[Pending]) -> None:
+    """Orders each stream behind the cells' streams of its own type. The host does not wait."""
+    events = [pair for each in behind for pair in each.events]
+    for stream in dict.fromkeys(streams) if events else ():
+        backend = backend_for(stream.device.type)
+        if not is_capturing(stream):
+            for source, event in events:
+                if source.device.type is stream.device.type and source != stream:
+                    backend.wait_event(stream, event)
+
+
+def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
+    """The current stream of each GPU in use, if any of those cells ran on a GPU."""
+    if not any(s.device.type is DeviceType.CUDA for each in behind for s in each.streams):
+        return []
+    from ..backends.cuda import backend
+
+    devices = [Device(DeviceType.CUDA, index) for index in range(inventory.count())]
+    return [backend.get_stream(device) for device in devices if backend.in_use(device)]
+
+
+def finish_all() -> None:
+    """Waits for every device that is in use, and raises the first failure."""
+    devices = {lane.device for lane in lanes.lanes() if lane.device.type is DeviceType.CPU}
+    if cuda_is_steerable():
+        devices |= {Device(DeviceType.CUDA, index) for index in range(inventory.count())}
+    check()
+    try:
+        for each in running():
+            for _, event in each.events:
+                event.wait()
+        check()
+        on_gpus = variables.cuda_streams().values() if cuda_is_steerable() else ()
+        waiting.for_devices(sorted(devices, key=str), list(on_gpus), whole_cpu=True)
+    except LaunchError as error:
+        report.explain(error, waited=True)
+        raise

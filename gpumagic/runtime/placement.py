@@ -1,0 +1,65 @@
+"""Devices that are named by a rule or a UUID, and not by an ordinal."""
+
+from __future__ import annotations
+
+import functools
+
+from ..backends import inventory, nvml
+from ..core.backend import backend_for
+from ..core.device import Device, DeviceType
+from ..core.errors import UsageError
+from ..core.notices import say, say_once
+from .workers import local_rank
+
+
+def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
+    """Only CUDA knows its ordinals. Starting it creates no context."""
+    backend_for(DeviceType.CUDA).require(None)
+    inventory.refresh()
+    return inventory.gpus()
+
+
+@functools.cache
+def auto() -> Device:
+    """Chosen once: the notebook's own arrays would soon make another GPU look freer."""
+    if not inventory.count():
+        say("auto is cpu:0, as there is no GPU.")
+        return Device(DeviceType.CPU, 0)
+    free = {gpu: nvml.read(gpu.card).memory_free if gpu.card else None for gpu in _numbered_gpus()}
+    best = max(free, key=lambda gpu: free[gpu] or 0)
+    room = free[best]
+    why = "free memory is n/a" if room is None else f"{room / 2**30:.1f} GiB free"
+    say(f"auto is cuda:{best.ordinal} ({best.name}, {why}), until the kernel restarts.")
+    return Device(DeviceType.CUDA, best.ordinal)
+
+
+def local() -> Device:
+    rank, count = local_rank(), inventory.count()
+    # With one GPU in sight, the launcher has most likely given each worker its own.
+    if rank >= count > 1:
+        say_once("shared", f"worker {rank} shares cuda:{rank % count}: there are {count} GPUs.")
+    return Device(DeviceType.CUDA, rank % count if count else rank)
+
+
+def by_uuid(prefix: str) -> Device | None:
+    """None if no visible GPU has it."""
+    gpus = _numbered_gpus() if inventory.count() else ()
+    found = [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(prefix.lower())]
+    if len(found) > 1:
+        raise UsageError(f"{prefix} fits several GPUs. Write more of it: {_listing(found)}.")
+    return Device(DeviceType.CUDA, found[0].ordinal) if found else None
+
+
+def unknown_uuid(prefix: str) -> UsageError:
+    cards = [each for card in nvml.cards() for each in (card, *card.instances)]
+    hidden = [card.uuid for card in cards if (card.uuid or "").lower().startswith(prefix.lower())]
+    if hidden:
+        return UsageError(
+            f"CUDA does not see {hidden[0]}. Put it in CUDA_VISIBLE_DEVICES before CUDA starts."
+        )
+    visible = _listing(list(inventory.gpus())) if inventory.count() else "cpu"
+    return UsageError(f"No GPU's UUID starts with {prefix}. Choose from {visible}.")
+
+
+def _listing(gpus: list[inventory.Gpu]) -> str:
+    return ", ".join(f"{gpu.uuid} (cuda:{gpu.ordinal})" for gpu in gpus)

@@ -1,0 +1,30 @@
+"""Warns of a change to CUDA_VISIBLE_DEVICES that comes too late. It starts nothing itself."""
+
+from __future__ import annotations
+
+import os
+
+from ..backends import presence
+from ..core.notices import say
+
+
+class VisibilityWatch:
+    def __init__(self) -> None:
+        self._started: str | None = None
+        self._look("before gpumagic was loaded")
+
+    def _look(self, when: str) -> None:
+        if presence.cuda_started():
+            self._started = when
+            self._setting = self._in_force = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    def after_cell(self, cell: int | None) -> None:
+        if self._started is None:
+            self._look(f"in In[{cell}]")
+        elif (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._setting:
+            self._setting = setting
+            if setting != self._in_force:
+                say(
+                    f"changing CUDA_VISIBLE_DEVICES has no effect on this kernel: CUDA started "
+                    f"{self._started}. Restart and set it first, or choose a GPU with %device."
+                )
