@@ -10,7 +10,7 @@ from ..core import errors
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..libraries import recognise
-from ..memory import walk
+from ..memory import holders, listing, walk
 from . import blame, echoes, evidence, hints, history, lanes, notebook, sites, trail
 from .blame import Finding
 from .hints import Hint
@@ -85,6 +85,9 @@ def _record(error: BaseException, waited: bool) -> ErrorRecord:
     stream = (own and own.stream) or finding.stream
     site = finding.site
     notes = [*details, *evidence.asserts(code), *log, *_advice(code, sticky), *finding.notes]
+    if code == codes.OUT_OF_MEMORY and not sticky and notebook.namespace:
+        on_gpu = device.index if device and device.type is DeviceType.CUDA else None
+        notes += listing.notes(holders.census(notebook.namespace, error), on_gpu)
     record = ErrorRecord(
         messages=[*head, *finding.messages, *_noticed(site, waited), *_location(device, stream)],
         notes=sorted(notes, key=lambda line: line.startswith("help:")),

@@ -26,7 +26,8 @@ def cuda_streams(nested: bool = False) -> dict[str, Stream]:
     """By variable name; with `nested`, also from inside them. CUDA must have started."""
     variables = notebook.namespace.copy()
     if nested:
-        inside = walk.find(notebook.namespace, lambda value: _is_owned_stream(type(value)))
+        search, roots = walk.Search(notebook.namespace, 20_000), walk.users_variables(variables)
+        inside = search.find(roots, lambda value: _is_owned_stream(type(value)))
         variables = {f"{name} ({id(value):#x})": value for name, value in inside}
     wanted = set(filter(_is_owned_stream, set(map(type, variables.values()))))
     found = {}

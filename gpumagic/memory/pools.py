@@ -26,8 +26,13 @@ def _cupy_pools() -> list[Any]:
     cupy = sys.modules.get("cupy")
     if cupy is None or not hasattr(cupy, "get_default_memory_pool"):
         return []
-    default, chosen = cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", 0)
-    return [default, chosen] if chosen is not default and hasattr(chosen, "used_bytes") else [default]
+    default, chosen = (
+        cupy.get_default_memory_pool(),
+        getattr(cupy.cuda.get_allocator(), "__self__", 0),
+    )
+    return (
+        [default, chosen] if chosen is not default and hasattr(chosen, "used_bytes") else [default]
+    )
 
 
 def _torch() -> Any:
@@ -40,7 +45,9 @@ def by_library() -> Iterator[tuple[str, int, PoolUse]]:
     for index in _gpus_in_use():
         if pools := _cupy_pools():
             with contexts.bound(index):
-                use = PoolUse(sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools))
+                use = PoolUse(
+                    sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools)
+                )
             yield "CuPy", index, use
         if torch := _torch():
             live = torch.memory_allocated(index)

@@ -5,50 +5,75 @@ from __future__ import annotations
 import collections
 import gc
 import itertools
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..libraries import recognise
+from ..libraries import arrays, recognise
 
-_MOST_OBJECTS = 20_000
-_MOST_ITEMS = 1_000
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, str, bytes, int, float)
+_MOST_ITEMS = 50_000  # of one container
+_IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|__\w+__|In|Out|exit|quit|get_ipython|open")
+_EMPTY = {str, bytes, int, float, complex, bool, types.NoneType}
+_OPAQUE = (types.ModuleType, types.FrameType, types.CodeType)
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, collections.deque)
 
 
 def is_users(name: object) -> bool:
     """Whether the name is a variable of the user's, and not one of IPython's."""
-    ipython = ("In", "Out", "exit", "quit", "get_ipython", "open")
-    return isinstance(name, str) and not name.startswith("_") and name not in ipython
+    return isinstance(name, str) and not _IPYTHONS.fullmatch(name)
 
 
-def _inside(value: object) -> Iterable[object]:
-    for kind in (list, tuple, set, frozenset, collections.deque):
-        if issubclass(type(value), kind):
-            return list(itertools.islice(kind.__iter__(value), _MOST_ITEMS))  # type: ignore[arg-type]
-    if issubclass(type(value), dict):
-        return list(itertools.islice(dict.values(value), _MOST_ITEMS))  # type: ignore[arg-type]
-    return gc.get_referents(value)[:_MOST_ITEMS]
+def users_variables(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(n, v) for n, v in list(namespace.items()) if type(v) not in _EMPTY and is_users(n)]
 
 
-def find(
-    variables: Mapping[str, Any], wanted: Callable[[object], bool]
-) -> Iterator[tuple[str, object]]:
-    """The wanted objects, nearest first, each with the variable that leads to it."""
-    named = [(name, value) for name, value in list(variables.items()) if is_users(name)]
-    queue, seen = collections.deque(named), {id(variables)}
-    for _ in range(_MOST_OBJECTS + len(named)):
-        if not queue:
-            break
-        name, value = queue.popleft()
-        if wanted(value):
-            yield name, value
-        elif id(value) not in seen and not issubclass(type(value), _OPAQUE):
-            seen.add(id(value))
-            if len(queue) < _MOST_OBJECTS:
-                queue.extend((name, item) for item in _inside(value))
+class Search:
+    """Breadth first, so that one huge variable hides no other. Each object is opened once."""
+
+    def __init__(self, namespace: Mapping[str, Any], budget: int = 200_000) -> None:
+        self.complete = True
+        self._budget = budget
+        self._seen = {id(namespace), id(namespace.get("_oh"))}
+
+    def find(
+        self, roots: Iterable[tuple[str, object]], wanted: Callable[[object], bool]
+    ) -> Iterator[tuple[str, object]]:
+        """The wanted objects, each with the name of the root that leads to it."""
+        queue = collections.deque(roots)
+        while queue:
+            name, value = queue.popleft()
+            is_wanted = wanted(value)
+            if is_wanted:
+                yield name, value
+            if self._budget <= 0:
+                self.complete = False
+            elif id(value) not in self._seen:
+                self._seen.add(id(value))
+                items = arrays.attached(value) if is_wanted else self._inside(value)
+                kept = [(name, item) for item in items if type(item) not in _EMPTY]
+                self._budget -= 1 + len(kept) + len(items) // 20
+                queue.extend(kept)
+
+    def _inside(self, value: Any) -> list[object]:
+        kind = type(value)
+        if issubclass(kind, _OPAQUE) or ("IPython", "InteractiveShell") in recognise.lineage(value):
+            return []
+        if kind is types.FunctionType:  # not its globals
+            return [value.__closure__, value.__defaults__]
+        if issubclass(kind, type):
+            attributes = type.__dict__["__dict__"].__get__(value)
+            return list(attributes.values()) if attributes.get("__module__") == "__main__" else []
+        for base in _CONTAINERS:
+            if issubclass(kind, base) and base.__len__(value) > _MOST_ITEMS:
+                items = base.values(value) if base is dict else base.__iter__(value)
+                first = list(itertools.islice(items, _MOST_ITEMS))
+                self.complete = self.complete and _EMPTY.issuperset(map(type, first))
+                return first
+        return gc.get_referents(value)
 
 
-def names_holding_gpu_data(variables: Mapping[str, Any]) -> list[str]:
-    holders = {name for name, _ in find(variables, recognise.is_gpu_array)}
-    return [name for name in list(variables) if name in holders]
+def names_holding_gpu_data(namespace: Mapping[str, Any]) -> list[str]:
+    variables = users_variables(namespace)
+    holders = {name for name, _ in Search(namespace).find(variables, recognise.is_gpu_array)}
+    return [name for name, _ in variables if name in holders]

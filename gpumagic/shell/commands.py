@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -46,12 +47,34 @@ def _sync(shell: Any) -> None:
     pending.finish_all()
 
 
+def _memory(shell: Any) -> None:
+    from ..memory import holders, listing
+
+    print(listing.table(holders.census(shell.user_ns)))
+
+
+def _free(shell: Any) -> None:
+    from ..runtime import reclaim
+
+    print(reclaim.free())
+
+
+def _doctor(shell: Any, check: bool = False) -> None:
+    from .. import doctor
+
+    doctor.run(check)
+
+
 COMMANDS: dict[str, Callable[[Any], None]] = {
     "": _status,
     "panel": _panel,
     "sync": _sync,
     "error": _error,
     "error clear": _clear_error,
+    "memory": _memory,
+    "free": _free,
+    "doctor": _doctor,
+    "doctor --check": functools.partial(_doctor, check=True),
 }
 
 

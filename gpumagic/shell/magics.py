@@ -148,6 +148,9 @@ class GPUMagic(Magics):
             %gpu sync            wait for all work, and raise its failure
             %gpu error           the last error's report
             %gpu error clear     forget the errors so far
+            %gpu memory          who holds GPU memory
+            %gpu free            release what no variable holds
+            %gpu doctor          check the installation; with --check, try the GPU too
         """
         from . import commands
 

@@ -238,3 +238,18 @@ def test_with_no_stream_named_cupy_joins_its_current_one(cp):
     with torch.cuda.stream(theirs := torch.cuda.Stream()), gm.device(0):
         assert cp.cuda.get_current_stream().ptr == theirs.cuda_stream
     assert cp.cuda.get_current_stream().ptr == 0
+
+
+def test_its_tensors_gradients_and_cache_are_listed_and_freed(shell, capsys):
+    shell.ok("""
+w = torch.empty(2**22, device="cuda", requires_grad=True)
+w.grad = torch.empty_like(w)
+shared = cp.asarray(w.detach()[8:])
+torch.empty(2**24, device="cuda");
+""")
+    shell.ok("%gpu memory")
+    rows = [line.split(maxsplit=3) for line in capsys.readouterr().out.splitlines()]
+    assert rows[0] == ["64.0", "MiB", "cuda:0", "PyTorch's cache  (hidden)"]
+    assert rows[1] == ["32.0", "MiB", "cuda:0", "w"]
+    shell.ok("%gpu free")
+    assert "64.0 MiB came back" in capsys.readouterr().out

@@ -33,7 +33,7 @@ Assumed, and never compared with hardware:
 - A thread whose context was unbound keeps the device that it last gave to each runtime copy.
 - Freeing device memory waits for that device; releasing pinned memory waits for all devices.
 
-Missing: every library beyond the driver and CuPy's runtime (so cuBLAS, `cupy.random` and CUB),
+Missing: the libraries beyond the driver, the runtime and NCCL (so cuBLAS, `cupy.random` and CUB),
 contexts other than primary ones, context reset, stream-ordered allocation, textures and IPC.
 Priorities are kept but change no schedule, and a context takes no memory. A call that the model
 lacks answers 801 and is noted in `machine.unsupported`.

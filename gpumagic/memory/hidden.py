@@ -1,0 +1,104 @@
+"""What IPython keeps alive behind the user's back: displayed values, and the last traceback."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from ..libraries import recognise
+from .walk import Search
+
+UNDERSCORES = ("_", "__", "___")
+TRACEBACK = "the last traceback"
+
+
+def current_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+def own_underscores(shell: Any) -> list[tuple[str, object]]:
+    """Those that the user has assigned, as in `x, _ = pair`. They are variables like any other."""
+    if shell is None:
+        return []
+    present = [(name, shell.user_ns[name]) for name in UNDERSCORES if name in shell.user_ns]
+    return [(name, v) for name, v in present if v is not shell.user_ns_hidden.get(name)]
+
+
+def outputs(shell: Any) -> list[tuple[str, object]]:
+    if shell is None:
+        return []
+    kept = [(f"Out[{n}]", value) for n, value in list(shell.history_manager.output_hist.items())]
+    numbered = [(n, v) for n, v in shell.user_ns_hidden.items() if n[0] == "_" and n[1:].isdigit()]
+    kept += [(f"Out[{name[1:]}]", value) for name, value in numbered]
+    kept += [(name, getattr(shell.displayhook, name, None)) for name in UNDERSCORES]
+    return [*kept, ("_", getattr(shell.last_execution_result, "result", None))]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    left, seen = [error], set()
+    while left:
+        if (link := left.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            left += [link.__cause__, link.__context__]
+            left += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+
+def _frames(error: BaseException | None) -> list[FrameType]:
+    return [frame for link in _chain(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
+
+
+def locals_of(error: BaseException | None) -> list[object]:
+    """Not by `f_locals`, which would make a second dict that keeps them alive."""
+    held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
+    return [*held, *(link.args for link in _chain(error))]
+
+
+def last_exception() -> BaseException | None:
+    return getattr(sys, "last_value", None)
+
+
+def drop_outputs(shell: Any) -> None:
+    """Only the displayed values that hold GPU memory."""
+    doomed = {
+        id(value): value
+        for _, value in outputs(shell)
+        if any(Search(shell.user_ns, 20_000).find([("", value)], recognise.is_gpu_array))
+    }
+    history = shell.history_manager.output_hist
+    for number in [number for number, value in history.items() if id(value) in doomed]:
+        del history[number]
+    for name, value in list(shell.user_ns_hidden.items()):
+        if id(value) in doomed and (name in UNDERSCORES or name[1:].isdigit()):
+            for names in (shell.user_ns, shell.user_ns_hidden):
+                if names.get(name) is value and name in UNDERSCORES:
+                    names[name] = ""  # as at the start, so that IPython goes on setting it
+                elif names.get(name) is value:
+                    del names[name]
+    for name in UNDERSCORES:
+        if id(getattr(shell.displayhook, name, None)) in doomed:
+            setattr(shell.displayhook, name, "")
+    if id(vars(builtins).get("_")) in doomed:
+        del vars(builtins)["_"]
+    if id(getattr(shell.last_execution_result, "result", None)) in doomed:
+        shell.last_execution_result.result = None
+
+
+def drop_traceback(shell: Any) -> bool:
+    """Whether there was one."""
+    error = last_exception()
+    for link in _chain(error):
+        traceback.clear_frames(link.__traceback__)
+    for frame in _frames(error):
+        _ = frame.f_locals  # refreshes the copy that drawing the traceback left on the frame
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+    if shell is not None:
+        shell.InteractiveTB.tb = None
+    return error is not None
