@@ -14,7 +14,7 @@ from .core.errors import UsageError
 from .lint.files import lint_file, walk
 from .lint.tokens import SILENCER
 
-CLEAN, FINDINGS, BAD_USAGE = 0, 1, 2
+CLEAN, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has left. Python would flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FINDINGS
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return status
 
 
@@ -61,7 +63,42 @@ def _parser() -> argparse.ArgumentParser:
         help="a macro or function of yours that counts as a launch check (repeatable)",
     )
     lint.set_defaults(run=_lint)
+
+    doctor = commands.add_parser(
+        "doctor",
+        help="show the driver, GPUs and libraries, and the fix for what is wrong",
+        description="Shows the driver, the GPUs and the libraries, and the fix for what is wrong.",
+        epilog="Exit status: 0 all is well, 1 something is wrong, 2 bad usage.",
+    )
+    doctor.add_argument(
+        "--check",
+        action="store_true",
+        help="also try guards, overlap and one deliberate fault, in a child process",
+    )
+    doctor.add_argument(
+        "--device",
+        type=_ordinal,
+        metavar="N",
+        help="the CUDA ordinal of the GPU that --check uses (default: 0)",
+    )
+    doctor.set_defaults(run=_doctor)
     return parser
+
+
+def _ordinal(text: str) -> int:
+    number = text.lower().removeprefix("cuda:")
+    if not number.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a CUDA ordinal, such as 0")
+    return int(number)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    if arguments.device is not None and not arguments.check:
+        _say("gpumagic doctor: --device goes with --check", sys.stderr)
+        return BAD_USAGE
+    from . import doctor
+
+    return CLEAN if doctor.run(arguments.check, arguments.device) else FINDINGS
 
 
 def _check_name(text: str) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from . import presence
 
 _CUPY_BUILDS = {"cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13, "cupy": None}
+_NVRTC_WHEELS = ("nvidia-cuda-nvrtc-cu11", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc")
 
 
 def version(distribution: str) -> str | None:
@@ -18,6 +19,25 @@ def version(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def numbers(text: str | None) -> tuple[int, ...]:
+    """A version's leading numbers: (2, 4, 1) for "2.4.1+cu124"."""
+    match = re.match(r"\d+(\.\d+)*", text or "")
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def has_bindings() -> bool:
+    try:
+        return importlib.util.find_spec("cuda.bindings") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def nvrtc_wheels() -> dict[int, str]:
+    """The installed NVRTC distributions, by CUDA major."""
+    found = {name: numbers(version(name)) for name in _NVRTC_WHEELS}
+    return {release[0]: name for name, release in found.items() if release and release[0]}
 
 
 def cupy_builds() -> dict[str, int | None]:
@@ -50,7 +70,11 @@ def library_majors() -> dict[str, int]:
 def wanted_major() -> int:
     """The libraries' CUDA major, as far as the driver can run it."""
     driver = (presence.driver_cuda_version() or 13000) // 1000
-    return min(max(min(next(iter(library_majors().values()), driver), driver), 12), 13)
+    majors = list(library_majors().values()) or [driver]
+    # Where the libraries disagree, the installed cuda-bindings breaks the tie.
+    bindings = numbers(version("cuda-bindings"))[:1]
+    wanted = next((major for major in majors if (major,) == bindings), majors[0])
+    return min(max(min(wanted, driver), 12), 13)
 
 
 def bindings_command() -> str:

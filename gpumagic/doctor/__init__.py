@@ -1,0 +1,24 @@
+"""Describes the machine and the installed packages, and gives the fix for what is wrong."""
+
+from __future__ import annotations
+
+from . import installs, machine, trial
+from .report import Section, show_findings, show_rows
+
+__all__ = ["run"]
+
+
+def run(check: bool, device: int | None = None) -> bool:
+    """Prints the report, and returns False if something is wrong. Starts no CUDA here.
+
+    With `check`, a child process tries one GPU: the ordinal `device`, or else the current one.
+    """
+    sections: list[Section] = []
+    for examine in (machine.hardware, machine.settings, installs.libraries):
+        sections.append(examine())
+        show_rows(sections[-1])
+    if check:
+        sections.append(trial.attempt(device))
+    findings = [finding for section in sections for finding in section.findings]
+    show_findings(findings)
+    return not any(finding.wrong for finding in findings)
