@@ -79,6 +79,13 @@ class Tab:
         self.start(source)
         self.finish()
 
+    def reload(self) -> None:
+        """Save, and load the page again. The kernel lives on."""
+        self.command("docmanager:save")
+        self.page.reload()
+        self.page.wait_for_function(_KERNEL_IS_IDLE)
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
     def command(self, name: str, **arguments: object) -> None:
         script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => null)"
         self.page.evaluate(script, [name, arguments])

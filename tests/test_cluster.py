@@ -34,7 +34,7 @@ def until(condition):
         time.sleep(0.1)
 
 def panel_states():
-    return [engine["state"] for engine in panel.get_state()["_words"]["cluster"]["engines"]]
+    return [engine["state"] for engine in panel.get_state()["_engines"]["engines"]]
 
 def on_engines(source, targets=None):
     view = client[:] if targets is None else client[targets]

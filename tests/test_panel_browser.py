@@ -1,5 +1,7 @@
 """The panel as a user sees it, in a real JupyterLab."""
 
+import time
+
 import pytest
 
 from lab import running_lab, whats_missing
@@ -9,10 +11,15 @@ pytestmark = pytest.mark.unforked
 MARKUP = "<img src=x onerror='window.injected=1'><b>$x$</b>"
 SETUP = """\
 %load_ext gpumagic
-import pathlib, time, gpumagic
+%xmode minimal
+import pathlib, threading, time, gpumagic
 
 def fail(text):
     raise ValueError(text)
+
+def held(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.02)
 
 %gpu panel"""
 
@@ -27,7 +34,7 @@ def lab(child_env, gpu_count):
 
 @pytest.fixture(scope="module")
 def tab(lab):
-    with lab.notebook(height=2400) as tab:
+    with lab.notebook(height=4000) as tab:
         tab.run(SETUP)
         tab.page.wait_for_selector(".gpumagic-panel")
         yield tab
@@ -36,6 +43,10 @@ def tab(lab):
 @pytest.fixture
 def panel(tab):
     return tab.page.locator(".gpumagic-panel").first
+
+
+def press(panel, label):
+    panel.get_by_role("button", name=label).click()
 
 
 def fail_a_launch(tab, text):
@@ -48,7 +59,7 @@ def fail_a_launch(tab, text):
 def test_every_gpu_has_a_card(panel, gpu_count):
     cards = panel.locator(".gpumagic-gpu").all_inner_texts()
     assert len(cards) == gpu_count
-    assert all("Memory" in card and "Utilization" in card for card in cards)
+    assert all(word in card for card in cards for word in ("Mem", "Util", "Temp", "Power"))
 
 
 def test_the_panel_updates_while_a_cell_keeps_the_kernel_busy(lab, tab, panel):
@@ -56,22 +67,61 @@ def test_the_panel_updates_while_a_cell_keeps_the_kernel_busy(lab, tab, panel):
     try:
         panel.locator(".gpumagic-stream.gpumagic-busy", has_text="work").wait_for()
         panel.locator(".gpumagic-device", has_text="cpu:3").wait_for()
+        panel.locator(".gpumagic-work", has_text="line 2: while not").wait_for()
+        panel.locator(".gpumagic-bar.gpumagic-running").wait_for()
+        press(panel, "Sync")
+        panel.get_by_text("Sync will act when the cell ends.").wait_for()
     finally:
         (lab.directory / "go").touch()
     tab.finish()
+    panel.get_by_text("All queued work has ended.").wait_for()
     panel.locator(".gpumagic-stream.gpumagic-idle", has_text="work").wait_for()
     panel.locator(".gpumagic-device", has_not_text="cpu:3").wait_for()
 
 
 def test_an_error_appears_with_its_message_stack_until_it_is_cleared(tab, panel):
+    fail_a_launch(tab, "an older one")
     fail_a_launch(tab, "no such file")
-    panel.locator(".gpumagic-headline", has_text="no such file").wait_for()
-    stack = panel.locator(".gpumagic-message").all_text_contents()
+    last = panel.locator(".gpumagic-last")
+    last.locator(".gpumagic-headline", has_text="no such file").wait_for()
+    stack = last.locator(".gpumagic-message").all_text_contents()
     assert "batch 12" in stack
     assert 'on stream "loader"' in stack
-    assert panel.locator(".gpumagic-verdict").inner_text() == "no restart needed"
-    tab.run("%gpu error clear")
+    assert last.locator(".gpumagic-verdict").inner_text() == "no restart needed"
+    assert "✕" in panel.locator(".gpumagic-bar.gpumagic-failed").last.inner_text()
+    older = panel.locator(".gpumagic-headline", has_text="an older one")
+    assert not older.is_visible()
+    panel.locator("summary").press("Enter")
+    older.wait_for()
+    panel.get_by_role("button", name="Free memory").focus()
+    tab.page.keyboard.press("Tab")
+    tab.page.keyboard.press("Enter")
     panel.get_by_text("none recorded").wait_for()
+    assert tab.page.evaluate("document.activeElement.textContent") == "Clear error"
+
+
+def test_cells_overlap_on_the_timeline_and_a_late_failure_shows_by_itself(lab, tab, panel):
+    header = "%%device cpu --async --after none --stream"
+    tab.run(f"{header} a\ngpumagic.launch(held, 'a')\ngpumagic.launch(fail, 'too late')")
+    tab.run(f"{header} b\ngpumagic.launch(held, 'a')")
+    try:
+        panel.locator(".gpumagic-tick", has_text="overlap").wait_for()
+        panel.locator(".gpumagic-running").nth(1).wait_for()
+        boxes = "bars => bars.map(bar => bar.getBoundingClientRect())"
+        first, second = panel.locator(".gpumagic-running").evaluate_all(boxes)
+        assert first["left"] < second["left"] < first["right"]
+        assert first["bottom"] <= second["top"]
+    finally:
+        (lab.directory / "a").touch()
+    panel.locator(".gpumagic-headline", has_text="too late").wait_for()
+    press(panel, "Sync")
+    panel.locator(".gpumagic-notice.gpumagic-bad", has_text="too late").wait_for()
+
+
+def test_free_memory_lets_go_of_the_last_traceback(tab, panel):
+    tab.run("import sys\n1 / 0")
+    press(panel, "Free memory")
+    panel.locator(".gpumagic-notice", has_text="%debug has lost its frames").wait_for()
 
 
 def test_markup_in_a_message_or_a_name_stays_text(tab, panel):
@@ -104,6 +154,55 @@ def test_the_panel_follows_the_theme(tab, panel):
     assert (is_dark("color"), is_dark("backgroundColor")) == (True, False)
     tab.set_theme("JupyterLab Dark")
     assert (is_dark("color"), is_dark("backgroundColor")) == (False, True)
+
+
+def test_freezing_leaves_static_html_and_stops_a_panel_inside_a_layout(tab):
+    panels = tab.page.locator(".gpumagic-panel")
+    tab.run("%gpu panel")
+    press(panels.nth(2), "Freeze")
+    frozen = tab.page.locator(".jp-RenderedHTML", has_text="Frozen at")
+    frozen.get_by_text("Timeline").click()
+    frozen.locator("td", has_text="failed").first.wait_for()
+    assert MARKUP in frozen.text_content()
+    assert (panels.count(), frozen.locator("img").count()) == (2, 0)
+    press(panels.nth(1), "Freeze")
+    panels.nth(1).get_by_text("Frozen at").wait_for()
+    assert panels.nth(1).get_by_role("button").count() == 0
+
+
+WHEN_WATCHED_IS = """\
+def note(wanted, name):
+    from gpumagic.panel import poller, shell_thread
+    while shell_thread.cell_running or poller.panels()[0].watched() != wanted:
+        time.sleep(0.02)
+    pathlib.Path(name).touch()
+threading.Thread(target=note, args={}, daemon=True).start()"""
+
+
+def test_the_kernel_hears_when_the_panel_goes_out_of_sight_and_comes_back(lab, tab, panel):
+    for watched, style in ((False, "none"), (True, "")):
+        tab.run(WHEN_WATCHED_IS.format((watched, f"watched-{watched}")))
+        panel.evaluate("(node, style) => node.parentNode.style.display = style", style)
+        panel.evaluate("node => node.scrollIntoView()")
+        deadline = time.monotonic() + 20  # shorter than a view's lease
+        while not (lab.directory / f"watched-{watched}").exists():
+            assert time.monotonic() < deadline
+            tab.page.wait_for_timeout(50)
+
+
+def test_after_a_reload_the_panel_is_live_and_has_its_history(tab, panel, gpu_count):
+    def points():
+        lines = panel.locator(".gpumagic-temperature .gpumagic-line")
+        return lines.first.get_attribute("d").count(",") if gpu_count else 0
+
+    before = points()
+    tab.reload()
+    panel.locator(".gpumagic-bar").first.wait_for()
+    assert points() >= before
+    tab.page.locator(".jp-RenderedHTML", has_text="Frozen at").wait_for()
+    fail_a_launch(tab, "after the reload")
+    panel.scroll_into_view_if_needed()
+    panel.locator(".gpumagic-headline", has_text="after the reload").wait_for()
 
 
 def test_nothing_is_loaded_from_the_network(tab):

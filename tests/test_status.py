@@ -65,7 +65,13 @@ def test_the_nvml_index_shows_only_where_it_differs(machine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("lacking", "cells"), [("Memory", "n/a 0%"), ("Utilization", "0.0 / 16.0 GiB n/a")]
+    ("lacking", "cells"),
+    [
+        ("Memory", "n/a 0% 40 °C 70 W"),
+        ("Utilization", "0.0 / 16.0 GiB n/a 40 °C 70 W"),
+        ("Temperature", "0.0 / 16.0 GiB 0% n/a 70 W"),
+        ("Power", "0.0 / 16.0 GiB 0% 40 °C n/a"),
+    ],
 )
 def test_a_missing_reading_is_na_and_the_rest_stays(machine, lacking, cells):
     machine.nvml_unsupported.add(lacking)
@@ -85,7 +91,7 @@ def test_a_stream_is_busy_inside_its_guard_and_a_snapshot_never_changes():
         inside = gpumagic.status()
     for status, busy in ((inside, True), (gpumagic.status(), False)):
         entry = {"name": "work", "device": "cpu:2", "priority": 0, "busy": busy}
-        assert entry in status.to_dict()["streams"]
+        assert any(entry.items() <= each.items() for each in status.to_dict()["streams"])
     with pytest.raises(dataclasses.FrozenInstanceError):
         inside.device = None
 

@@ -11,24 +11,62 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 import stand_in  # noqa: E402
-from lab import running_lab, whats_missing  # noqa: E402
+from lab import Tab, running_lab, whats_missing  # noqa: E402
 
+# The stand-in has no sensors, so a thread makes its readings follow the streams' work.
 SETUP = """\
 %load_ext gpumagic
+import threading, time
 import cupy as cp
-import gpumagic
+import gpumagic, kernels, stand_in
+from gpumagic.faults.lanes import lanes
 
+def imitate_sensors():
+    while True:
+        busy = [lane.device.index for lane in lanes() if lane.queued()]
+        for index, gpu in enumerate(stand_in.machine.gpus):
+            goal = min(busy.count(index) * 88, 98)
+            gpu.utilization += int((goal - gpu.utilization) * 0.4)
+            gpu.temperature += round((36 + goal * 0.45 - gpu.temperature) * 0.1)
+            gpu.power = 70_000 + gpu.utilization * 5_000
+        time.sleep(0.2)
+
+threading.Thread(target=imitate_sensors, daemon=True).start()
 scale = cp.RawKernel(
     'extern "C" __global__ void scale(float *x, long long n) { x[n + threadIdx.x] *= 2; }', "scale"
 )
-n, blocks = 1 << 30, 1 << 22
-with gpumagic.device(0, stream="load"):
-    batches = cp.empty(9 << 28, cp.float32)"""
+decode, step, score = kernels.spin(3000), kernels.spin(4000), kernels.spin(2000)
+for kernel in (scale, decode, step, score):
+    kernel.compile()
+n, blocks, one = 1 << 30, 1 << 22, ((1,), (1,), ())
+stand_in.machine.gpus[0].used += 1 << 30
+stand_in.machine.gpus[1].used += 5 << 29"""
+# Each cell, and the seconds until the next.
+CELLS = [
+    ("%%device 0 --stream load\nbatches = cp.empty(6 << 28, cp.float32)\nscore(*one)", 0.5),
+    ("%%device 0 --stream load --async\ncp.empty(3 << 28, cp.float32)\ndecode(*one)", 1),
+    ("%%device 1 --stream train --priority high --async\nx = cp.empty(n, 'f')\nstep(*one)", 1),
+    ("%%device 0 --stream eval --async --after load\nscore(*one)", 4),
+]
 FAULT = """\
 %%device 1 --stream train
-x = cp.empty(n, cp.float32)
+score(*one)
 with gpumagic.annotate("batch 12"):
     gpumagic.launch(scale, (blocks,), (256,), (x, n))"""
+
+
+def play(tab: Tab) -> None:
+    tab.run(SETUP)
+    tab.run("%gpu panel")
+    tab.page.wait_for_selector(".gpumagic-panel")
+    for cell, pause in CELLS:
+        tab.run(cell)
+        tab.page.wait_for_timeout(pause * 1000)
+    tab.run("%%device 1 --stream train\nstep((1,), (4096,), ())")
+    tab.run(FAULT)
+    tab.page.wait_for_selector(".gpumagic-fatal")
+    tab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
+    tab.page.wait_for_timeout(600)  # the last of the panel's updates
 
 
 def main() -> None:
@@ -38,17 +76,11 @@ def main() -> None:
     options = parser.parse_args()
     if reason := whats_missing():
         sys.exit(f"The screenshot {reason}.")
-    env = stand_in.environment(2, STAND_IN_FAULTS="scale=700")
-    with running_lab(env) as lab, lab.notebook(width=1200, height=1800, scale=2) as tab:
+    env = stand_in.environment(2, early=True, STAND_IN_FAULTS="scale=700")
+    with running_lab(env) as lab, lab.notebook(width=1340, height=2400, scale=2) as tab:
         tab.set_theme(options.theme)
-        for cell in (SETUP, "%gpu panel", FAULT):
-            tab.run(cell)
-        tab.page.wait_for_selector(".gpumagic-error")
-        tab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
-        tab.page.wait_for_timeout(1000)  # the last of the panel's updates
-        first, last = (tab.page.locator(".jp-Cell").nth(i).bounding_box() for i in (1, 2))
-        clip = first | {"height": last["y"] + last["height"] - first["y"] + 3}
-        tab.page.screenshot(path=options.output, clip=clip)
+        play(tab)
+        tab.page.locator(".gpumagic-panel").screenshot(path=options.output)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ..backends import inventory, nvml
 from ..core.device import Device, DeviceType, as_device
 from ..faults import history
-from ..faults.lanes import lanes
+from ..faults.lanes import Lane, lanes
 from ..runtime import activity
 from . import views
 from .wording import describe
@@ -26,6 +26,11 @@ class GpuStatus:
     memory_used: int | None  # bytes, by all processes
     memory_total: int | None
     utilization: int | None  # percent
+    temperature: int | None  # degrees Celsius
+    power: float | None  # watts
+    power_limit: float | None
+    memory_live: int | None  # in this process's arrays at the last cell's end, if a panel is open
+    memory_cached: int | None  # held by its pools for reuse, likewise
 
     @property
     def device(self) -> Device | None:
@@ -38,6 +43,8 @@ class StreamStatus:
     device: Device
     priority: int  # lower is more urgent
     busy: bool
+    waiting: bool  # busy, but behind other work
+    work: str | None  # such as `In[7], line 3: step(x)`
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ def status(cluster: Any = None) -> Status:
 
 def take() -> Status:
     """Makes no CUDA call, so any thread may use it. The device is the one last published."""
-    streams = [StreamStatus(each.name, each.device, each.priority, each.busy) for each in lanes()]
+    streams = [_look_at(lane) for lane in lanes()]
     streams.sort(key=lambda each: (each.device.type is DeviceType.CPU, each.device.index))
     return Status(
         device=activity.device,
@@ -110,8 +117,18 @@ def take() -> Status:
     )
 
 
+def _look_at(lane: Lane) -> StreamStatus:
+    busy = lane.busy
+    site = lane.unfinished() if busy else None
+    waiting = site is not None and site.lines is None and lane.queued() is site
+    work = site.describe() if site else None
+    return StreamStatus(lane.name, lane.device, lane.priority, busy, waiting, work)
+
+
 def _read(gpu: inventory.Gpu) -> GpuStatus:
     reading = nvml.read(gpu.card) if gpu.card else nvml.Reading()
+    pools, ordinal = activity.pools, -1 if gpu.ordinal is None else gpu.ordinal
+    live, cached = (None, None) if pools is None else pools.get(ordinal, (0, 0))
     return GpuStatus(
         ordinal=gpu.ordinal,
         nvml_index=gpu.card.index if gpu.card else None,
@@ -120,6 +137,11 @@ def _read(gpu: inventory.Gpu) -> GpuStatus:
         memory_used=reading.memory_used,
         memory_total=reading.memory_total,
         utilization=reading.utilization,
+        temperature=reading.temperature,
+        power=reading.power,
+        power_limit=reading.power_limit,
+        memory_live=live,
+        memory_cached=cached,
     )
 
 

@@ -8,7 +8,8 @@ from html import escape
 
 from ..core.errors import render
 from ..faults.history import ErrorRecord
-from .wording import EngineWords, ErrorWords, StatusWords, describe_error
+from .timeline import Bar
+from .wording import SHARES, EngineWords, ErrorWords, GpuWords, StatusWords, clock, describe_error
 
 Rows = Sequence[Sequence[str]]
 
@@ -55,6 +56,37 @@ def status_html(words: StatusWords) -> str:
     )
 
 
+def frozen_html(
+    words: StatusWords, bars: Sequence[Bar], earlier: Sequence[ErrorWords], now: float
+) -> str:
+    """The status, with the timeline and the earlier errors."""
+    return _html_root(
+        _html_line(f"Frozen at {clock(now)}"),
+        status_html(words),
+        _html_fold(f"Earlier errors ({len(earlier)})", "".join(map(_error_html, earlier))),
+        _html_fold("Timeline", _html_table(_bar_rows(words, bars, now))),
+    )
+
+
+def _html_fold(title: str, html: str) -> str:
+    return f"<details><summary>{title}</summary>{html}</details>" if html else ""
+
+
+def _bar_rows(words: StatusWords, bars: Sequence[Bar], now: float) -> Rows:
+    rows = [
+        (
+            "" if bar.cell is None else f"In[{bar.cell}]",
+            words["streams"][bar.lane]["name"],
+            words["streams"][bar.lane]["device"],
+            clock(bar.start),
+            f"{(bar.end or now) - bar.start:.2f} s",
+            "failed" if bar.failed else "running" if bar.end is None else "done",
+        )
+        for bar in bars
+    ]
+    return [("Cell", "Stream", "Device", "Started", "Took", "Result"), *rows] if rows else []
+
+
 def _engine_title(engine: EngineWords) -> str:
     place = f" ({engine['place']})" if engine["place"] else ""
     return f"{engine['title']}{place}: {engine['state']}"
@@ -83,16 +115,26 @@ def _gpu_rows(words: StatusWords) -> Rows:
         (
             gpu["device"] + (" (current)" if gpu["current"] else ""),
             gpu["name"] + (f" ({gpu['index']})" if gpu["index"] else ""),
-            gpu["memory"]["text"],
-            gpu["utilization"]["text"],
+            gpu["memory"] + _split_text(gpu),
+            gpu["utilization"],
+            gpu["temperature"],
+            gpu["power"],
         )
         for gpu in words["gpus"]
     ]
-    return [("GPU", "Name", "Memory", "Utilization"), *rows] if rows else []
+    return [("GPU", "Name", "Memory", "Utilization", "Temp", "Power"), *rows] if rows else []
+
+
+def _split_text(gpu: GpuWords) -> str:
+    parts = [f"{name} {size}" for name, (size, _) in zip(SHARES, gpu["split"], strict=False)]
+    return f" ({', '.join(parts)})" if any(size != "0" for size, _ in gpu["split"][:2]) else ""
 
 
 def _stream_rows(words: StatusWords) -> Rows:
-    rows = [(s["name"], s["device"], s["priority"], s["state"]) for s in words["streams"]]
+    rows = [
+        (s["name"], s["device"], s["priority"], f"{s['state']} {s['work']}".strip())
+        for s in words["streams"]
+    ]
     return [("Stream", "Device", "Priority", "State"), *rows] if rows else []
 
 

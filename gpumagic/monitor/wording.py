@@ -11,11 +11,9 @@ if TYPE_CHECKING:
     from .snapshot import EngineStatus, GpuStatus, Status, StreamStatus
 
 MISSING = "n/a"
+SHARES = ("arrays", "cache", "other")
 
-
-class Gauge(TypedDict):
-    text: str
-    percent: int | None
+Share = tuple[str, float]  # a size, and its percentage of the GPU's memory
 
 
 class GpuWords(TypedDict):
@@ -23,8 +21,11 @@ class GpuWords(TypedDict):
     name: str
     index: str  # empty unless NVML counts this GPU differently
     current: bool
-    memory: Gauge
-    utilization: Gauge
+    memory: str
+    split: list[Share]  # one for each of SHARES, or none if the pools were not sampled
+    utilization: str
+    temperature: str
+    power: str
 
 
 class StreamWords(TypedDict):
@@ -32,6 +33,7 @@ class StreamWords(TypedDict):
     device: str
     priority: str
     state: str
+    work: str
 
 
 class ErrorWords(TypedDict):
@@ -71,11 +73,13 @@ def describe(status: Status) -> StatusWords:
         "gpu_note": _gpu_note(status),
         "streams": [_describe_stream(stream) for stream in status.streams],
         "error": describe_error(status.error) if status.error else None,
-        "cluster": None if status.engines is None else _describe_cluster(status.engines),
+        "cluster": describe_cluster(status.engines),
     }
 
 
-def _describe_cluster(engines: tuple[EngineStatus, ...]) -> ClusterWords:
+def describe_cluster(engines: tuple[EngineStatus, ...] | None) -> ClusterWords | None:
+    if engines is None:
+        return None
     live = sum(engine.state == "live" for engine in engines)
     return {
         "summary": f"{live} of {len(engines)} answering" if engines else "none registered",
@@ -86,8 +90,7 @@ def _describe_cluster(engines: tuple[EngineStatus, ...]) -> ClusterWords:
 def _describe_engine(engine: EngineStatus) -> EngineWords:
     problem = engine.problem or ""
     if problem and engine.time is not None:
-        clock = time.strftime("%H:%M:%S", time.localtime(engine.time))
-        problem += f" This reading is stale, from {clock}."
+        problem += f" This reading is stale, from {clock(engine.time)}."
     rank = MISSING if engine.rank is None else engine.rank
     return {
         "title": f"Engine {engine.id}",
@@ -98,8 +101,12 @@ def _describe_engine(engine: EngineStatus) -> EngineWords:
     }
 
 
-def describe_error(record: ErrorRecord) -> ErrorWords:
-    facts = ["Last error"]
+def clock(seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(seconds))
+
+
+def describe_error(record: ErrorRecord, title: str = "Last error") -> ErrorWords:
+    facts = [title]
     if record.cell is not None:
         facts.append(f"In[{record.cell}]")
     if record.repeats:
@@ -128,18 +135,41 @@ def _describe_gpu(gpu: GpuStatus, current: Device | None) -> GpuWords:
         "index": "" if gpu.nvml_index in (None, gpu.ordinal) else f"NVML {gpu.nvml_index}",
         "current": current is not None and gpu.device == current,
         "memory": _memory(gpu.memory_used, gpu.memory_total),
-        "utilization": {
-            "text": MISSING if gpu.utilization is None else f"{gpu.utilization}%",
-            "percent": gpu.utilization,
-        },
+        "split": _split(gpu),
+        "utilization": _measure(gpu.utilization, "%"),
+        "temperature": _measure(gpu.temperature, " °C"),
+        "power": _measure(gpu.power, " W"),
     }
 
 
-def _memory(used: int | None, total: int | None) -> Gauge:
+def _measure(value: float | None, unit: str) -> str:
+    return MISSING if value is None else f"{value:.0f}{unit}"
+
+
+def _memory(used: int | None, total: int | None) -> str:
     if used is None or not total:
-        return {"text": MISSING, "percent": None}
-    text = f"{used / 2**30:.1f} / {total / 2**30:.1f} GiB"
-    return {"text": text, "percent": round(100 * used / total)}
+        return MISSING
+    return f"{used / 2**30:.1f} / {total / 2**30:.1f} GiB"
+
+
+def _split(gpu: GpuStatus) -> list[Share]:
+    if gpu.memory_live is None or gpu.memory_cached is None:
+        return []
+    ours, used, total = gpu.memory_live + gpu.memory_cached, gpu.memory_used, gpu.memory_total
+    # The pools' figures are older than NVML's, so they can exceed it.
+    other = None if used is None else max(used - ours, 0)
+    return [
+        (_size(part), round(100 * part / total, 1) if part and total else 0)
+        for part in (gpu.memory_live, gpu.memory_cached, other)
+    ]
+
+
+def _size(count: int | None) -> str:
+    if not count:
+        return MISSING if count is None else "0"
+    if count >= 1000 * 2**20:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else "<1 MiB"
 
 
 def _describe_stream(stream: StreamStatus) -> StreamWords:
@@ -147,5 +177,6 @@ def _describe_stream(stream: StreamStatus) -> StreamWords:
         "name": stream.name,
         "device": str(stream.device),
         "priority": "high" if stream.priority < 0 else "normal",
-        "state": "busy" if stream.busy else "idle",
+        "state": "waiting" if stream.waiting else "busy" if stream.busy else "idle",
+        "work": stream.work or "",
     }

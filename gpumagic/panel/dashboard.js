@@ -1,174 +1,255 @@
-// Draws the words that monitor/wording.py makes. They reach the page as text, never as markup.
+// The whole panel: its buttons, its errors, and its talk with the kernel.
 
-function element(tag, classes, content = []) {
-  const node = document.createElement(tag);
-  node.className = classes.split(" ").map((name) => `gpumagic-${name}`).join(" ");
-  if (typeof content === "string") node.textContent = content;
-  else node.append(...content.filter(Boolean));
-  return node;
-}
+const KEPT_SAMPLES = 180;
+const REPORT_INTERVAL = 10_000; // milliseconds
+const SLOW_ANSWER = 600;
+const BUTTONS = {
+  sync: ["Sync", "Wait for all queued work, as %gpu sync does"],
+  free: ["Free memory", "Release caches and hidden holders, as %gpu free does"],
+  clear: ["Clear error", "Forget the recorded errors"],
+  freeze: ["Freeze", "Replace the panel with static HTML"],
+};
+const TRAITS = (
+  "device gpus gpu_note sample streams work bars now error earlier dead engines " +
+  "cell_running outcome paused ended"
+).split(" ");
 
-function header({ device, paused }) {
-  return element("div", "header", [
-    element("span", "brand", "gpumagic"),
-    paused && element("span", "paused", paused),
-    element("span", "current-device", [
-      element("span", "muted", "Current device"),
-      element("span", "device", device),
-    ]),
-  ]);
-}
-
-function gauge(label, { text, percent }) {
-  const fill = element("div", "fill");
-  fill.style.width = `${percent ?? 0}%`;
-  const track = element("div", percent === null ? "track unknown" : "track", [fill]);
-  track.setAttribute("aria-hidden", "true");
-  return element("div", `gauge ${label.toLowerCase()}`, [
-    element("span", "muted", label),
-    element("span", "value", text),
-    track,
-  ]);
-}
-
-function gpuCard(gpu) {
-  return element("div", gpu.current ? "gpu current" : "gpu", [
-    element("div", "gpu-title", [
-      element("span", "ordinal", gpu.device),
-      gpu.index && element("span", "muted", gpu.index),
-      gpu.current && element("span", "tag", "current"),
-    ]),
-    element("div", "gpu-name", gpu.name),
-    gauge("Memory", gpu.memory),
-    gauge("Utilization", gpu.utilization),
-  ]);
-}
-
-function gpuSection({ gpus, note }) {
-  return element("div", "section", [
-    gpus.length > 0 && element("div", "gpus", gpus.map(gpuCard)),
-    note && element("div", "muted", note),
-  ]);
-}
-
-function streamRow(stream) {
-  return element("div", `stream ${stream.state}`, [
-    element("span", "dot"),
-    element("span", "stream-name", stream.name),
-    element("span", "muted", stream.device),
-    stream.priority !== "normal" && element("span", "muted", `${stream.priority} priority`),
-    element("span", "state", stream.state),
-  ]);
-}
+const newId = () => Math.random().toString(36).slice(2);
 
 function emptySection(title, text) {
-  return element("div", "empty", [element("span", "heading", title), element("span", "muted", text)]);
+  return element("div", "row", [element("span", "heading", title), element("span", "muted", text)]);
 }
 
-function streamSection(streams) {
-  if (streams.length === 0) return emptySection("Streams", "none in use");
-  return element("div", "section", [
-    element("div", "heading", "Streams"),
-    element("div", "streams", streams.map(streamRow)),
+function currentDevice(device) {
+  return element("span", "row", [
+    element("span", "muted", "Current device"),
+    element("span", "device", device),
   ]);
 }
 
-function errorSection(error) {
-  if (!error) return emptySection("Last error", "none recorded");
+function header(state, presses, samples) {
+  const button = ([action, [label, title]]) => {
+    const queued = presses.some((press) => press.action === action);
+    const useless = action === "clear" && !state.error;
+    // Unlike `disabled`, this leaves the keyboard's focus where it is.
+    return element("button", queued ? "button queued" : "button", label, {
+      type: "button",
+      title,
+      "data-action": action,
+      "aria-disabled": queued || useless,
+    });
+  };
+  return element("div", "header", [
+    element("span", "brand", "gpumagic"),
+    currentDevice(state.device),
+    element("span", "label span", state.sample && `plots: last ${duration(plotSpan(samples))}`),
+    element("span", "paused", state.paused),
+    !state.ended && element("div", "buttons", Object.entries(BUTTONS).map(button)),
+  ]);
+}
+
+function notice(state, presses, outcome) {
+  let [kind, text] = outcome ? [outcome.failed ? "bad" : "", outcome.text] : ["", ""];
+  if (presses.length) {
+    const names = presses.map(({ action }) => BUTTONS[action][0]).join(" and ");
+    // A cell that holds the GIL can keep the kernel from saying that it is running.
+    const slow = presses[0].slow ? " If a cell is running, it will act when the cell ends." : "";
+    kind = "";
+    text = state.cell_running ? `${names} will act when the cell ends.` : `${names}…${slow}`;
+  }
+  return element("div", `notice ${kind}`, !state.ended && text, { role: "status" });
+}
+
+function errorBox(error) {
   const [headline = "", ...stack] = error.messages;
-  return element("div", "section", [
+  return element("div", "error", [
     element("div", "error-title", [
       element("span", "heading", error.title),
       element("span", error.fatal ? "verdict fatal" : "verdict", error.verdict),
     ]),
-    element("div", "error", [
-      element("div", "message headline", headline),
-      ...stack.map((line) => element("div", "message", line)),
-      ...error.notes.map((line) => element("div", "note", line)),
-    ]),
+    element("div", "message headline", headline),
+    ...stack.map((line) => element("div", "message", line)),
+    ...error.notes.map((line) => element("div", "note", line)),
   ]);
 }
 
-function engineHeader({ title, place, state, problem, device }) {
-  return element("div", "header", [
-    element("span", "heading", title),
-    place && element("span", "muted", place),
-    element("span", `engine-state ${state}`, state),
-    device && element("span", "current-device", [
-      element("span", "muted", "Current device"),
-      element("span", "device", device),
-    ]),
-    problem && element("div", "problem", problem),
+function errorSection(error, earlier = [], dead = false) {
+  if (!error) {
+    return emptySection("Last error", dead ? "cleared, but CUDA needs a restart" : "none recorded");
+  }
+  return element("div", "section", [
+    element("div", "last", errorBox(error)),
+    earlier.length > 0 &&
+      element("details", "earlier", [
+        element("summary", "", `Earlier errors (${earlier.length})`),
+        ...earlier.map(errorBox),
+      ]),
   ]);
 }
 
-// A part is a function that builds a node, and its input.
-function readingParts(words) {
+function engineBox({ title, place, state, problem, status }) {
+  return element("div", state === "live" ? "engine" : "engine stale", [
+    element("div", "header", [
+      element("span", "heading", title),
+      place && element("span", "muted", place),
+      element("span", `engine-state ${state}`, state),
+      status && currentDevice(status.device),
+      problem && element("div", "problem", problem),
+    ]),
+    status && gpuSection(status.gpus, status.gpu_note),
+    status && streamSection(status.streams),
+    status && errorSection(status.error),
+  ]);
+}
+
+function readingParts(state, samples, trackWidth) {
+  const streams = state.streams.map(([name, device, priority], lane) => {
+    const [doing, work] = state.work[lane] ?? ["idle", ""];
+    return { name, device, priority, state: doing, work };
+  });
+  const bars = state.bars.map(([lane, cell, queued, start, end, failed]) => {
+    return { lane, cell, queued, start, end: end ?? state.now, failed, running: end === null };
+  });
+  const cluster = state.engines;
   return [
-    [gpuSection, { gpus: words.gpus, note: words.gpu_note }],
-    [streamSection, words.streams],
-    [errorSection, words.error],
+    gpuSection(state.gpus, state.gpu_note, samples),
+    streamSection(streams, bars, trackWidth),
+    errorSection(state.error, state.earlier, state.dead),
+    ...(cluster ? [emptySection("Engines", cluster.summary), ...cluster.engines.map(engineBox)] : []),
   ];
 }
 
-function engineParts({ status, ...engine }) {
-  const head = [engineHeader, { ...engine, device: status?.device }];
-  return [head, ...(status ? readingParts(status) : [])];
-}
-
-const drawn = new WeakMap();
-
-// Each part is redrawn only when its own input changes, so a message can be selected and copied.
-function drawParts(parent, parts) {
-  parts.forEach(([build, input], position) => {
-    const key = build.name + JSON.stringify(input);
-    const old = parent.children[position];
-    if (old && drawn.get(old) === key) return;
-    const node = build(input);
-    drawn.set(node, key);
-    if (old) old.replaceWith(node);
-    else parent.append(node);
+// Tells the kernel whether this view is in sight. Returns what ends that.
+function reportSight(model, root, onChange) {
+  const view = newId();
+  let onScreen = false;
+  const inSight = () => onScreen && !document.hidden;
+  const send = (state) => model.get("_ended") || model.send({ view, state });
+  let reported = 0;
+  const report = () => {
+    reported = Date.now();
+    send(inSight() ? "visible" : "hidden");
+  };
+  const leave = () => send("gone");
+  // Reports would only pile up behind a running cell.
+  const renew = () => {
+    const due = Date.now() - reported > REPORT_INTERVAL / 2;
+    if (due && inSight() && !model.get("_cell_running")) report();
+  };
+  const changed = () => {
+    report();
+    onChange(inSight());
+  };
+  const observer = new IntersectionObserver((entries) => {
+    onScreen = entries.at(-1).isIntersecting;
+    changed();
   });
-  while (parent.children.length > parts.length) parent.lastChild.remove();
+  const timer = setInterval(renew, REPORT_INTERVAL);
+  observer.observe(root);
+  document.addEventListener("visibilitychange", changed);
+  window.addEventListener("pagehide", leave);
+  model.on("change:_cell_running", renew);
+  return () => {
+    observer.disconnect();
+    clearInterval(timer);
+    document.removeEventListener("visibilitychange", changed);
+    window.removeEventListener("pagehide", leave);
+    model.off("change:_cell_running", renew);
+    leave();
+  };
 }
 
-function drawEngines(list, engines) {
-  engines.forEach((engine, position) => {
-    const box = list.children[position] ?? list.appendChild(element("div", "engine"));
-    box.classList.toggle("gpumagic-stale", engine.state !== "live");
-    drawParts(box, engineParts(engine));
+function render({ model, el }, samples) {
+  const root = element("div", "panel", [], {
+    role: "region",
+    "aria-label": "GPU status",
+    "data-lm-suppress-shortcuts": "true",
   });
-  while (list.children.length > engines.length) list.lastChild.remove();
-}
-
-function clusterHeading(summary) {
-  return emptySection("Engines", summary);
-}
-
-function render({ model, el }) {
-  const own = element("div", "own");
-  const engines = element("div", "engines");
-  const root = element("div", "panel", [own, engines]);
   root.classList.add("tex2jax_ignore", "mathjax_ignore");
-  root.setAttribute("role", "region");
-  root.setAttribute("aria-label", "GPU status");
+  let [presses, outcome, scheduled, inSight, trackWidth] = [[], null, false, true, 400];
 
   function draw() {
-    const words = model.get("_words");
-    drawParts(own, [
-      [header, { device: words.device, paused: model.get("_paused") }],
-      ...readingParts(words),
-      ...(words.cluster ? [[clusterHeading, words.cluster.summary]] : []),
+    scheduled = false;
+    const state = Object.fromEntries(TRAITS.map((name) => [name, model.get(`_${name}`)]));
+    morphChildren(root, [
+      header(state, presses, samples),
+      notice(state, presses, outcome),
+      ...readingParts(state, samples, trackWidth),
     ]);
-    drawEngines(engines, words.cluster?.engines ?? []);
+    const width = root.querySelector(".gpumagic-axis")?.clientWidth;
+    if (width && Math.abs(width - trackWidth) > 20) {
+      trackWidth = width;
+      schedule();
+    }
   }
 
-  draw();
+  function schedule() {
+    if (!scheduled) requestAnimationFrame(draw);
+    scheduled = true;
+  }
+
+  function answered() {
+    const answer = model.get("_outcome");
+    const position = presses.findIndex(({ press }) => press === answer.press);
+    if (position >= 0) [presses, outcome] = [presses.slice(position + 1), answer];
+  }
+
+  function forgetOutcome() {
+    if (model.get("_cell_running")) outcome = null;
+  }
+
+  root.addEventListener("click", ({ target }) => {
+    const action = target.closest('button[aria-disabled="false"]')?.dataset.action;
+    if (!action) return;
+    const request = { action, press: newId() };
+    const press = { ...request, slow: false };
+    presses.push(press);
+    model.send(request);
+    setTimeout(() => {
+      press.slow = true;
+      schedule();
+    }, SLOW_ANSWER);
+    draw();
+  });
+
   el.classList.add("gpumagic-host");
   el.append(root);
-  const events = ["change:_words", "change:_paused"];
-  events.forEach((event) => model.on(event, draw));
-  return () => events.forEach((event) => model.off(event, draw));
+  draw();
+  const handlers = [
+    ["change:_outcome", answered],
+    ["change:_cell_running", forgetOutcome],
+    // Out of sight, new samples alone are not worth drawing.
+    ["change:_sample", () => inSight && schedule()],
+    ...TRAITS.filter((name) => name !== "sample").map((name) => [`change:_${name}`, schedule]),
+  ];
+  handlers.forEach(([event, handler]) => model.on(event, handler));
+  const resized = new ResizeObserver(schedule);
+  resized.observe(root);
+  const stopReporting = reportSight(model, root, (now) => {
+    inSight = now;
+    schedule();
+  });
+  return () => {
+    handlers.forEach(([event, handler]) => model.off(event, handler));
+    resized.disconnect();
+    stopReporting();
+  };
 }
 
-export default { render };
+// The kernel sends each sample once, and all views of a panel draw from this one list.
+export default () => {
+  const samples = [];
+  return {
+    initialize({ model }) {
+      const add = () => {
+        const sample = model.get("_sample");
+        if (sample && sample[0] !== samples.at(-1)?.[0]) samples.push(sample);
+        samples.splice(0, samples.length - KEPT_SAMPLES);
+      };
+      samples.push(...model.get("_history"));
+      add();
+      model.on("change:_sample", add);
+    },
+    render: (context) => render(context, samples),
+  };
+};

@@ -2,43 +2,89 @@
 
 from __future__ import annotations
 
+import queue
 import threading
+import time
 from typing import Protocol
 
-from ..monitor import snapshot
+from . import frames
 
-INTERVAL = 0.25  # seconds
+INTERVAL = 0.5  # seconds
 _LONGEST_JOIN = 2.0  # NVML can hang on a GPU that has fallen off the bus
 
 
 class Panel(Protocol):
-    def show(self, status: snapshot.Status) -> None:
+    def watched(self) -> bool:
+        """Whether it may be in sight. Call `wake` when that becomes true."""
+
+    def show(self, frame: frames.Frame) -> None:
         """Called on the poller's thread."""
 
     def pause(self, reason: str) -> None:
-        """Says why the last status shown is no longer live."""
+        """Says why the last frame shown is no longer live."""
+
+    def stop(self, reason: str) -> None:
+        """Says that no frame will follow."""
+
+    def cell_running(self, running: bool) -> None:
+        """Called on the shell's thread."""
+
+
+class _Poller(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="gpumagic-panel", daemon=True)
+        self.stopped = False
+        # Unlike an Event, this is safe in a destructor.
+        self.wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        while self._has_panels():
+            if not (watched := [panel for panel in panels() if panel.watched()]):
+                self.wakes.get()
+                continue
+            _update(watched)
+            due = time.monotonic() + INTERVAL
+            while not self.stopped and (left := due - time.monotonic()) > 0:
+                try:
+                    self.wakes.get(timeout=left)
+                except queue.Empty:
+                    break
+
+    def _has_panels(self) -> bool:
+        with _lock:
+            self.stopped = self.stopped or not _panels
+            return not self.stopped
 
 
 _lock = threading.Lock()
 _panels: dict[int, Panel] = {}
-_running: tuple[threading.Thread, threading.Event] | None = None
+_poller: _Poller | None = None
 
 
 def add(panel: Panel) -> None:
-    global _running
+    global _poller
     with _lock:
         _panels[id(panel)] = panel
-        if _running is None or not _running[0].is_alive():
-            stopped = threading.Event()
-            thread = threading.Thread(target=_run, args=[stopped], name="gpumagic-panel")
-            thread.daemon = True
-            _running = thread, stopped
-            thread.start()
+        if _poller is None or _poller.stopped or not _poller.is_alive():
+            _poller = _Poller()
+            _poller.start()
+    wake()
 
 
 def remove(panel: Panel) -> None:
     """The thread ends once it has no panel left. Takes no lock, since destructors call it."""
     _panels.pop(id(panel), None)
+    wake()
+
+
+def wake() -> None:
+    """Ends a rest. It never makes polls more frequent."""
+    if (poller := _poller) is not None and not poller.stopped:
+        poller.wakes.put(None)
+
+
+def panels() -> list[Panel]:
+    return list(_panels.values())
 
 
 def wanted() -> bool:
@@ -47,39 +93,26 @@ def wanted() -> bool:
 
 
 def stop() -> None:
-    """Ends the thread. The open panels keep their last status, and say that it is not live."""
-    global _running
+    """Ends the thread. The open panels keep their last frame, and say that it is not live."""
+    global _poller
     with _lock:
-        running, _running = _running, None
-        panels = list(_panels.values())
+        poller, _poller = _poller, None
+        left = panels()
         _panels.clear()
-    if running is not None:
-        thread, stopped = running
-        stopped.set()
-        thread.join(_LONGEST_JOIN)
-    for panel in panels:
-        panel.pause("Stopped. %gpu panel opens a live one.")
+    if poller is not None:
+        poller.stopped = True
+        poller.wakes.put(None)
+        poller.join(_LONGEST_JOIN)
+    for panel in left:
+        panel.stop("Stopped. %gpu panel opens a live one.")
 
 
-def _run(stopped: threading.Event) -> None:
-    while not stopped.wait(INTERVAL) and _update(stopped):
-        pass
-
-
-def _update(stopped: threading.Event) -> bool:
-    """Returns whether to go on."""
-    global _running
-    with _lock:
-        panels = list(_panels.values())
-        if not panels and not stopped.is_set():
-            _running = None
-            return False
+def _update(watched: list[Panel]) -> None:
     try:
-        status = snapshot.take()
-        for panel in panels:
+        frame = frames.take()
+        for panel in watched:
             if id(panel) in _panels:
-                panel.show(status)
+                panel.show(frame)
     except Exception as error:  # a traceback from this thread would land in some unrelated cell
-        for panel in panels:
+        for panel in watched:
             panel.pause(f"Not updating: {error!r}")
-    return True

@@ -23,6 +23,7 @@ class Run:
     start: float = field(default_factory=time.time)
     end: float | None = None
     failed: bool = False
+    last_seen_waiting: float | None = None  # behind another stream, before any work of its own
 
     def finish(self, failed: bool) -> None:
         self.end, self.failed = time.time(), self.failed or failed
@@ -32,6 +33,9 @@ runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)
 
 # Inside a guarded cell, that cell's device. Between cells it is as fresh as the last `publish`.
 device: Device | None = None
+
+# Live and cached bytes by CUDA ordinal, at the last cell's end. None unless a panel is open.
+pools: dict[int, tuple[int, int]] | None = None
 
 
 def publish() -> None:

@@ -84,11 +84,6 @@ class Extension:
         self._quieten_after_fatal()
         if self._runner.in_use:
             self._runner.cells.after_cell()
-        poller = sys.modules.get("gpumagic.panel.poller")
-        if poller is not None and poller.wanted():
-            from ..runtime import activity
-
-            activity.publish()
 
     def _quieten_after_fatal(self) -> None:
         """IPython puts its own except hook in place for each cell."""
@@ -131,3 +126,5 @@ def _may_be_a_failure(error: BaseException) -> bool:
 def _stop_panels() -> None:
     if poller := sys.modules.get("gpumagic.panel.poller"):
         poller.stop()
+    if shell_thread := sys.modules.get("gpumagic.panel.shell_thread"):
+        shell_thread.detach()

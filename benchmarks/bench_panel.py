@@ -1,0 +1,61 @@
+"""What an open panel costs a real kernel that watches 8 GPUs, on the tests' stand-in driver."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+import stand_in
+from notebook import extension_loaded
+
+GPUS = 8
+SECONDS = 10
+# Every reading changes at every poll, which is the panel's worst case.
+SETUP = """
+import json, random, time
+import stand_in
+from gpumagic.backends import nvml
+
+in_nvml, sizes, read = [], [], nvml.read
+
+def timed_read(card):
+    start = time.thread_time()
+    gpu = stand_in.machine.gpus[card.index]
+    gpu.utilization, gpu.used = random.randrange(100), random.randrange(gpu.total)
+    reading = read(card)
+    in_nvml.append(time.thread_time() - start)
+    return reading
+
+nvml.read = timed_read
+panel = gpumagic.Dashboard()
+send = panel.comm.send
+
+def counted_send(data, **more):
+    sizes.append(len(json.dumps(data)))
+    send(data, **more)
+
+panel.comm.send = counted_send
+
+def share_of_a_core(seconds):
+    in_nvml.clear()
+    start = time.process_time()
+    time.sleep(seconds)
+    return (time.process_time() - start - sum(in_nvml)) / seconds
+"""
+
+
+def measure() -> Iterator[str]:
+    try:
+        stand_in.native.build("libprobe.so", "#include <Python.h>")
+    except stand_in.UnavailableError as error:
+        yield f"The panel is not measured: {error}"
+        return
+    with extension_loaded(stand_in.environment(GPUS), SETUP) as notebook:
+        for number in range(200):  # fills the timeline
+            notebook.run(f"%%device {number % GPUS} --stream work\npass")
+        notebook.run(f"%%device 0 --stream work\nshare = share_of_a_core({SECONDS})")
+        share, sizes = notebook.eval("share, sizes")
+    where = f"Panel, {GPUS} GPUs on the stand-in driver"
+    yield f"{where}: {share:.2%} of a core apart from NVML's own time (target: under 1%)"
+    yield f"{where}: the largest update is {max(sizes) / 1000:.1f} kB (target: under 5 kB)"

@@ -1,0 +1,97 @@
+"""The panel's work that may call CUDA. It runs on the shell's thread, and only between cells."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..runtime import activity
+from ..shell.text import inside_a_cell
+from . import poller
+
+cell_running = False
+_shell: Any = None
+_jobs: collections.deque[Callable[[], None]] = collections.deque()
+
+
+def attach(shell: Any) -> None:
+    """Follows the shell's cells. A panel needs no `%load_ext` for that."""
+    global _shell, cell_running
+    if _shell is None and shell is not None:
+        _shell, cell_running = shell, _on_it() and inside_a_cell()
+        shell.events.register("pre_run_cell", _before)
+        shell.events.register("post_run_cell", _after)
+
+
+def detach() -> None:
+    global _shell, cell_running
+    if _shell is not None:
+        _shell.events.unregister("pre_run_cell", _before)
+        _shell.events.unregister("post_run_cell", _after)
+    _shell, cell_running, activity.pools = None, False, None
+    _jobs.clear()
+
+
+def between_cells(job: Callable[[], None]) -> None:
+    """Any thread may ask. A comm's handler can be on a subshell's thread, beside a cell."""
+    if job not in _jobs:
+        _jobs.append(job)
+    if _on_it():
+        _run_jobs()
+    elif loop := getattr(getattr(_shell, "kernel", None), "io_loop", None):
+        loop.add_callback(_run_jobs)
+
+
+def sample() -> None:
+    """Publishes the current device and the pools' figures. Starts no CUDA."""
+    from ..memory import pools
+
+    activity.publish()
+    try:
+        activity.pools = {gpu: (use.live, use.cached) for gpu, use in pools.sample().items()}
+    except Exception:  # a library in a bad state must not add a traceback to every cell
+        activity.pools = None
+
+
+def retire_ended_cells() -> None:
+    """Records the fault of an --async cell now, and not only when the next cell ends."""
+    pending = sys.modules.get("gpumagic.runtime.pending")
+    if pending is not None and pending.exists():
+        pending.retire()
+        sample()
+
+
+def _on_it() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _run_jobs() -> None:
+    while _jobs and not cell_running:
+        _jobs.popleft()()
+
+
+def _announce(running: bool) -> None:
+    global cell_running
+    cell_running = running
+    for panel in poller.panels():
+        panel.cell_running(running)
+    poller.wake()
+
+
+def _before(info: Any) -> None:
+    if _on_it() and not inside_a_cell():
+        _announce(True)
+
+
+def _after(result: Any) -> None:
+    if not _on_it() or inside_a_cell():
+        return
+    if poller.wanted():
+        sample()
+    else:
+        activity.pools = None
+    _announce(False)
+    _run_jobs()

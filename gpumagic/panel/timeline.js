@@ -1,0 +1,135 @@
+// The streams, each with its lane of the timeline.
+
+const NARROWEST_BURST = 50; // pixels: room for a cell's label
+const GAP = 7;
+
+// Cells take moments, and the pauses between them take minutes, so the pauses are cut out.
+// A burst is a stretch in which some cell ran. Inside one, time is to scale.
+function burstsOf(bars) {
+  const bursts = [];
+  for (const bar of [...bars].sort((a, b) => a.queued - b.queued)) {
+    const last = bursts.at(-1);
+    if (last && bar.queued < last.end) {
+      last.end = Math.max(last.end, bar.end);
+      last.bars.push(bar);
+    } else bursts.push({ start: bar.queued, end: bar.end, bars: [bar] });
+  }
+  return bursts;
+}
+
+// The newest bursts that fit, each with its place in percent.
+function layOut(bars, width) {
+  const least = ({ bars }) => {
+    const cells = new Set(bars.map((bar) => bar.cell)).size;
+    return Math.min(NARROWEST_BURST * cells, width * 0.4) + GAP;
+  };
+  const bursts = [];
+  let spare = width + GAP;
+  for (const burst of burstsOf(bars).reverse()) {
+    if (bursts.length && least(burst) > spare) break;
+    spare -= least(burst);
+    bursts.unshift(burst);
+  }
+  const total = Math.max(bursts.reduce((sum, { start, end }) => sum + end - start, 0), 1);
+  let left = 0;
+  for (const burst of bursts) {
+    const length = burst.end - burst.start;
+    const [from, pixels] = [left, least(burst) - GAP + (Math.max(spare, 0) * length) / total];
+    const at = (time, instant) => from + pixels * (length ? (time - burst.start) / length : instant);
+    burst.pixels = (start, end) => at(end, 1) - at(start, 0);
+    burst.style = (start, end) =>
+      `--left:${((100 * at(start, 0)) / width).toFixed(2)}%;` +
+      `--width:${((100 * burst.pixels(start, end)) / width).toFixed(2)}%`;
+    left += pixels + GAP;
+  }
+  return bursts;
+}
+
+// The stretches in which different cells ran at once.
+function overlapsOf({ bars }) {
+  const edges = [...new Set(bars.flatMap((bar) => [bar.start, bar.end]))].sort((a, b) => a - b);
+  const found = [];
+  edges.slice(1).forEach((end, position) => {
+    const start = edges[position];
+    const running = bars.filter((bar) => bar.start <= start && bar.end >= end);
+    if (new Set(running.map((bar) => bar.cell)).size < 2) return;
+    if (found.at(-1)?.[1] === start) found.at(-1)[1] = end;
+    else found.push([start, end]);
+  });
+  return found;
+}
+
+function barNodes(bar, burst) {
+  const cell = bar.cell === null ? "cell" : `In[${bar.cell}]`;
+  const state = bar.failed ? "failed" : bar.running ? "running" : "done";
+  const took = duration(bar.end - bar.start);
+  const title = `${cell}: ${state}, ${took}`;
+  const room = burst.pixels(bar.start, bar.end);
+  const waited = bar.start > bar.queued;
+  const label = bar.failed ? `✕ ${cell}${room > 100 ? " failed" : ""}` : room > 36 && cell;
+  const time = room > (bar.failed ? 150 : 92) && element("span", "took", took);
+  return [
+    waited &&
+      element("span", "wait", [], {
+        style: burst.style(bar.queued, bar.start),
+        title: `${cell} waited ${duration(bar.start - bar.queued)}`,
+      }),
+    element("span", `bar ${state}`, [label, time], {
+      style: burst.style(bar.start, bar.end),
+      role: "img",
+      title,
+      "aria-label": title,
+    }),
+  ];
+}
+
+function track(lane, bursts) {
+  const nodes = bursts.flatMap((burst) => [
+    ...burst.overlaps.map((span) => element("span", "band", [], { style: burst.style(...span) })),
+    ...burst.bars.filter((bar) => bar.lane === lane).flatMap((bar) => barNodes(bar, burst)),
+  ]);
+  return element("div", "track", nodes, { role: "cell" });
+}
+
+function axis(bursts) {
+  const nodes = bursts.flatMap((burst) => {
+    const overlap = burst.overlaps.reduce((sum, [start, end]) => sum + end - start, 0);
+    const wide = burst.pixels(burst.start, burst.end) > 150;
+    const length = duration(burst.end - burst.start);
+    const text = overlap ? (wide ? `${length}, ${duration(overlap)} overlap` : "overlap") : length;
+    return element("span", "tick", text, { style: burst.style(burst.start, burst.end) });
+  });
+  const attributes = { role: "columnheader", title: "Timeline. Pauses between cells are cut out." };
+  return element("div", "axis", nodes.length ? nodes : "No guarded cell has run yet.", attributes);
+}
+
+function streamRow(stream, lane) {
+  const cell = (classes, content, more) => element("span", classes, content, { role: "cell", ...more });
+  const state = element("span", "state", [element("span", "dot"), stream.state]);
+  return element(
+    "div",
+    `stream ${stream.state}`,
+    [
+      cell("stream-name", stream.name, { title: stream.name }),
+      cell("muted", stream.device),
+      cell(`priority ${stream.priority}`, stream.priority, { title: `${stream.priority} priority` }),
+      cell("doing", [state, element("span", "work", stream.work)], { title: stream.work }),
+      lane,
+    ],
+    { role: "row" },
+  );
+}
+
+// An engine's streams have no bars.
+function streamSection(streams, bars, width) {
+  if (streams.length === 0) return emptySection("Streams", "none in use");
+  const bursts = bars && layOut(bars, width);
+  bursts?.forEach((burst) => (burst.overlaps = overlapsOf(burst)));
+  const titles = ["Stream", "Device", "Priority", "State"].map((title, position) =>
+    element("span", position ? "label" : "heading", title, { role: "columnheader" }),
+  );
+  const head = element("div", "columns", [...titles, bursts && axis(bursts)], { role: "row" });
+  const rows = streams.map((stream, lane) => streamRow(stream, bursts && track(lane, bursts)));
+  const attributes = { role: "table", "aria-label": "Streams", tabindex: "0" };
+  return element("div", bursts ? "streams timed" : "streams", [head, ...rows], attributes);
+}
