@@ -179,3 +179,52 @@ def test_an_async_cells_time_appears_when_it_ends(child_env):
     shown = [content for kind, content in started.outputs if kind == "display_data"]
     assert updates[-1]["transient"] == shown[0]["transient"]
     assert re.fullmatch(r"Stream time: .*s; host time: .*s", updates[-1]["data"]["text/plain"])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("slow(*G); x;", "with cp.cuda.Stream():\n    ok(*G); x;"),
+        ("slow(*G); x;", "with sides[0]:\n    ok(*G)"),
+        ("with sides[0]:\n    slow(*G)", "ok(*G)"),
+        ("with gm.StreamGuard(gm.stream('c')):\n    slow(*G)", "%%device 1\nok(*G)"),
+        ("%time slow(*G); x;", "%%device 0 --stream b --async\n%time ok(*G); x;"),
+    ],
+)
+def test_work_on_other_streams_or_under_a_magic_does_not_race(shell, machine, first, second):
+    shell.ok("sides = [cp.cuda.Stream(non_blocking=True)]")
+    shell.ok(f"%%device 0 --stream a --async\n{first}")
+    shell.ok(second)
+    assert not overlapped(shell, machine)
+
+
+@pytest.mark.parametrize("flags", ["", "--after none"])
+def test_a_held_async_stream_does_not_hold_up_another(shell, machine, flags):
+    shell.ok("%device 0 --stream a --async")
+    shell.ok("slow(*G); x;")
+    shell.ok(f"%%device 0 --stream b --async {flags}\nslow(*G); y;")
+    assert overlapped(shell, machine)
+
+
+def test_an_array_taken_out_of_a_container_is_not_reused_too_soon(shell):
+    shell.ok("batches = [cp.zeros(4)]; address = batches[0].data.ptr")
+    shell.ok("%%device 0 --stream a --async\nslow(*G); batches.pop();")
+    assert shell.ok("cp.empty(4).data.ptr != address")
+
+
+def test_watching_a_pending_cell_leaves_a_global_capture_alone(shell):
+    shell.ok("s, t = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)")
+    shell.ok("%%device 0 --stream s --async\nslow(*G)")
+    shell.ok("t.begin_capture(mode=cp.cuda.runtime.streamCaptureModeGlobal)")
+    assert shell.ok("t.end_capture()") is not None
+
+
+def test_a_failure_that_the_user_has_seen_fails_no_later_cell():
+    shell = Shell(CPU)
+    shell.ok("%%device cpu --async\ngm.launch(int, 'x')")
+    shell.fails("%gpu sync")
+    shell.ok("%%device cpu --async\ngm.launch(int, 'y')\ngm.launch(gate.set)")
+    shell.variables["gate"].wait(20)
+    shell.ok("%gpu error")
+    assert "'y'" in gm.last_error().messages[0]
+    shell.ok("pass")

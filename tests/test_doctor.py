@@ -1,7 +1,6 @@
 """The doctor, on healthy and broken machines and installs."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -287,9 +286,10 @@ def test_an_interrupt_kills_the_child(setup, tmp_path):
         os.kill(int(pid.read_text()), 0)
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("gpu", ["sm_75", "sm_90"])
 def test_the_kernels_assemble(tmp_path, gpu):
     source = resources.files("gpumagic.doctor") / "kernels.ptx"
-    subprocess.run(["ptxas", f"-arch={gpu}", str(source), "-o", tmp_path / "out"], check=True)
+    wheel = pytest.importorskip("nvidia.cuda_nvcc")
+    ptxas = resources.files(wheel) / "bin" / "ptxas"
+    subprocess.run([str(ptxas), f"-arch={gpu}", str(source), "-o", tmp_path / "out"], check=True)
     assert b"fault_700" in (tmp_path / "out").read_bytes()

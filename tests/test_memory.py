@@ -31,7 +31,7 @@ def closure(kept):
     return lambda: kept
 x = new(8); view = x[5:]
 model = Slotted(); model.w = {"layers": [new(1) for _ in range(16)]}
-_private = closure(new(4))
+_private = closure(new(4).data)
 _ = new(2)
 """)
     assert list(sizes(shell).items()) == [("model", 16), ("x, view", 8), ("_private", 4), ("_", 2)]
@@ -108,12 +108,25 @@ def test_free_releases_every_hidden_holder_in_a_real_kernel(child_env):
         assert notebook.eval("_, kept.size") == (7, MIB)
 
 
-def test_after_running_out_of_memory_a_smaller_batch_succeeds(shell, machine):
+@pytest.mark.parametrize("header", ["%%device 0\n", ""])
+def test_after_running_out_of_memory_a_smaller_batch_succeeds(shell, machine, header, capsys):
     machine.gpus[0].total = 100 * MIB
     shell.ok("weights = new(20)\ndef train(size):\n    a = new(size)\n    b = new(size)")
-    shell.fails("%%device 0\ntrain(60)")
+    shell.fails(f"{header}train(60)")
     report = str(gm.last_error())
     assert "the last traceback 60.0 MiB; weights 20.0 MiB" in report
     assert "%gpu free" in report
+    assert header or report in capsys.readouterr().err
     shell.ok("%gpu free")
     shell.ok("%%device 0\ntrain(35)")
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_free_reaches_what_the_exception_itself_and_a_large_output_hold(shell):
+    shell.ok(
+        "class Big:\n    def __init__(self): self.rows = [[i] for i in range(30_000)] + [[new(4)]]"
+    )
+    shell.ok("Big()")
+    shell.run("new(8).shap")
+    shell.ok("%gpu free")
+    assert sizes(shell) == {}

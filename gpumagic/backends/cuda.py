@@ -163,7 +163,7 @@ class CudaBackend:
     def query(self, stream: Stream) -> bool:
         if not self.in_use(stream.device):
             return True
-        with contexts.bound(stream.device.ordinal):
+        with contexts.bound(stream.device.ordinal), driver.relaxed():
             return not driver.capturing(stream.handle) and driver.finished(
                 "cuStreamQuery", stream.handle
             )

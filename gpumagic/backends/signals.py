@@ -32,7 +32,7 @@ class CudaEvent:
 
     def done(self) -> bool:
         try:
-            with contexts.bound(self._index):
+            with contexts.bound(self._index), driver.relaxed():
                 return driver.finished("cuEventQuery", self.handle)
         except LaunchError:
             return True
@@ -42,7 +42,7 @@ class CudaEvent:
 
     def seconds_since(self, start: object) -> float:
         assert isinstance(start, CudaEvent)
-        with contexts.bound(self._index):
+        with contexts.bound(self._index), driver.relaxed():
             return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1000
 
     def __del__(self) -> None:

@@ -108,6 +108,7 @@ class Backend(Protocol):
 
 class _Selection(threading.local):
     device: Device | None = None
+    streams_set: list[Stream] | None = None  # while it is a list, guards add their streams to it
 
 
 # The device that this thread's innermost guard chose. Its type is the current device's type.

@@ -146,7 +146,7 @@ class StreamGuard(Guard):
                 self._original = backend.get_stream(backend.get_device())
             self._undo.push(f"the stream of {device}", backend.save_streams([device]))
         self._device_guard.set_device(device)
-        backend.set_stream(stream)
+        _set_stream(stream)
         self._current = stream
 
 
@@ -163,7 +163,13 @@ class MultiStreamGuard(Guard):
         for stream in self._streams:
             backend = backend_for(stream.device.type)
             self._undo.push(f"the stream of {stream.device}", backend.save_streams([stream.device]))
-            backend.set_stream(stream)
+            _set_stream(stream)
+
+
+def _set_stream(stream: Stream) -> None:
+    backend_for(stream.device.type).set_stream(stream)
+    if selection.streams_set is not None and stream not in selection.streams_set:
+        selection.streams_set.append(stream)
 
 
 def _checked(stream: object) -> Stream:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import threading
+from types import FrameType
 from typing import Any
 
 
@@ -27,3 +29,14 @@ def worker() -> str | None:
     except errors.UsageError:  # must not replace the failure that is being reported
         return f"on host {socket.gethostname()}"
     return None if rank is None else f"on host {socket.gethostname()}, rank {rank}"
+
+
+def inside_a_cell() -> bool:
+    """Whether a cell's code is on this thread's stack, as under %%time or a nested run_cell."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "run_code" and code.co_filename.endswith("interactiveshell.py"):
+            return True
+        frame = frame.f_back
+    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
+from collections.abc import Iterable
 
 from ..core.device import DeviceType
 from ..core.errors import Error
@@ -22,9 +23,11 @@ def _is_owned_stream(kind: type) -> bool:
     return recognise.is_stream_type(kind) and kind.__name__ != "ExternalStream"
 
 
-def cuda_streams(nested: bool = False) -> dict[str, Stream]:
+def cuda_streams(nested: bool = False, names: Iterable[str] | None = None) -> dict[str, Stream]:
     """By variable name; with `nested`, also from inside them. CUDA must have started."""
     variables = notebook.namespace.copy()
+    if names is not None:
+        variables = {name: variables[name] for name in names if name in variables}
     if nested:
         search, roots = walk.Search(notebook.namespace, 20_000), walk.users_variables(variables)
         inside = search.find(roots, lambda value: _is_owned_stream(type(value)))

@@ -23,12 +23,16 @@ def buffer_of(array: Any) -> Buffer | None:
         base = sys.modules["cupy._core.core"]._ndarray_base
         memory = base.data.__get__(array).mem
         return Buffer(memory.device_id, memory.ptr, memory.size)
+    if ("cupy", "MemoryPointer") in kinds:
+        return Buffer(array.mem.device_id, array.mem.ptr, array.mem.size)
     if ("torch", "Tensor") in kinds:
         native = sys.modules["torch"]._C
         try:
             with native.DisableTorchFunction():
                 storage = native.TensorBase.untyped_storage(array)
-                return Buffer(storage.device.index, storage.data_ptr(), storage.nbytes())
+                return Buffer(
+                    storage.device.index, storage.data_ptr(), -(-storage.nbytes() // 512) * 512
+                )  # as its allocator rounds
         except RuntimeError:
             return None
     return None

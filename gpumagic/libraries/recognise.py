@@ -12,6 +12,7 @@ from . import messages
 OUT_OF_MEMORY = 2
 
 _STREAM_HANDLES = {"cupy": "ptr", "torch": "cuda_stream"}
+_GPU_DATA = {("cupy", "_ndarray_base"), ("cupy", "MemoryPointer"), ("numba", "DeviceNDArrayBase")}
 _MATH_PACKAGES = {"cupy", "cupy_backends", "cupyx"}
 
 # Each gives the error that has killed CUDA, or None. The backend adds one once it is loaded.
@@ -91,7 +92,7 @@ def is_gpu_array(value: object) -> bool:
         native = sys.modules["torch"]._C
         with native.DisableTorchFunction():
             return bool(native.TensorBase.is_cuda.__get__(value))
-    return ("cupy", "_ndarray_base") in kinds or ("numba", "DeviceNDArrayBase") in kinds
+    return not kinds.isdisjoint(_GPU_DATA)
 
 
 def is_stream(value: object) -> bool:

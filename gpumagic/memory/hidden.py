@@ -14,6 +14,7 @@ from ..libraries import recognise
 from .walk import Search
 
 UNDERSCORES = ("_", "__", "___")
+_MOST_SEARCHES = 5
 TRACEBACK = "the last traceback"
 
 
@@ -57,20 +58,28 @@ def _frames(error: BaseException | None) -> list[FrameType]:
 def locals_of(error: BaseException | None) -> list[object]:
     """Not by `f_locals`, which would make a second dict that keeps them alive."""
     held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
-    return [*held, *(link.args for link in _chain(error))]
+    return [*held, *_chain(error)]
 
 
 def last_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def _holding_gpu_memory(shell: Any) -> dict[int, object]:
+    left = {str(id(value)): value for _, value in outputs(shell)}
+    doomed: dict[int, object] = {}
+    # A search credits a shared container to one value only, so it is repeated for the others.
+    for _ in range(_MOST_SEARCHES):
+        found = {key for key, _ in Search(shell.user_ns).find(left.items(), recognise.is_gpu_array)}
+        doomed |= {int(key): left.pop(key) for key in found}
+        if not found:
+            break
+    return doomed
+
+
 def drop_outputs(shell: Any) -> None:
     """Only the displayed values that hold GPU memory."""
-    doomed = {
-        id(value): value
-        for _, value in outputs(shell)
-        if any(Search(shell.user_ns, 20_000).find([("", value)], recognise.is_gpu_array))
-    }
+    doomed = _holding_gpu_memory(shell)
     history = shell.history_manager.output_hist
     for number in [number for number, value in history.items() if id(value) in doomed]:
         del history[number]
@@ -101,4 +110,6 @@ def drop_traceback(shell: Any) -> bool:
         vars(sys).pop(name, None)
     if shell is not None:
         shell.InteractiveTB.tb = None
+        if shell.last_execution_result is not None:
+            shell.last_execution_result.error_in_exec = None
     return error is not None

@@ -12,6 +12,7 @@ from . import hidden, pools
 from .walk import Search, users_variables
 
 _MOST_ALIASES = 3
+_WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
 
 class Holder(NamedTuple):
@@ -60,7 +61,8 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     ranked = [
         Holder(name, size, gpu, free) for (name, gpu, free), size in sizes.most_common() if size
     ]
-    return Census(ranked, dict(+live), search.complete and rest.complete)
+    unexplained = {device: size for device, size in live.items() if size >= _WORTH_A_ROW}
+    return Census(ranked, unexplained, search.complete and rest.complete)
 
 
 def _buffers(search: Search, roots: list[tuple[str, Any]]) -> dict[Buffer, list[str]]:

@@ -70,7 +70,7 @@ def release() -> None:
     for index in _gpus_in_use():
         with contexts.bound(index):
             if plans is not None:
-                plans.clear_plan_cache()  # FFT plans keep work areas in the pool
+                plans.get_plan_cache().clear()  # FFT plans keep work areas in the pool
             for pool in _cupy_pools():
                 pool.free_all_blocks()
             if (torch := _torch()) and torch.memory_reserved(index):

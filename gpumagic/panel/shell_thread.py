@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..faults.notebook import inside_a_cell
 from ..runtime import activity
-from ..shell.text import inside_a_cell
 from . import poller
 
 cell_running = False

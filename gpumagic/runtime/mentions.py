@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import numbers
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from ..core.device import Device
 from ..libraries import recognise
 
 _NAME_OPERATIONS = {f"{v}_{s}" for v in ("LOAD", "STORE", "DELETE") for s in ("NAME", "GLOBAL")}
+_MAGIC_CALLS = {"run_line_magic", "run_cell_magic"}
 _DATALESS = (
     *(types.ModuleType, types.FunctionType, type, types.NoneType, types.EllipsisType),
     *(numbers.Number, str, bytes, range, slice, Device),
@@ -22,7 +24,7 @@ _LIBRARIES = ("numpy", "cupy", "cupyx", "torch", "numba", "numba_cuda", "_cython
 
 
 def names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(_names(code))
+    return frozenset(_names(code)) - {"get_ipython"}
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -30,6 +32,8 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
+        elif isinstance(constant, str) and not _MAGIC_CALLS.isdisjoint(code.co_names):
+            yield from re.findall(r"[^\W\d]\w*", constant)  # a magic's code is still text
 
 
 def data(names: frozenset[str], variables: Mapping[str, Any]) -> dict[str, Any]:

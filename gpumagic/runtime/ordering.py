@@ -10,8 +10,15 @@ from typing import Any
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
 from ..core.stream import Stream
-from ..faults import notebook, variables
+from ..faults import hints, notebook, variables
+from ..faults.hints import Hint
+from ..faults.sites import Site
+from ..libraries import recognise
+from ..memory.walk import Search
 from . import mentions, pending
+from .devices import cuda_is_steerable
+
+_MOST_OBJECTS = 20_000
 
 
 class Ordering:
@@ -20,6 +27,7 @@ class Ordering:
     def __init__(self, code: types.CodeType | None = None) -> None:
         self._code = code
         self._at_start: dict[str, Any] = {}
+        self.arrays: list[object] = []  # inside that data, which the cell may take them out of
         # What the host must wait for before it does more than launch.
         self.owed: list[pending.Pending | Event] = []
 
@@ -32,6 +40,12 @@ class Ordering:
         now = mentions.data(self._names, notebook.namespace)
         return [*self._at_start.items(), *now.items()]
 
+    def streams(self) -> list[Stream]:
+        """The CUDA streams in the variables that the cell mentions."""
+        if not cuda_is_steerable():
+            return []
+        return list(variables.cuda_streams(nested=True, names=self._names).values())
+
     def begin(
         self,
         streams: Sequence[Stream],
@@ -41,6 +55,8 @@ class Ordering:
         """`streams` are the cell's own, and are current. An unguarded cell has none."""
         if asynchronous:
             self._at_start = mentions.data(self._names, notebook.namespace)
+            search = Search(notebook.namespace, _MOST_OBJECTS)
+            self.arrays = list(search.find(self._at_start.items(), recognise.is_gpu_array))
         if after is not None:
             self._behind_streams(streams, after)
         elif behind := pending.running():
@@ -65,17 +81,23 @@ class Ordering:
     ) -> None:
         others = pending.current_gpu_streams(behind)
         if others and asynchronous and not all(_on_cpu(stream) for stream in streams):
-            others = []  # they would hold up cells that have nothing to do with these
+            others = self.streams()  # the current ones would hold up unrelated cells
         elif others:
-            others += [s for name, s in variables.cuda_streams().items() if name in self._names]
-            current = backend_for(DeviceType.CUDA).get_device()
-            if all(stream.device != current for stream in others):
+            if self._may_escape(others):
                 self._wait_if_shared(behind)
+            others += self.streams()
         pending.hold_back([*streams, *others], behind)
-        self.owed += behind
+        # After Ctrl-C, an unguarded cell may be the one that frees a launch which hangs.
+        self.owed += [each for each in behind if streams or not each.interrupted]
+
+    def _may_escape(self, held_back: Sequence[Stream]) -> bool:
+        """Whether the cell may use a stream, or a context, that it has yet to make."""
+        current = backend_for(DeviceType.CUDA).get_device()
+        site = self._code and Site(notebook.running.cell, self._code.co_filename)
+        makes_streams = site is not None and Hint.STREAMS in hints.about(site)
+        return makes_streams or all(stream.device != current for stream in held_back)
 
     def _wait_if_shared(self, behind: Sequence[pending.Pending]) -> None:
-        """The current GPU has no context, and a wait on it would create one."""
         data = mentions.data(self._names, notebook.namespace)
         for each in behind:
             if data and each.shares(data):

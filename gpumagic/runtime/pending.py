@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..backends import driver, inventory
+from ..backends import inventory
 from ..backends.capture import is_capturing
 from ..core.backend import Event, backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
+from ..core.notices import say
 from ..core.stream import Stream
 from ..faults import echoes, lanes, report, variables, waiting
 from .devices import cuda_is_steerable
@@ -21,12 +22,16 @@ _WATCH_INTERVAL = 0.01  # seconds
 
 
 class Pending:
-    """`data` holds the variables that the cell mentioned. None stands for any variable."""
+    """`data` holds the variables that the cell mentioned. It is None after an interrupt."""
 
-    def __init__(self, streams: Sequence[Stream], data: Iterable[tuple[str, Any]] | None) -> None:
+    def __init__(
+        self, streams: Sequence[Stream], data: Iterable[tuple[str, Any]] | None, kept: object = None
+    ) -> None:
         self.streams = streams
         # Pools reuse freed memory at once, so the values must outlive the work.
         self._data = None if data is None else list(data)
+        self._kept = kept
+        self.interrupted = data is None
         self.events: list[tuple[Stream, Event]] = []
         self.ended = False
         self.abandoned = False
@@ -60,6 +65,7 @@ class Pending:
                     event.wait()
         except KeyboardInterrupt:
             self.abandoned = True
+            say("the earlier work is still running, but later cells will not wait for it.")
             raise
 
 
@@ -95,13 +101,8 @@ def _watch() -> None:
             if not (left := running()):
                 _watcher = None
                 return
-        on_gpu = any(s.device.type is DeviceType.CUDA for each in left for s in each.streams)
-        with (
-            contextlib.suppress(LaunchError),
-            driver.relaxed() if on_gpu else contextlib.ExitStack(),
-        ):
-            for each in left:
-                each.poll()
+        for each in left:
+            each.poll()
 
 
 def retire() -> None:
@@ -131,8 +132,17 @@ def _remove(pending: Pending) -> bool:
 def check() -> None:
     """Raises the failure of a cell that has returned already."""
     retire()
-    if _unraised:
-        raise _unraised.pop(0)
+    if failures := take_failures():
+        for other in failures[1:]:
+            failures[0].add_note(f"Another cell's work failed too: {other}")
+        raise failures[0]
+
+
+def take_failures() -> list[LaunchError]:
+    """Those that no cell has raised yet. None will now."""
+    with _lock:
+        failures, _unraised[:] = list(_unraised), []
+    return failures
 
 
 def hold_back(streams: Iterable[Stream], behind: Iterable[Pending]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..backends import presence
 from ..core import ranks
-from ..core.backend import backend_for
+from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard
@@ -73,6 +73,10 @@ class Scope(Guard):
         self._set_streams(plan)
         if outer is None or plan.after is not None:
             self.ordering.begin(self.streams, self.request.asynchronous, plan.after)
+        if self.request.asynchronous:
+            stop = functools.partial(setattr, selection, "streams_set", selection.streams_set)
+            self._undo.push("the list of streams", stop)
+            selection.streams_set = []
         if self._on_gpu:
             self._undo.push("the output", functools.partial(output.detach, self))
             if output.in_notebook():
@@ -115,8 +119,15 @@ class Scope(Guard):
             # One library's own current stream becomes every library's.
             if plan.streams or (stream.device.type is DeviceType.CUDA and stream.owner):
                 backend = backend_for(stream.device.type)
-                backend.order(stream, previous)
+                if plan.after is None and not self._may_overlap(previous):
+                    backend.order(stream, previous)
                 backend.set_stream(stream)
+
+    def _may_overlap(self, previous: Stream) -> bool:
+        """Under `%device --async`, the stream of before holds just another --async cell."""
+        if not self.request.asynchronous or previous.name == "default":
+            return False
+        return any(previous in each.streams for each in pending.running())
 
     def _open_trail(self) -> None:
         self._trail = trail = Trail(self.streams, self.request.step)
@@ -161,7 +172,10 @@ class Scope(Guard):
         with contextlib.suppress(LaunchError):  # the fault is reported at the next chance
             if self.stopwatch is not None:
                 self.stopwatch.stop()
-        self.left_running = pending.Pending(self.streams, self.ordering.mentioned())
+        used = [*self.streams, *(selection.streams_set or ()), *self.ordering.streams()]
+        self.left_running = pending.Pending(
+            list(dict.fromkeys(used)), self.ordering.mentioned(), self.ordering.arrays
+        )
 
     def _wait_despite(self, error: Exception) -> None:
         """The next cell must not race with this one's work, and its fault belongs here."""
@@ -177,8 +191,7 @@ class Scope(Guard):
         for stream, previous in zip(self.streams, self._previous, strict=True):
             with contextlib.suppress(LaunchError):
                 backend_for(stream.device.type).order(previous, stream)
-        if on_gpus := [s for s in self.streams if s.device.type is DeviceType.CUDA]:
-            pending.add(pending.Pending(on_gpus, None))
+        pending.add(pending.Pending(self.streams, None))
         sites = [lane_of(stream).queued() for stream in self.streams] if self.is_cell else []
         if busy := next((site for site in sites if site and site.lines), None):
             say(f"{busy.place()} is still running. Later guarded cells will wait for it.")

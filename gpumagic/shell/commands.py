@@ -87,4 +87,6 @@ def run(line: str, shell: Any) -> None:
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
     if pending := sys.modules.get("gpumagic.runtime.pending"):
         pending.retire()  # so that a fault of an --async cell shows
+        if command.startswith("error"):
+            pending.take_failures()  # the user has seen them now
     COMMANDS[command](shell)

@@ -10,10 +10,11 @@ from typing import Any
 from ..core.errors import LaunchError
 from ..core.notices import say
 from ..faults import notebook
+from ..faults.notebook import inside_a_cell
 from .completion import Completion
 from .magics import GPUMagic
 from .runner import Runner
-from .text import RUNNER, HeaderTransformer, inside_a_cell
+from .text import RUNNER, HeaderTransformer
 from .tree import BlockTransformer
 from .visibility import VisibilityWatch
 
@@ -74,10 +75,12 @@ class Extension:
             return
         error = getattr(result, "error_in_exec", None)
         if error is not None and _may_be_a_failure(error):
+            from ..backends import codes
             from ..faults import report
 
             # Its traceback is out already, if no guard saw it.
-            if (record := report.explain(error)) is not None and record.sticky:
+            record = report.explain(error)
+            if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
                 say(str(record))
         self._visibility.after_cell(notebook.running.cell)
         notebook.running.cell = None

@@ -8,24 +8,14 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
-from types import FrameType
 from typing import Any
 
-from IPython.core.interactiveshell import InteractiveShell
+from ..faults.notebook import inside_a_cell
 
 RUNNER = "__gpumagic__"
 
+_DOCSTRING = r"""[rRuU]?("{3}|'{3}|"|').*?\1"""
 _HEADER = re.compile(r"\s*%%device(?:\s+(.*?))?\s*", re.DOTALL)
-_RUN_CODE = InteractiveShell.run_code.__code__
-
-
-def inside_a_cell() -> bool:
-    """Whether a cell's code is on this thread's stack, as under %%time or a nested run_cell."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _RUN_CODE:
-        frame = frame.f_back
-    return frame is not None
 
 
 def marker(header: str) -> str:
@@ -100,6 +90,3 @@ def _take_future_imports(body: list[str]) -> str:
         position = found.start(1) + len(filler)
     body[:] = text.splitlines(keepends=True)
     return "".join(f"{name}; " for name in names)
-
-
-_DOCSTRING = r"""[rRuU]?("{3}|'{3}|"|').*?\1"""

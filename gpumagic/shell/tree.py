@@ -20,7 +20,6 @@ from .nodes import (
     runner_call,
     runner_statement,
 )
-from .text import inside_a_cell
 
 _DEEP = re.compile(r"--(trace|step)\b")
 _EXTENSION_MAGICS = ("load_ext", "reload_ext", "unload_ext")
@@ -150,7 +149,7 @@ class BlockTransformer(ast.NodeTransformer):
                 starts = any((m := magic_call(s)) and m.name == "device" for s in node.body)
                 # A silent execution has no number, and a nested one is under its cell's guard.
                 visible = notebook.running.cell is not None
-                if (held is not None or starts) and visible and not inside_a_cell():
+                if (held is not None or starts) and visible and not notebook.inside_a_cell():
                     guard_implicitly(node, interactivity, held or "")
         except RecursionError:
             pass  # raising would unregister this transformer; a marker that stays fails its cell
