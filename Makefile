@@ -1,9 +1,11 @@
-# make demo      run the quickstart in the terminal, on a GPU if there is one
-# make lab       open the quickstart in JupyterLab
-# make test      run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
-# make test-all  also run them with PyTorch, Numba-CUDA, JAX and CUDA 13 (a download of some GB)
-# make check     lint, formatting, types and import layers
-# make bench     print the speed ratios
+# make demo        run the quickstart in the terminal, on a GPU if there is one
+# make lab         open the quickstart in JupyterLab
+# make test        run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
+# make test-all    also run them with PyTorch, Numba-CUDA, JAX and CUDA 13 (a download of some GB)
+# make test-wheel  install the wheel into a clean environment, and run the quickstart there
+# make stress      run the long form of the stress tests
+# make check       lint, formatting, types and import layers
+# make bench       print each speed ratio beside its goal
 #
 # Each makes the environment that it needs, in .venvs/NAME from requirements/NAME.txt.
 
@@ -18,6 +20,8 @@ TOOLS := .venvs/test/bin
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CELL_TESTS := $(wildcard tests/test_cells_*.py)
+ISOLATE_TESTS := $(wildcard tests/test_isolate*.py)
+ISOLATE_CPU_TESTS := $(wildcard tests/test_isolate_cpu.py)
 WIDGET_TEST := tests/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
 CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
 
@@ -31,7 +35,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test test-newest test-ipython8 test-ipython7 check bench environments
-.PHONY: test-all test-libraries
+.PHONY: test-all test-libraries test-wheel stress
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(DEMO)/.installed
@@ -49,15 +53,21 @@ test-newest: .venvs/test/.installed
 	$(TOOLS)/python $(PYTEST)
 
 test-ipython8: .venvs/ipython8/.installed
-	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS)
+	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS) $(ISOLATE_TESTS)
 
 test-ipython7: .venvs/ipython7/.installed
-	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST)
+	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST) $(ISOLATE_CPU_TESTS)
 
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
 	.venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
+
+test-wheel: .venvs/test/.installed
+	$(TOOLS)/python tools/check_wheel.py
+
+stress: .venvs/test/.installed
+	$(TOOLS)/python -m pytest --stress -m stress --timeout 0 $(PYTEST_FLAGS)
 
 check: .venvs/test/.installed
 	$(TOOLS)/ruff check

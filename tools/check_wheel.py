@@ -1,0 +1,84 @@
+"""Build the wheel, install it into a clean environment outside the checkout, and use it there."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+LIST_INSTALLED = """
+import importlib.metadata
+print(*importlib.metadata.files("gpumagic"), sep="\\n")
+"""
+
+
+def run(folder: Path, *command: str | Path) -> str:
+    # A plain install has no CuPy, so it must not see a GPU.
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": str(folder / "profile")}
+    # A kernel of the user's own would run the quickstart in another environment.
+    env["JUPYTER_DATA_DIR"] = str(folder / "jupyter")
+    env.pop("PYTHONPATH", None)
+    child = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    if child.returncode:
+        sys.exit(f"{child.stdout}{child.stderr}\nFailed: {' '.join(map(str, command))}")
+    return child.stdout
+
+
+def build_wheel(folder: Path) -> Path:
+    """By way of the source archive, so that a file missing from either is noticed."""
+    run(folder, sys.executable, "-m", "build", "--outdir", folder / "dist", CHECKOUT)
+    return next(folder.glob("dist/*.whl"))
+
+
+def install(folder: Path, source: str | Path) -> Path:
+    """Returns the new environment's folder of programs."""
+    run(folder, sys.executable, "-m", "venv", "environment")
+    programs = folder / "environment" / "bin"
+    notebook_runner = CHECKOUT / "requirements" / "demo-cpu.txt"
+    run(folder, programs / "pip", "install", "--no-compile", source, "-r", notebook_runner)
+    return programs
+
+
+def is_shipped(path: Path) -> bool:
+    return not any(part == "__pycache__" or part.startswith(".") for part in path.parts)
+
+
+def check_files(listed: list[str]) -> None:
+    files = [path for path in (CHECKOUT / "gpumagic").rglob("*") if path.is_file()]
+    wanted = set(filter(is_shipped, (path.relative_to(CHECKOUT) for path in files)))
+    outside_the_package = ("..", "gpumagic-")  # the command, and the metadata
+    installed = {Path(name) for name in listed if not name.startswith(outside_the_package)}
+    problems = [f"missing: {path}" for path in sorted(wanted - installed)]
+    problems += [f"not part of the package: {path}" for path in sorted(installed - wanted)]
+    if problems:
+        sys.exit("\n".join(problems))
+    data = sorted(path.name for path in installed if path.suffix != ".py")
+    print(f"It holds the package's {len(installed)} files and no other. Data: {', '.join(data)}.")
+
+
+def check_use(folder: Path, programs: Path) -> None:
+    if "doctor" not in run(folder, programs / "gpumagic", "--help"):
+        sys.exit("`gpumagic --help` does not list its commands.")
+    runner = shutil.copy(CHECKOUT / "tools" / "run_notebook.py", folder)
+    quickstart = shutil.copy(CHECKOUT / "notebooks" / "quickstart.ipynb", folder)
+    if "live panel" not in run(folder, programs / "python", runner, quickstart):
+        sys.exit("The quickstart ran, but its panel was not a widget.")
+    print("`gpumagic --help` and the quickstart, with its panel, run outside the checkout.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", help="install this instead, such as a git+ URL")
+    source = parser.parse_args().source
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        programs = install(folder, source or build_wheel(folder))
+        check_files(run(folder, programs / "python", "-c", LIST_INSTALLED).splitlines())
+        check_use(folder, programs)
+
+
+if __name__ == "__main__":
+    main()
