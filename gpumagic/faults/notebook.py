@@ -16,6 +16,7 @@ class _Running(threading.local):
 
 running = _Running()
 namespace: dict[str, Any] = {}
+isolated = False  # whether this process is the worker of --isolate
 
 
 def worker() -> str | None:

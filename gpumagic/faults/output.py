@@ -17,6 +17,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from . import notebook
+
 _ASSERT = re.compile(r"(.*?): block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .*failed\.?)\s*")
 _MOST_ASSERTS = 3
 _PIPE_SIZE = 1 << 20  # a writer that holds the GIL must not fill it
@@ -110,8 +112,8 @@ def flush() -> None:
 
 
 def in_notebook() -> bool:
-    """Whether ipykernel forwards the descriptors, so that `sys.stdout` does not write to them."""
-    return getattr(sys.stdout, "_original_stdstream_copy", None) is not None
+    """Whether `sys.stdout` goes to a notebook, and so never to the descriptors."""
+    return notebook.isolated or getattr(sys.stdout, "_original_stdstream_copy", None) is not None
 
 
 def attach(user: object) -> None:

@@ -19,6 +19,9 @@ from .sites import Site
 
 _EXPLAINED = "_gpumagic_explained"
 _ORIGIN = "_gpumagic_origin"
+UNHARMED = (
+    "note: the cell was isolated: the notebook's CUDA is unharmed, and no variable has changed."
+)
 _MOST_LOST_NAMES = 12
 _lock = threading.RLock()
 
@@ -36,6 +39,10 @@ def is_explained(error: BaseException) -> bool:
     return _EXPLAINED in vars(error)
 
 
+def mark_explained(error: BaseException) -> None:
+    vars(error)[_EXPLAINED] = True
+
+
 def set_origin(error: BaseException, finding: Finding) -> None:
     """For a raiser that knows the error's place for certain."""
     vars(error)[_ORIGIN] = finding
@@ -51,7 +58,7 @@ def explain(error: BaseException, waited: bool = False) -> ErrorRecord | None:
     with _lock:
         if is_explained(error):
             return None
-        vars(error)[_EXPLAINED] = True
+        mark_explained(error)
         record = _record(error, waited)
     if isinstance(error, LaunchError):
         error.messages, error.notes = list(record.messages), list(record.notes)
@@ -85,7 +92,7 @@ def _record(error: BaseException, waited: bool) -> ErrorRecord:
     stream = (own and own.stream) or finding.stream
     site = finding.site
     notes = [*details, *evidence.asserts(code), *log, *_advice(code, sticky), *finding.notes]
-    if code == codes.OUT_OF_MEMORY and not sticky and notebook.namespace:
+    if code == codes.OUT_OF_MEMORY and not sticky and notebook.namespace and not notebook.isolated:
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
         notes += listing.notes(holders.census(notebook.namespace, error), on_gpu)
     record = ErrorRecord(
@@ -160,7 +167,10 @@ def _advice(code: int | None, sticky: bool) -> list[str]:
     if code is None:
         return []
     cause = f"help: {codes.explain(code).cause}"
+    if notebook.isolated:
+        return [UNHARMED, cause]
     if sticky:
+        cause += "; --isolate survives a retry" if notebook.namespace else ""
         lost = walk.names_holding_gpu_data(notebook.namespace)
         more = len(lost) - _MOST_LOST_NAMES
         names = ", ".join(lost[:_MOST_LOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -33,6 +33,9 @@ def falls_back() -> bool:
 
 def choose(wanted: Any) -> Choice:
     """Starts CUDA if the device is a GPU that exists."""
+    if isinstance(wanted, Choice):
+        backend_for(wanted.device.type).require(wanted.device.index)
+        return wanted
     word = wanted.lower() if isinstance(wanted, str) else ""
     if word in ("auto", "local") or word.startswith(("gpu-", "mig-")):
         return _placed(wanted, word)

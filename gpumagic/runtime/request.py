@@ -28,6 +28,7 @@ class Request(NamedTuple):
     asynchronous: bool = False
     after: Sequence[Any] | None = None  # like `streams`; None infers them
     time: bool = False
+    isolate: bool = False
 
 
 class Plan(NamedTuple):
@@ -66,6 +67,14 @@ def resolve(request: Request) -> Plan:
     if request.after is not None:
         after = [s for name, value in _variables(request.after) for s in _existing(name, value)]
     return Plan(devices, chosen or None, any(choice.substitute for choice in choices), after)
+
+
+def portable(request: Request) -> Request:
+    """The same request for another process: its devices chosen, and its streams by name."""
+    wanted = _variables(request.streams)
+    names = [value if isinstance(value, str) else name or value.name for name, value in wanted]
+    devices = _choose_devices(request.devices, wanted)
+    return request._replace(devices=devices, streams=names, isolate=False)
 
 
 def _choose_devices(devices: Sequence[Any], wanted: list[Variable]) -> list[Choice]:

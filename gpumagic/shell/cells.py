@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 from ..core.errors import Error, UsageError
-from ..faults import notebook, trail
+from ..faults import notebook, report, trail
 from ..faults.sites import Site
 from ..libraries import recognise
 from ..runtime import pending
+from ..runtime.request import Request
 from ..runtime.scope import open_scopes
 from . import header, tracebacks
 from .guards import BehindPending, CellGuard
@@ -37,9 +40,11 @@ class Cells:
         """`deep` says whether the statements inside blocks were marked too."""
         frame = sys._getframe(1)
         try:
-            request = header.parse(line[len("%%device") :], self._shell.user_ns, frame.f_locals)
-            if (request.trace or request.step) and not deep:
-                raise UsageError("Write --trace or --step in the header itself, not in a variable.")
+            request = self._parse(line, frame)
+            if request.isolate or ((request.trace or request.step) and not deep):
+                raise UsageError(
+                    "Write --trace, --step or --isolate in the header, not in a variable."
+                )
         except Error as error:
             tracebacks.from_outside_the_body(error, self._shell)
             raise
@@ -57,7 +62,36 @@ class Cells:
         request = self.hold.request
         if request is None:
             return "" if pending.exists() else None
-        return "--trace" if request.trace or request.step else ""
+        return "--isolate" * request.isolate + " --trace" * (request.trace or request.step)
+
+    def isolating(self) -> bool:
+        return self.hold.request is not None and self.hold.request.isolate
+
+    def isolate(self, line: str | None, first: int, last: int) -> object:
+        """Runs those lines in the worker. `line` is the header: None if held, "" if several."""
+        from ..isolate import transaction
+
+        frame = sys._getframe(1)
+        site = Site(notebook.running.cell, frame.f_code.co_filename)
+        # The lines above stay as comments, so that the numbers are the cell's.
+        lines = linecache.getlines(site.file)
+        text = "".join([*(f"# {above}" for above in lines[: first - 1]), *lines[first - 1 : last]])
+        try:
+            if line == "":
+                raise UsageError("An isolated cell takes one header. Put all the flags in it.")
+            request = self.hold.request if line is None else self._parse(line, frame)
+            assert request is not None
+            return transaction.run(self._shell, request, text, site)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                error.add_note("note: the cell was isolated, so no variable has changed.")
+            if "_render_traceback_" not in vars(error):
+                report.explain(error, waited=True)
+                tracebacks.from_outside_the_body(error, self._shell)
+            raise
+
+    def _parse(self, line: str, frame: FrameType) -> Request:
+        return header.parse(line[len("%%device") :], self._shell.user_ns, frame.f_locals)
 
     def at(self, first: int, last: int, callee: str | None, loops: tuple[int, ...]) -> None:
         """A statement begins, inside the loops at those lines."""
@@ -107,6 +141,7 @@ class Cells:
 
     def after_cell(self) -> None:
         self._running.laps.clear()
+        self._running.value = None
         if pending.exists():
             pending.retire()
         self.hold.after_cell()

@@ -22,8 +22,10 @@ FLAGS: dict[str, str | None] = {
     "--time": None,
     "--trace": None,
     "--step": None,
+    "--isolate": None,
 }
 _CLASHES = {
+    ("--async", "--isolate"): "an isolated cell's results come back only when its work has ended",
     ("--trace", "--step"): "--step does all that --trace does, and waits too",
     ("--async", "--step"): "one never waits, and the other always does",
 }
@@ -66,6 +68,7 @@ def parse(
         asynchronous="--async" in flags,
         after=after,
         time="--time" in flags,
+        isolate="--isolate" in flags,
     )
 
 

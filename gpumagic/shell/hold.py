@@ -8,7 +8,7 @@ import threading
 from ..core.device import DeviceType
 from ..core.guards import DeviceGuard, MultiStreamGuard
 from ..core.notices import say
-from ..faults import history, report
+from ..faults import history, notebook, report
 from ..runtime.request import Plan, Request, resolve
 from ..runtime.scope import open_scopes
 
@@ -55,6 +55,8 @@ class Hold:
     def after_cell(self) -> None:
         on_gpu = self._wanted is not None and self._wanted.devices[0].type is DeviceType.CUDA
         if on_gpu and self.request is not None and history.fatal() is not None:
+            if self.request.isolate or notebook.isolated:
+                return
             self.request = None
             say("%device is suspended, so that later cells can still save what is on the host.")
         self.apply()

@@ -55,6 +55,8 @@ class GPUMagic(Magics):
         manager.registry.pop(type(self).__name__, None)
         if self in self.shell.configurables:
             self.shell.configurables.remove(self)
+        if worker := sys.modules.get("gpumagic.isolate.process"):
+            worker.stop()
         if devices := sys.modules.get("gpumagic.runtime.devices"):
             vars(devices)["configured_fallback"] = None
 
@@ -75,7 +77,7 @@ class GPUMagic(Magics):
         Usage::
 
             %%device [DEVICES] [--stream NAMES] [--priority high] [--async] [--after NAMES|none]
-                     [--time] [--trace | --step]
+                     [--time] [--trace | --step] [--isolate]
 
         DEVICES
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
@@ -96,6 +98,8 @@ class GPUMagic(Magics):
             Also mark the statements inside loops and blocks, and report the iteration.
         --step
             Wait after each statement, to prove which one caused a fault.
+        --isolate
+            Run in a worker process. If the cell fails, even fatally, no variable changes.
 
         The cell waits for its work, and then every library's device and stream are put back.
         Put %%device above %%time and %%capture, which can swallow errors.

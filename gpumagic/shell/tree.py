@@ -22,6 +22,7 @@ from .nodes import (
 )
 
 _DEEP = re.compile(r"--(trace|step)\b")
+_ISOLATE = re.compile(r"^[^#]*--isolate\b")
 _EXTENSION_MAGICS = ("load_ext", "reload_ext", "unload_ext")
 
 
@@ -78,6 +79,15 @@ def _within(body: list[ast.stmt], where: ast.AST, method: str, *args: Any) -> li
     return [ast.With([ast.withitem(runner_call(method, where, *args))], body, **place(where))]
 
 
+def _isolated(
+    body: list[ast.stmt], where: ast.AST, header: str | None, interactivity: str, display: str
+) -> ast.stmt:
+    """The worker gets the statements as text, by their lines."""
+    first = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
+    call = runner_call("isolate", where, header, first, body[-1].end_lineno)
+    return runner_statement("keep" if interactivity == "none" else display, where, call)
+
+
 def _after_future_imports(body: list[ast.stmt]) -> int:
     found = [i for i, s in enumerate(body) if getattr(s, "module", "") == "__future__"]
     return found[-1] + 1 if found else 0
@@ -93,6 +103,10 @@ def guard_headers(module: ast.Module, interactivity: str, display: str = "show")
     body = _without_globals(module.body[start + len(markers) :])
     if not body:
         module.body = [runner_statement("refuse_empty", markers[0], headers[0])]
+        return True
+    if any(_ISOLATE.search(header) for header in headers):
+        alone = headers[0] if len(headers) == 1 else ""
+        module.body[start:] = [_isolated(body, markers[0], alone, interactivity, display)]
         return True
     deep = any(_DEEP.search(header) for header in headers)
     body = marked(body, markers[-1], deep)
@@ -118,6 +132,7 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
     statements = _without_globals(module.body[start:])
     lines = [magic.line for s in statements if (magic := magic_call(s)) and magic.name == "device"]
     deep = any(_DEEP.search(line) for line in (held, *lines))
+    may_isolate = any(_ISOLATE.search(line) for line in (held, *lines))
     out: list[ast.stmt] = []
     for own, group in itertools.groupby(statements, _is_own_magic):
         part = list(group)
@@ -128,7 +143,11 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
         body = marked(part, first, deep)
         if last:
             _display_last(body, interactivity, "show")
-        out += [*_within(body, first, "implicit"), ast.Pass(**place(first))]
+        body = _within(body, first, "implicit")
+        if may_isolate:
+            apart = _isolated(part, first, None, interactivity if last else "none", "show")
+            body = [ast.If(runner_call("isolating", first), [apart], body, **place(first))]
+        out += [*body, ast.Pass(**place(first))]
     module.body[start:] = out
 
 

@@ -1,0 +1,1 @@
+"""`--isolate`: a cell as a transaction, run in a worker process."""

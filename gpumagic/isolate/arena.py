@@ -1,0 +1,73 @@
+"""Shared memory that has no name, so that nothing is left when both processes are gone."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from ..backends import contexts, driver
+
+
+class Arena:
+    def __init__(self, token: str | None = None) -> None:
+        """Makes one, or opens the one whose `token` the parent passed."""
+        self._file = None
+        if token is not None and sys.platform == "win32":
+            self.descriptor = os.open(token, os.O_RDWR | os.O_BINARY | os.O_TEMPORARY)
+        elif token is not None:
+            self.descriptor = int(token)
+            os.set_inheritable(self.descriptor, False)
+        elif hasattr(os, "memfd_create"):
+            self._file = os.fdopen(os.memfd_create("gpumagic"), "r+b")
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        if self._file is not None:
+            self.descriptor = self._file.fileno()
+            self.token = str(self._file.name if sys.platform == "win32" else self.descriptor)
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
+
+    @contextlib.contextmanager
+    def mapped(self) -> Iterator[int]:
+        """Gives its address."""
+        if not (size := os.fstat(self.descriptor).st_size):
+            yield 0
+            return
+        with mmap.mmap(self.descriptor, size) as memory:
+            yield ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def download(host: int, gpu: int | None, address: int, size: int) -> None:
+    if gpu is None:
+        ctypes.memmove(host, address, size)
+    else:
+        with contexts.bound(gpu):
+            driver.call("cuMemcpyDtoH", host, address, size)
+
+
+def upload(host: int, gpu: int | None, address: int, size: int) -> None:
+    if gpu is None:
+        ctypes.memmove(address, host, size)
+    else:
+        with contexts.bound(gpu):
+            driver.call("cuMemcpyHtoD", address, host, size)
+            driver.call("cuStreamSynchronize", contexts.LEGACY)  # the copy may only be staged
+
+
+def same_bytes(first: int, second: int, size: int) -> bool:
+    step = 1 << 22
+    pieces = ((at, min(step, size - at)) for at in range(0, size, step))
+    return all(
+        ctypes.string_at(first + at, length) == ctypes.string_at(second + at, length)
+        for at, length in pieces
+    )

@@ -1,0 +1,40 @@
+"""The report for a worker that died without a word, from its exit status and Python's dump."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from ..core.device import Device
+from ..core.errors import LaunchError
+from ..faults import report
+from ..faults.blame import Finding
+from ..faults.sites import Site
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
+_MOST_LINES = 8
+
+
+def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchError:
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by {signal.Signals(-status).name}"
+    error = LaunchError(f"the isolated worker {how}")
+    finding = Finding(site=site, device=device)
+    _, dumped, dump = stderr.partition("Current thread")
+    frames = _FRAME.findall(dump.partition("\n\n")[0])
+    if frames and frames[0][2] != "<module>":
+        finding.messages.append(f"in {frames[0][2]}(), line {frames[0][1]}")
+    own = [line for file, line, name in frames if "ipython-input" in file and name == "<module>"]
+    if own:
+        finding.site = site = site._replace(lines=(int(own[0]), int(own[0])))
+    finding.messages.append(f"while running {site.describe()}")
+    if not dumped and stderr.strip():
+        last = stderr.strip().splitlines()[-_MOST_LINES:]
+        finding.notes.append("note: it wrote:\n" + "\n".join(f"    {line}" for line in last))
+    if status == -9:
+        finding.notes.append("help: the system may have run out of host memory")
+    finding.notes.append(report.UNHARMED)
+    report.set_origin(error, finding)
+    report.explain(error)
+    return error

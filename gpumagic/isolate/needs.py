@@ -1,0 +1,70 @@
+"""Which of the notebook's variables a cell needs."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_MAGIC_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Needs(NamedTuple):
+    certain: set[str]
+    # Read after a conditional assignment, as a local, or in a magic: sent if they can travel.
+    possible: set[str]
+    attributes: set[str]
+
+
+def of_cell(module: ast.Module) -> Needs:
+    needs = Needs(set(), set(), set())
+    assigned: set[str] = set()
+    for statement in module.body:
+        nodes = list(ast.walk(statement))
+        updated = {getattr(n.target, "id", "") for n in nodes if isinstance(n, ast.AugAssign)}
+        read = {n.id for n in nodes if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)}
+        surely = _surely_bound(statement)
+        simple = isinstance(statement, ast.Assign | ast.AnnAssign)
+        maybe = _bound(nodes) - updated - (surely if simple else set())
+        needs.certain.update((read | updated) - maybe - assigned)
+        needs.possible.update((read & maybe | _in_magics(nodes)) - assigned)
+        needs.attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
+        assigned |= surely
+    return needs
+
+
+def _bound(nodes: Iterable[ast.AST]) -> set[str]:
+    names = set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler)) and node.name:
+            names.add(node.name)
+    return names
+
+
+def _surely_bound(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, _DEFINITIONS):
+        return {statement.name}
+    targets: list[ast.AST] = []
+    if isinstance(statement, ast.Assign):
+        targets += statement.targets
+    elif isinstance(statement, ast.AnnAssign) and statement.value is not None:
+        targets.append(statement.target)
+    elif isinstance(statement, ast.Import | ast.ImportFrom):
+        targets += statement.names
+    elif isinstance(statement, ast.With):
+        targets += [item.optional_vars for item in statement.items if item.optional_vars]
+    return _bound(node for target in targets for node in ast.walk(target))
+
+
+def _in_magics(nodes: Iterable[ast.AST]) -> set[str]:
+    calls = [n for n in nodes if getattr(getattr(n, "func", None), "attr", None) in _MAGIC_CALLS]
+    texts = [getattr(arg, "value", None) for call in calls for arg in getattr(call, "args", ())]
+    return {name for t in texts if isinstance(t, str) for name in re.findall(r"[^\W\d]\w*", t)}

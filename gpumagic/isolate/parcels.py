@@ -1,0 +1,99 @@
+"""Variables on their way from one process to the other."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..core.errors import UsageError
+from . import layouts, pickling, spans
+from .arena import Arena
+from .layouts import Layout
+from .spans import Block, Span
+
+
+class Parcel(NamedTuple):
+    names: list[str]
+    data: bytes  # a pickle for each name, then the definitions and the gradients
+    layouts: list[Layout]
+    spans: list[Span]  # copied into the arena
+    borrowed: list[Span]  # the spans that the receiver once sent, at the sender's addresses
+    sources: dict[str, list[str]]
+
+
+class Contents(NamedTuple):
+    variables: dict[str, Any]
+    arrays: list[Any]
+    definitions: list[object]
+    blocks: list[Block]
+    gradients: list[tuple[Any, bool, Any]]
+
+    def set_gradients(self) -> None:
+        for tensor, requires_grad, gradient in self.gradients:
+            tensor.requires_grad, tensor.grad = requires_grad, gradient
+
+
+class Packing:
+    """Objects that several variables share stay shared, since one pickler takes them all."""
+
+    def __init__(self, namespace: dict[str, Any], known: Mapping[int, int] | None = None) -> None:
+        self.packer = pickling.Packer(namespace, known)
+        self.names: list[str] = []
+
+    def add(self, name: str, value: object) -> None:
+        self.packer.dump(value)
+        self.names.append(name)
+
+    def close(self, also: Sequence[Any] = ()) -> None:
+        """`also` holds arrays that the other side has already, whose gradients may be new."""
+        arrays = [*self.packer.arrays, *also]
+        leaves = [array for array in arrays if getattr(array, "is_leaf", False)]
+        gradients = [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves]
+        self.packer.dump((list(self.packer.definitions), gradients))
+
+    def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:
+        described = enumerate(self.packer.layouts)
+        return spans.gather({i: x for i, x in described if not any(b.holds(x) for b in borrowed)})
+
+    def parcel(self, written: list[Span], borrowed: list[Span]) -> Parcel:
+        packer = self.packer
+        return Parcel(
+            self.names, packer.data(), packer.layouts, written, borrowed, packer.sources()
+        )
+
+
+def unpack(
+    parcel: Parcel,
+    box: Arena,
+    namespace: dict[str, Any],
+    known: Sequence[Any] = (),
+    lent: Sequence[Block] = (),
+) -> Contents:
+    """Changes no variable. `lent` are this process's side of the parcel's borrowed spans."""
+    blocks = spans.read(parcel.spans, parcel.layouts, box)
+    pairs = list(zip(parcel.spans, blocks, strict=True))
+    homes = {position: pair for pair in pairs for position in pair[0].members}
+    borrowed = list(zip(parcel.borrowed, lent, strict=True))
+    arrays = []
+    for position, layout in enumerate(parcel.layouts):
+        home = homes.get(position) or next((p for p in borrowed if p[0].holds(layout)), None)
+        arrays.append(spans.view(layout, *home) if home else layouts.view(layout, ()))
+    for file, lines in parcel.sources.items():
+        linecache.cache.setdefault(file, (sum(map(len, lines)), None, lines, file))
+    unpacker = pickling.Unpacker(parcel.data, namespace, arrays, known)
+    variables = {}
+    for name in parcel.names:
+        try:
+            variables[name] = unpacker.load()
+        except Exception as error:
+            raise cannot_travel(name, pickling.reason(error)) from None
+    definitions, gradients = unpacker.load()
+    return Contents(variables, arrays, definitions, blocks, gradients)
+
+
+def cannot_travel(name: str, why: str) -> UsageError:
+    return UsageError(
+        f"The variable {name} cannot travel between the notebook and the isolated worker: {why}. "
+        "No variable has changed. Make it inside the cell, or leave --isolate out."
+    )

@@ -1,0 +1,140 @@
+"""The worker process, as the notebook sees it. It stays warm, and never outlives the kernel."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from ..backends import inventory, presence
+from . import messages
+from .arena import Arena
+
+_WAKE = 0.1  # seconds
+_LAST_WORDS = 16_000  # bytes
+_START = (
+    "import sys; sys.path.append(sys.argv.pop(1)); from gpumagic.shell.worker import main; main()"
+)
+
+
+class Worker:
+    def __init__(self, visible: str | None) -> None:
+        self.visible = visible
+        self.inbox, self.outbox = Arena(), Arena()
+        self._parent = os.getpid()
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self._messages: queue.SimpleQueue[bytes | BaseException | None] = queue.SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._spawned = threading.Event()
+        threading.Thread(target=self._run, name="gpumagic-worker", daemon=True).start()
+
+    def _run(self) -> None:
+        """Spawns it here: Linux kills the worker when the thread that started it ends."""
+        env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        env |= {} if self.visible is None else {"CUDA_VISIBLE_DEVICES": self.visible}
+        package = str(Path(__file__).parents[2])
+        arguments = [package, str(self._parent), self.inbox.token, self.outbox.token]
+        shared = [] if sys.platform == "win32" else [self.inbox.descriptor, self.outbox.descriptor]
+        try:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                env=env,
+                pass_fds=shared,
+                start_new_session=True,  # Ctrl-C is the notebook's to handle
+            )
+        except OSError as error:
+            self._messages.put(error)
+            return
+        finally:
+            self._spawned.set()
+        assert process.stdout is not None
+        with process.stdout:
+            while data := messages.receive(process.stdout):
+                self._messages.put(data)
+        self._messages.put(None)
+        process.wait()
+
+    @property
+    def alive(self) -> bool:
+        self._spawned.wait()
+        return self._parent == os.getpid() and bool(self._process and self._process.poll() is None)
+
+    def send(self, job: messages.Job) -> None:
+        if self.alive and self._process and self._process.stdin:
+            with contextlib.suppress(OSError):  # `receive` reports its death
+                messages.send(job, self._process.stdin)
+
+    def receive(self) -> object:
+        """The next message, or None if the worker has died."""
+        while True:
+            was_alive = self.alive  # a child of the worker may keep the pipe open
+            with contextlib.suppress(queue.Empty):
+                data = self._messages.get(timeout=_WAKE)
+                if isinstance(data, BaseException):
+                    raise data
+                return data and pickle.loads(data)
+            if not was_alive:
+                return None
+
+    def post_mortem(self) -> tuple[int, str]:
+        """Its exit status, and the end of what it wrote to its own stderr."""
+        assert self._process is not None
+        status = self._process.wait()
+        self._stderr.seek(max(os.fstat(self._stderr.fileno()).st_size - _LAST_WORDS, 0))
+        return status, self._stderr.read().decode(errors="replace")
+
+    def kill(self) -> None:
+        self._spawned.wait()
+        if self._process is not None and self._parent == os.getpid():
+            with contextlib.suppress(OSError):
+                if sys.platform == "win32":
+                    self._process.kill()
+                else:
+                    os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it started
+            self._process.wait()
+            with contextlib.suppress(OSError):
+                if self._process.stdin:
+                    self._process.stdin.close()
+        for resource in (self.inbox, self.outbox, self._stderr):
+            resource.close()
+
+
+_worker: Worker | None = None
+
+
+def _visible_devices() -> str | None:
+    """The worker must number the GPUs as this process does, whatever the variable says by now."""
+    if presence.cuda_started():
+        inventory.refresh()
+        uuids = [gpu.uuid for gpu in inventory.gpus() if gpu.card and gpu.uuid]
+        if uuids and len(uuids) == inventory.count():
+            return ",".join(uuids)
+    return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def warm() -> Worker:
+    global _worker
+    visible = _visible_devices()
+    if _worker is None or _worker.visible != visible or not _worker.alive:
+        stop()
+        _worker = Worker(visible)
+    return _worker
+
+
+@atexit.register
+def stop() -> None:
+    global _worker
+    worker, _worker = _worker, None
+    if worker is not None:
+        worker.kill()

@@ -1,0 +1,98 @@
+"""The worker's side of an isolated cell: what came in, and what of it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from ..memory.walk import is_users
+from ..runtime.mentions import can_hold_data
+from . import arena, messages, parcels, pickling, spans
+from .layouts import layout_of
+
+
+class Inputs:
+    """Making one puts the parcel's variables into the namespace."""
+
+    def __init__(self, parcel: parcels.Parcel, box: arena.Arena, namespace: dict[str, Any]) -> None:
+        self._box = box
+        self._namespace = namespace
+        self._sent_spans = parcel.spans
+        self._contents = contents = parcels.unpack(parcel, box, namespace)
+        contents.set_gradients()
+        namespace.update(contents.variables)
+        self._layouts = [layout_of(array) for array in contents.arrays]
+        # The notebook's side has the same list.
+        self._known = [*contents.arrays, *contents.definitions, *contents.variables.values()]
+        self._fixed = self._positions(len(contents.arrays) + len(contents.definitions))
+        self._fingerprints = {name: self._fingerprint(v) for name, v in contents.variables.items()}
+
+    def _positions(self, count: int) -> dict[int, int]:
+        """An array that was reshaped in place must come back as a new one."""
+        arrays = zip(self._contents.arrays, self._layouts, strict=True)
+        reshaped = {id(array) for array, layout in arrays if layout_of(array) != layout}
+        return {id(v): i for i, v in enumerate(self._known[:count]) if id(v) not in reshaped}
+
+    def _fingerprint(self, value: object) -> bytes | None:
+        if not can_hold_data(value):
+            return None
+        packer = pickling.Packer(self._namespace, self._fixed)
+        try:
+            packer.dump(value)
+        except Exception:
+            return b"no longer travels"
+        return hashlib.blake2b(packer.data()).digest()
+
+    def parcel_of_error(self, error: BaseException) -> parcels.Parcel | None:
+        """None if it holds new arrays, since their GPU may be dead."""
+        packing = parcels.Packing(self._namespace, self._fixed)
+        try:
+            packing.add(messages.ERROR, error)
+            packing.close()
+        except Exception:
+            return None
+        borrowed = [block.span for block in self._contents.blocks]
+        return None if packing.packer.arrays else packing.parcel([], borrowed)
+
+    def outcome(self, value: object, box: arena.Arena) -> messages.Success:
+        contents, namespace = self._contents, self._namespace
+        before, fixed = contents.variables, len(contents.arrays) + len(contents.definitions)
+        self._fixed = self._positions(fixed)
+        same = {
+            name
+            for name, old in before.items()
+            if self._fingerprint(old) == self._fingerprints[name]
+        }
+        known = {id(old): fixed + i for i, (name, old) in enumerate(before.items()) if name in same}
+        known |= self._fixed
+        kept = {
+            name for name, old in before.items() if name in namespace and namespace[name] is old
+        }
+        outputs = {n: v for n, v in namespace.items() if is_users(n) and n not in kept & same}
+        if value is not None:
+            outputs[messages.VALUE] = value
+        reasons = {name: pickling.why_not(v, namespace, known) for name, v in outputs.items()}
+        packing = parcels.Packing(namespace, known)
+        for name in (name for name, why in reasons.items() if why is None):
+            packing.add(name, outputs[name])
+        packing.close(also=contents.arrays)
+
+        borrowed = [block.span for block in contents.blocks]
+        written = spans.write([*borrowed, *packing.new_spans(borrowed)], box)
+        return messages.Success(
+            outputs=packing.parcel(written[len(borrowed) :], borrowed),
+            changed=self._changed(written[: len(borrowed)], box),
+            mutated=[name for name in packing.names if name in kept],
+            deleted=[name for name in before if name not in namespace],
+            left_behind={name: why for name, why in reasons.items() if why is not None},
+        )
+
+    def _changed(self, written: list[spans.Span], box: arena.Arena) -> dict[int, spans.Span]:
+        changed = {}
+        with self._box.mapped() as sent, box.mapped() as now:
+            for position, (old, new) in enumerate(zip(self._sent_spans, written, strict=True)):
+                described = [self._layouts[member] for member in old.members]
+                writable = any(layout and layout.writable for layout in described)
+                if writable and not arena.same_bytes(sent + old.offset, now + new.offset, old.size):
+                    changed[position] = new
+        return changed

@@ -1,0 +1,213 @@
+"""The process that runs isolated cells, in a shell of its own with gpumagic loaded."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import io
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+from traitlets.config import Config
+
+from ..core.errors import Error
+from ..faults import history, notebook, output, report
+from ..isolate import messages
+from ..isolate.arena import Arena
+from ..isolate.results import Inputs
+from ..memory import pools
+from ..runtime import pending
+from .text import RUNNER
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Channel:
+    """Takes the standard descriptors away from the cell's code."""
+
+    def __init__(self) -> None:
+        self._incoming = os.fdopen(os.dup(0), "rb")
+        self._outgoing = os.fdopen(os.dup(1), "wb")
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self.jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        while data := messages.receive(self._incoming):
+            self.jobs.put(data)
+        os._exit(0)  # the notebook has gone, perhaps in the middle of a cell
+
+    def send(self, message: object) -> None:
+        if os.getpid() != self._pid:  # a forked child would garble the pipe
+            if isinstance(message, messages.Text):
+                os.write(1 if message.stream == "stdout" else 2, message.text.encode())
+            return
+        with self._lock:
+            messages.send(message, self._outgoing)
+
+
+class _Forwarded(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, channel: _Channel, name: str, descriptor: int) -> None:
+        self._channel, self._name, self._descriptor = channel, name, descriptor
+
+    def write(self, text: str) -> int:
+        self._channel.send(messages.Text(self._name, str(text)))
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+class _KeepsTheValue(DisplayHook):
+    """The notebook displays it, once it has come back."""
+
+    value: object = None
+
+    def __call__(self, result: object = None) -> None:
+        self.value = None if self.quiet() else result  # type: ignore[no-untyped-call]
+
+
+class _Publisher(DisplayPublisher):
+    channel: _Channel
+
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        passed: dict[str, Any] = {
+            name: options[name] for name in ("transient", "update") if name in options
+        }
+        self.channel.send(
+            messages.Display("publish", {"data": data, "metadata": metadata, **passed})
+        )
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.channel.send(messages.Display("clear_output", {"wait": wait}))
+
+
+class _Shell(InteractiveShell):
+    traceback: list[str]
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
+        """Only the last one is the cell's. A magic may have swallowed an earlier one."""
+        self.flush_traceback()
+        self.traceback = list(stb)
+
+    def flush_traceback(self) -> None:
+        if self.traceback:
+            print("\n".join(self.traceback), file=sys.stderr)
+        self.traceback = []
+
+    def enable_gui(self, gui: object = None) -> None:
+        """Inline plots ask for this, and need no event loop."""
+
+
+def _die_with(parent: int) -> None:
+    """Also while C code holds the GIL, which would keep the listener from noticing."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(0)
+
+
+def main() -> None:
+    parent, inbox, outbox = sys.argv[1:]
+    del sys.argv[1:]
+    _die_with(int(parent))
+    faulthandler.enable(os.dup(2))
+    channel = _Publisher.channel = _Channel()
+    sys.stdout, sys.stderr = _Forwarded(channel, "stdout", 1), _Forwarded(channel, "stderr", 2)
+    notebook.isolated = True
+    shell: Any = _Shell.instance(
+        config=Config(HistoryManager={"enabled": False}),
+        displayhook_class=_KeepsTheValue,
+        display_pub_class=_Publisher,
+    )
+    shell.traceback = []
+    shell.display_formatter.active_types = shell.display_formatter.format_types
+    shell.extension_manager.load_extension("gpumagic")
+    output.attach(channel)
+    boxes, pristine = (Arena(inbox), Arena(outbox)), set(shell.user_ns)
+    while True:
+        outcome = _run(shell, pickle.loads(channel.jobs.get()), *boxes)
+        output.flush()
+        channel.send(outcome)
+        if isinstance(outcome, messages.Success):
+            for name in set(shell.user_ns) - pristine:
+                del shell.user_ns[name]
+            shell.displayhook.value = None
+            pools.release()  # the notebook needs the GPU's memory more
+
+
+def _adopt_surroundings(shell: Any, job: messages.Job) -> None:
+    if job.directory is not None:
+        os.chdir(job.directory)
+    sys.path[:] = job.path
+    for name in {*os.environ, *job.environment} - {"CUDA_VISIBLE_DEVICES"}:
+        if name in job.environment:
+            os.environ[name] = job.environment[name]
+        else:
+            del os.environ[name]
+    importlib.invalidate_caches()
+    for name in job.submodules:
+        with contextlib.suppress(Exception):  # unpickling names the variable that needed it
+            importlib.import_module(name)
+    shell.compile.flags = job.future_flags
+    shell.execution_count = job.cell or 0
+    if shell.colors != job.colors:
+        shell.run_line_magic("colors", job.colors)
+
+
+def _run(shell: Any, job: messages.Job, inbox: Arena, outbox: Arena) -> object:
+    inputs, last_before = None, history.last_error()
+    try:
+        _adopt_surroundings(shell, job)
+        getattr(builtins, RUNNER).cells.hold.start("", job.request)
+        inputs = Inputs(job.inputs, inbox, shell.user_ns)
+        error = _run_cell(shell, job.text)
+        if error is None:
+            return _succeed(shell, inputs, outbox)
+    except Exception as raised:
+        report.explain(raised)
+        error = raised
+        if isinstance(raised, Error):
+            shell.traceback = [f"{type(raised).__name__}: {raised}"]
+        else:
+            shell.showtraceback()
+    record = history.last_error()
+    return messages.Failure(
+        headline=str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}",
+        traceback=shell.traceback,
+        error=inputs.parcel_of_error(error) if inputs else None,
+        record=record if record is not last_before and report.is_explained(error) else None,
+    )
+
+
+def _run_cell(shell: Any, text: str) -> BaseException | None:
+    result = shell.run_cell(text, store_history=True)
+    error: BaseException | None = result.error_before_exec or result.error_in_exec
+    return error
+
+
+def _succeed(shell: Any, inputs: Inputs, outbox: Arena) -> messages.Success:
+    shell.flush_traceback()
+    pending.finish_all()  # the cell may have used other GPUs than its own
+    value = shell.displayhook.value
+    success = inputs.outcome(value, outbox)
+    if success.left_behind.pop(messages.VALUE, None):
+        display(value)
+    return success
