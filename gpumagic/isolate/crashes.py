@@ -12,6 +12,7 @@ from ..faults.blame import Finding
 from ..faults.sites import Site
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
+_CELL = ("<module>", "<cell")  # the second in older IPython
 _MOST_LINES = 8
 
 
@@ -23,9 +24,9 @@ def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchErr
     finding = Finding(site=site, device=device)
     _, dumped, dump = stderr.partition("Current thread")
     frames = _FRAME.findall(dump.partition("\n\n")[0])
-    if frames and frames[0][2] != "<module>":
+    if frames and not frames[0][2].startswith(_CELL):
         finding.messages.append(f"in {frames[0][2]}(), line {frames[0][1]}")
-    own = [line for file, line, name in frames if "ipython-input" in file and name == "<module>"]
+    own = [n for file, n, name in frames if "ipython-input" in file and name.startswith(_CELL)]
     if own:
         finding.site = site = site._replace(lines=(int(own[0]), int(own[0])))
     finding.messages.append(f"while running {site.describe()}")
