@@ -15,7 +15,6 @@ from ..faults.notebook import inside_a_cell
 RUNNER = "__gpumagic__"
 
 _DOCSTRING = r"""[rRuU]?("{3}|'{3}|"|').*?\1"""
-_HEADER = re.compile(r"\s*%%device(?:\s+(.*?))?\s*", re.DOTALL)
 
 
 def marker(header: str) -> str:
@@ -31,8 +30,8 @@ def _first_code(lines: list[str], start: int = 0) -> int:
 
 
 def _header_at(lines: list[str], index: int) -> str | None:
-    match = _HEADER.fullmatch(lines[index]) if index < len(lines) else None
-    return match and (match[1] or "")
+    words = lines[index].split(maxsplit=1) if index < len(lines) else []
+    return "".join(words[1:]).rstrip() if words and words[0] == "%%device" else None
 
 
 class HeaderTransformer:
