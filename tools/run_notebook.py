@@ -35,7 +35,8 @@ def print_result(cell: Any, cell_index: int, execute_reply: Any) -> None:
         text = as_text(output).rstrip()
         print(text if sys.stdout.isatty() else COLOUR.sub("", text), flush=True)
     if "raises-exception" in cell.metadata.get("tags", []):
-        print("\n(That cell is meant to fail.)")
+        failed = execute_reply["content"]["status"] == "error"
+        print(f"\n(That cell is meant to fail{'' if failed else ', but it did not'}.)")
 
 
 def main() -> None:
