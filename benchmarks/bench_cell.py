@@ -1,53 +1,39 @@
-"""What a guard adds to a two-line cell, in process, where no messaging hides the cost."""
+"""What the extension adds to a two-line cell, with a guard and without."""
 
-import contextlib
-import io
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from time import perf_counter
 
 from comparison import Comparison
-from IPython import InteractiveShell
-from traitlets.config import Config
+from harness import cell, in_child, interleaved, quiet_shell
 
 # Displaying a value costs both sides the same, which flatters the ratio.
 BODIES = {"no value": "x = 1\ny = x + 1", "a value shown": "x = 1\nx + 1"}
-ROUNDS, BATCH = 40, 25
-
-
-def time_batch(shell: InteractiveShell, cell: str) -> list[float]:
-    seconds = []
-    for _ in range(BATCH):
-        start = perf_counter()
-        result = shell.run_cell(cell)
-        seconds.append(perf_counter() - start)
-        result.raise_error()
-    return seconds
+ROUNDS, BATCH = 150, 6
 
 
 def time_variants(body: str) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as profile, contextlib.redirect_stdout(io.StringIO()):
-        config = Config(HistoryManager={"enabled": False})
-        shell = InteractiveShell.instance(config=config, ipython_dir=profile)
+    seconds = defaultdict(list)
+    with quiet_shell() as shell:
+
+        def add(name: str, text: str) -> None:
+            seconds[name] += interleaved({name: cell(shell, text)}, BATCH)[name]
+
         for _ in range(ROUNDS):
             # The baselines run without the extension, so that it cannot slow them too.
-            seconds["plain"] += time_batch(shell, body)
-            seconds["time"] += time_batch(shell, f"%%time\n{body}")
+            add("time", f"%%time\n{body}")
+            add("plain", body)
             shell.run_line_magic("load_ext", "gpumagic")
-            seconds["guarded"] += time_batch(shell, f"%%device cpu\n{body}")
-            seconds["unguarded"] += time_batch(shell, body)
+            add("guarded", f"%%device cpu\n{body}")
+            add("unguarded", body)
             shell.run_line_magic("unload_ext", "gpumagic")
     return seconds
 
 
 def measure() -> Iterator[Comparison]:
     for kind, body in BODIES.items():
-        seconds = time_variants(body)
+        seconds = in_child(time_variants, body)
+        guarded, unguarded = f"%%device cpu, {kind}", f"Plain cell, {kind}"
+        yield Comparison(guarded, seconds["guarded"], "%%time", seconds["time"], "at most 1.25x")
         yield Comparison(
-            f"%%device cpu, {kind}", seconds["guarded"], "%%time", seconds["time"], "at most 1.5x"
-        )
-        yield Comparison(
-            f"unguarded cell, {kind}", seconds["unguarded"], "without gpumagic", seconds["plain"]
+            unguarded, seconds["unguarded"], "no extension", seconds["plain"], "at most 50 µs more"
         )

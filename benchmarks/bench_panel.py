@@ -1,12 +1,9 @@
 """What an open panel costs a real kernel that watches 8 GPUs, on the tests' stand-in driver."""
 
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from harness import stand_in_environment
 
-import stand_in
 from notebook import extension_loaded
 
 GPUS = 8
@@ -46,16 +43,11 @@ def share_of_a_core(seconds):
 
 
 def measure() -> Iterator[str]:
-    try:
-        stand_in.native.build("libprobe.so", "#include <Python.h>")
-    except stand_in.UnavailableError as error:
-        yield f"The panel is not measured: {error}"
-        return
-    with extension_loaded(stand_in.environment(GPUS), SETUP) as notebook:
+    with extension_loaded(stand_in_environment(GPUS), SETUP) as notebook:
         for number in range(200):  # fills the timeline
             notebook.run(f"%%device {number % GPUS} --stream work\npass")
         notebook.run(f"%%device 0 --stream work\nshare = share_of_a_core({SECONDS})")
         share, sizes = notebook.eval("share, sizes")
     where = f"Panel, {GPUS} GPUs on the stand-in driver"
-    yield f"{where}: {share:.2%} of a core apart from NVML's own time (target: under 1%)"
-    yield f"{where}: the largest update is {max(sizes) / 1000:.1f} kB (target: under 5 kB)"
+    yield f"{where}: {share:.2%} of a core apart from NVML's own time; goal: under 1%"
+    yield f"{where}: the largest update is {max(sizes) / 1000:.1f} kB; goal: under 5 kB"

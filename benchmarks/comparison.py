@@ -1,8 +1,14 @@
-"""Two sets of timings from one run, reported as the ratio of their medians."""
+"""Two sets of timings from one run, reported by their medians."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    return f"{seconds * 1e3:.2f} ms" if abs(seconds) < 0.1 else f"{seconds * 1e3:.1f} ms"
 
 
 @dataclass(frozen=True)
@@ -11,12 +17,14 @@ class Comparison:
     seconds: Sequence[float]
     baseline: str
     baseline_seconds: Sequence[float]
-    target: str = ""
+    goal: str = ""
+    note: str = ""
 
     def __str__(self) -> str:
         ours, theirs = median(self.seconds), median(self.baseline_seconds)
-        line = (
-            f"{self.subject}: {ours * 1e3:.3f} ms, "
-            f"{ours / theirs:.2f}x {self.baseline} ({theirs * 1e3:.3f} ms)"
+        difference = f"{duration(abs(ours - theirs))} {'more' if ours >= theirs else 'less'}"
+        measured = (
+            f"{self.subject}: {duration(ours)}, against {duration(theirs)} for {self.baseline} "
+            f"({ours / theirs:.2f}x, {difference})"
         )
-        return f"{line}; target: {self.target}" if self.target else line
+        return "; ".join(filter(None, [measured, self.note, self.goal and f"goal: {self.goal}"]))

@@ -1,6 +1,6 @@
 """Run every bench_*.py beside this file, or those named: `python benchmarks/run.py load`.
 
-A benchmark is a module whose `measure()` yields `Comparison`s.
+A benchmark is a module whose `measure()` yields rows: `Comparison`s or text.
 """
 
 import importlib
@@ -8,6 +8,8 @@ import platform
 import sys
 from importlib.metadata import version
 from pathlib import Path
+
+from harness import NotMeasuredError
 
 
 def main(chosen: list[str]) -> None:
@@ -20,8 +22,13 @@ def main(chosen: list[str]) -> None:
         f"{platform.system()} {platform.machine()}. Medians of interleaved runs."
     )
     for name in chosen or names:
-        for comparison in importlib.import_module(f"bench_{name}").measure():
-            print(comparison, flush=True)
+        benchmark = importlib.import_module(f"bench_{name}")
+        print(f"\n{name}: {benchmark.__doc__.splitlines()[0]}")
+        try:
+            for row in benchmark.measure():
+                print(f"  {row}", flush=True)
+        except NotMeasuredError as reason:
+            print(f"  Not measured: {reason}.")
 
 
 if __name__ == "__main__":
