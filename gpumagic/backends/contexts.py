@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
+from ..core.undo import Loan, call_once
 from . import driver
 
 LEGACY = 0
@@ -38,11 +40,8 @@ def current() -> int:
 def ordinal_of(context: int) -> int:
     if context in _ordinals:
         return _ordinals[context]
-    driver.call("cuCtxPushCurrent", context)
-    try:
+    with _pushed(context):
         index = int(driver.call("cuCtxGetDevice"))
-    finally:
-        driver.call("cuCtxPopCurrent")
     if is_active(index):
         primary(index)  # most likely this very context, which is then known next time
     return index
@@ -57,18 +56,37 @@ def make_current(context: int) -> None:
             driver.call("cuCtxSetCurrent", 0)
 
 
-class bound:
+class _pushed(Loan):
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._pushed: list[Any] = []
+        self._popped: list[Any] = []
+
+    def _take(self) -> None:
+        call_once(self._pushed, driver.api().cuCtxPushCurrent, self._context)
+        if code := int(self._pushed[0][0]):
+            raise driver.failure(code)
+
+    def _return(self) -> None:
+        if self._pushed and not int(self._pushed[0][0]):
+            call_once(self._popped, driver.api().cuCtxPopCurrent)
+            if code := int(self._popped[0][0]):
+                self._popped = []
+                raise driver.failure(code)
+
+
+class bound(Loan):
     """Makes a GPU's context current for a block, and tells no library."""
 
     def __init__(self, index: int) -> None:
-        self._wanted = primary(index)
+        self._before = self._wanted = primary(index)
 
-    def __enter__(self) -> None:
+    def _take(self) -> None:
         self._before = current()
         if self._before != self._wanted:
             driver.call("cuCtxSetCurrent", self._wanted)
 
-    def __exit__(self, *exception: object) -> None:
+    def _return(self) -> None:
         if self._before != self._wanted:
             driver.call("cuCtxSetCurrent", self._before)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import LaunchError, UsageError
+from ..core.undo import Loan, call_once
 from . import codes, packages
 
 
@@ -69,16 +68,20 @@ def capturing(stream: int) -> bool:
     return bool(code or int(state))
 
 
-def relax_thread() -> Any:
-    """Lets this thread's calls leave other streams' captures alone. Returns the old mode."""
-    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    return call("cuThreadExchangeStreamCaptureMode", relaxed)
+class relaxed(Loan):
+    """Lets this thread's calls leave other streams' captures alone, for a block."""
 
+    def __init__(self) -> None:
+        self._answers: list[Any] = []
 
-@contextlib.contextmanager
-def relaxed() -> Iterator[None]:
-    before = relax_thread()
-    try:
-        yield
-    finally:
-        attempt("cuThreadExchangeStreamCaptureMode", before)
+    def _take(self) -> None:
+        mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call_once(self._answers, api().cuThreadExchangeStreamCaptureMode, mode)
+        if code := int(self._answers[0][0]):
+            raise failure(code)
+
+    def _return(self) -> None:
+        if self._answers and not int(self._answers[0][0]):
+            code, _ = attempt("cuThreadExchangeStreamCaptureMode", self._answers[0][-1])
+            if code and code not in codes.FATAL:
+                raise failure(code)

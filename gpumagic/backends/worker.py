@@ -49,10 +49,15 @@ class Worker:
 
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                self._thread.start()
-            self._jobs.put(run)
-            self._last = end
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+            try:
+                self._last = end
+                self._jobs.put(run)
+            except KeyboardInterrupt:  # queued or not, the job's end must come
+                self._jobs.put(end.reach)
+                raise
         return end
 
     def milestone(self) -> Milestone:
@@ -85,6 +90,9 @@ class Worker:
                 self._later_failures += 1
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return  # its start was interrupted, and the next job starts another
         _running.worker = self
         self._prepare()
         while True:
@@ -107,8 +115,9 @@ class Milestone:
         return milestone
 
     def reach(self) -> None:
-        self._time = time.perf_counter()
-        self._gate.release()
+        if self._time is None:
+            self._time = time.perf_counter()
+            self._gate.release()
 
     def done(self) -> bool:
         return self._time is not None

@@ -3,26 +3,55 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, Self
 
 from .backend import backend_for, selection
 from .device import Device, as_device
 from .errors import UsageError
+from .statements import entering_frame, has_ended
 from .stream import Stream
-from .undo import UndoStack
+from .undo import UndoStack, count_loans, return_loans
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []
+
+
+_open = _Open()
+
+
+def close_abandoned() -> None:
+    """Leaves this thread's guards whose `with` statement is over, innermost first."""
+    return_loans(0)
+    for guard in _open.guards[::-1]:
+        if has_ended(guard._frame):
+            guard._abandon(None)
 
 
 class Guard:
-    """Sets state on entering a `with` block, and puts it back on leaving, on one thread."""
+    """Sets state on entering a `with` block, and puts it back on leaving, on one thread.
+
+    No Python code can catch an interrupt that comes as `__exit__` starts. A guard that is hit
+    there stays open until the guard around it is left, or `close_abandoned` is called.
+    """
 
     def __init__(self) -> None:
         self._undo = UndoStack()
         self._thread: int | None = None
+        self._frame: FrameType | None = None
+        self._listed_in: list[Guard] = []
+        self._loans = 0
 
     def _apply(self) -> None:
         raise NotImplementedError
+
+    def _finish(self, error: BaseException | None) -> None:
+        """Runs after the body, with the state still set."""
 
     def _forget(self) -> None:
         """Drops what an earlier `with` block recorded."""
@@ -36,6 +65,9 @@ class Guard:
         if self._thread is not None:
             raise UsageError(f"This {type(self).__name__} is in use already. Make another.")
         try:
+            self._listed_in, self._loans = _open.guards, count_loans()
+            self._listed_in.append(self)
+            self._frame = entering_frame(sys._getframe(1))
             self._thread = threading.get_ident()
             self._forget()
             self._apply()
@@ -46,14 +78,41 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
+            self._close_inner(error)
+            self._finish(error)
             self._leave(error)
-        except KeyboardInterrupt as interrupt:  # it may have come between two steps
-            self._leave(interrupt)
+        except BaseException as raised:
+            self._abandon(raised)
             raise
 
+    def _abandon(self, error: BaseException | None) -> None:
+        """Leaves a block whose `__exit__` was cut short, or never ran. It may run twice."""
+        self._leave(error)
+
+    def _close_inner(self, error: BaseException | None) -> None:
+        listed = self._listed_in
+        if listed and listed[-1] is not self and self in listed:
+            for inner in listed[: listed.index(self) : -1]:
+                if inner._frame and (inner._frame is self._frame or has_ended(inner._frame)):
+                    inner._abandon(error)
+
     def _leave(self, error: BaseException | None) -> None:
+        if self not in self._listed_in:
+            return
         self._thread = None
-        self._undo.unwind(error)
+        self._close_inner(error)
+        if count_loans() > self._loans:
+            self._undo.push("the CUDA context", functools.partial(return_loans, self._loans))
+        try:
+            self._undo.unwind(error)
+        except Exception:  # unlike an interrupt, this comes only after the last step
+            self._unlist()
+            raise
+        self._unlist()
+
+    def _unlist(self) -> None:
+        self._frame = None
+        self._listed_in.remove(self)
 
 
 class DeviceGuard(Guard):

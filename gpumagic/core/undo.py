@@ -1,15 +1,26 @@
 """Puts state back in reverse order, whatever goes wrong on the way."""
 
-from .backend import Undo
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
 
 _ATTEMPTS = 3
 
 
+def call_once(results: list[Any], function: Callable[..., object], *args: object) -> None:
+    """Fills an empty list with a C function's result. No interrupt can come between the two."""
+    if not results:
+        results.extend(itertools.starmap(function, [args]))
+
+
 class UndoStack:
     def __init__(self) -> None:
-        self._steps: list[tuple[str, Undo]] = []
+        self._steps: list[tuple[str, Callable[[], object]]] = []
 
-    def push(self, what: str, undo: Undo) -> None:
+    def push(self, what: str, undo: Callable[[], object]) -> None:
         self._steps.append((what, undo))
 
     def unwind(self, in_flight: BaseException | None, keep: int = 0) -> None:
@@ -19,9 +30,11 @@ class UndoStack:
         that fails becomes a note on the first exception, and never replaces it.
         """
         first, interrupt, attempts = in_flight, None, 0
+        lent = count_loans()
         while len(self._steps) > keep:
             what, undo = self._steps[-1]
             try:
+                return_loans(lent)  # of an attempt that was interrupted
                 undo()
             except KeyboardInterrupt as error:
                 interrupt, attempts = error, attempts + 1
@@ -38,3 +51,57 @@ class UndoStack:
             raise interrupt
         if first is not None and first is not in_flight:
             raise first
+
+
+class _Loans(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Loan] = []
+
+
+_loans = _Loans()
+
+
+class Loan:
+    """Changes the thread's state for a few calls, with none of the user's code among them.
+
+    If an interrupt keeps it from ending, the guard around it ends it.
+    """
+
+    def _take(self) -> None:
+        raise NotImplementedError
+
+    def _return(self) -> None:
+        """May run twice, and after a `_take` that was cut short."""
+        raise NotImplementedError
+
+    def __enter__(self) -> None:
+        self._depth = len(_loans.open)
+        try:
+            _loans.open.append(self)
+            self._take()
+        except BaseException:
+            return_loans(self._depth)
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        return_loans(self._depth)
+
+
+def count_loans() -> int:
+    return len(_loans.open)
+
+
+def return_loans(keep: int) -> None:
+    """A loan that fails gets a second try, since callers that only poll would hide its error."""
+    loans = _loans.open
+    while len(loans) > keep:
+        try:
+            loans[-1]._return()
+        except Exception:
+            try:
+                loans.pop()._return()
+            except Exception as error:
+                error.add_note("gpumagic could not put back this thread's CUDA context or mode")
+                raise
+        else:
+            loans.pop()

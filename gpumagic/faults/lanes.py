@@ -16,6 +16,10 @@ _MOST_LANES = 128
 _WRAP = 2**32
 
 
+def _has_arrived(number: int, latest: int) -> bool:
+    return (latest - number) % _WRAP < _WRAP // 2
+
+
 class Lane:
     """It keeps no reference to a library's stream, and reading it makes no driver call."""
 
@@ -63,21 +67,17 @@ class Lane:
 
     def _drop_arrived(self) -> None:
         arrived = self._counter.read()
-        while self._marks and (arrived - self._marks[0][0]) % _WRAP < _WRAP // 2:
+        while self._marks and _has_arrived(self._marks[0][0], arrived):
             self._marks.popleft()
 
     def queued(self) -> Site | None:
         """The oldest site whose mark is on its way."""
-        # No blocking: the holder may be stuck in the driver, behind a full launch queue.
-        if self._lock.acquire(timeout=0.01):
-            try:
-                self._drop_arrived()
-            finally:
-                self._lock.release()
-        try:
-            return self._marks[0][1]
-        except IndexError:
-            return None
+        # No lock: its holder may be stuck in the driver, behind a full launch queue.
+        arrived = self._counter.read()
+        for number, site in self._marks.copy():
+            if not _has_arrived(number, arrived):
+                return site
+        return None
 
     def unfinished(self) -> Site | None:
         """The oldest site whose work is not known to have ended."""
@@ -119,4 +119,6 @@ def lanes() -> list[Lane]:
 def _drop_idle() -> None:
     spare = [key for key, lane in _lanes.items() if not lane.kept and lane.handle and not lane.busy]
     for key in spare[: max(len(spare) - _MOST_LANES, 0)]:
-        _lanes.pop(key)._counter.close()
+        lane = _lanes.pop(key)
+        lane._marks.clear()
+        lane._counter.close()

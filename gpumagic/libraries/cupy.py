@@ -7,14 +7,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.stream import Stream
+from ..core.undo import call_once
 from .adapter import Adapter, Bind
 
 
-class _Entered(threading.local):
-    """The streams that this adapter has put on CuPy's `with` stack, with their devices."""
+class _Entry:
+    """A stream on CuPy's `with` stack. It goes on and comes off once, whatever interrupts."""
 
+    def __init__(self, index: int, stream: Any) -> None:
+        self.index = index
+        self._stream = stream
+        self._entered: list[object] = []
+        self._left: list[object] = []
+
+    def enter(self) -> None:
+        call_once(self._entered, self._stream.__enter__)
+
+    def leave(self) -> None:
+        if self._entered:
+            call_once(self._left, self._stream.__exit__, None, None, None)
+
+
+class _Entered(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[int, Any]] = []
+        self.stack: list[_Entry] = []
 
 
 class CuPy:
@@ -42,9 +58,9 @@ class CuPy:
         if self._cuda.get_current_stream(index).ptr == stream.handle:
             return
         # Entered, not just used: a `with` in the body returns to the top of CuPy's stack.
-        wrapper = self._wrap(stream)
-        wrapper.__enter__()
-        self._entered.stack.append((index, wrapper))
+        entry = _Entry(index, self._wrap(stream))
+        self._entered.stack.append(entry)
+        entry.enter()
 
     def _wrap(self, stream: Stream) -> Any:
         if isinstance(stream.owner, self._cuda.Stream):
@@ -61,9 +77,10 @@ class CuPy:
     def restore_streams(self, indices: Sequence[int], saved: Any, bind: Bind) -> None:
         depth, streams = saved or (0, [self._default()] * len(indices))
         while len(self._entered.stack) > depth:
-            index = self._entered.stack[-1][0]
-            with bind(index):
-                self._entered.stack.pop()[1].__exit__(None, None, None)
+            entry = self._entered.stack[-1]
+            with bind(entry.index):
+                entry.leave()
+                self._entered.stack.pop()
         for index, stream in zip(indices, streams, strict=True):
             if self._cuda.get_current_stream(index) is not stream:
                 with bind(index):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..core.errors import Error, UsageError, shorten
+from ..core.statements import has_ended
 from ..faults.sites import Site, block_at, site_of
 from .request import Request
 from .scope import Scope, open_scopes
@@ -19,6 +20,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Not kept on the object, which may be entered again, also by other threads and tasks.
 _entered: contextvars.ContextVar[tuple[Scope, ...]] = contextvars.ContextVar("blocks", default=())
+
+
+def _still_open() -> tuple[Scope, ...]:
+    return tuple(scope for scope in _entered.get() if scope._thread is not None)
 
 
 def _several(value: Any) -> tuple[Any, ...]:
@@ -47,17 +52,8 @@ class device:
         self._request = Request(_several(device), _several(stream), priority)
 
     def __enter__(self) -> None:
-        self._enter(block_at(sys._getframe(1)))
-
-    def _within(self, site: Site) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        self._enter(site)
-        stack.push(self)
-        return stack
-
-    def _enter(self, site: Site) -> None:
-        scope = Scope(self._request, site)
-        before = _entered.get()
+        scope = self._new_scope(sys._getframe(1))
+        before = _still_open()
         _refuse_interleaving(before)
         try:
             _entered.set((*before, scope))
@@ -69,14 +65,25 @@ class device:
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        *outer, scope = _entered.get()
+        scope = None
         try:
+            scope = self._innermost()
             scope.__exit__(kind, error, traceback)
+        except KeyboardInterrupt as interrupt:
+            (scope or self._innermost())._abandon(interrupt)
+            raise
         except Error as failure:
             shorten(failure)
             raise
         finally:
-            _entered.set(tuple(outer))
+            _entered.set(_still_open())
+
+    def _new_scope(self, caller: FrameType) -> Scope:
+        return Scope(self._request, block_at(caller))
+
+    def _innermost(self) -> Scope:
+        own = [scope for scope in _still_open() if scope.request is self._request]
+        return [scope for scope in own if not has_ended(scope._frame)][-1]
 
     def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -86,12 +93,33 @@ class device:
 
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self._within(site_of(sys._getframe(1))):
-                return function(*args, **kwargs)
+            block = _Call(self._request, site_of(sys._getframe(1)))
+            try:
+                with block:
+                    return function(*args, **kwargs)
+            except KeyboardInterrupt as interrupt:  # it may have come as `__exit__` started
+                block.scope._abandon(interrupt)
+                raise
 
         @functools.wraps(function)
         async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self._within(site_of(sys._getframe(1))):
-                return await function(*args, **kwargs)
+            block = _Call(self._request, site_of(sys._getframe(1)))
+            try:
+                with block:
+                    return await function(*args, **kwargs)
+            except KeyboardInterrupt as interrupt:  # it may have come as `__exit__` started
+                block.scope._abandon(interrupt)
+                raise
 
         return cast(F, guarded_coroutine if inspect.iscoroutinefunction(function) else guarded)
+
+
+class _Call(device):
+    """The block around one call of a decorated function."""
+
+    def __init__(self, request: Request, site: Site) -> None:
+        self._request = request
+        self.scope = Scope(request, site)
+
+    def _new_scope(self, caller: FrameType) -> Scope:
+        return self.scope

@@ -86,7 +86,8 @@ def running() -> list[Pending]:
 def add(pending: Pending) -> None:
     global _watcher
     with _lock:
-        _pending.append(pending)
+        if pending not in _pending:
+            _pending.append(pending)
         if _watcher is None or not _watcher.is_alive():
             _watcher = threading.Thread(target=_watch, name="gpumagic-async", daemon=True)
             _watcher.start()

@@ -12,7 +12,7 @@ from ..core import ranks
 from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
 from ..core.errors import LaunchError
-from ..core.guards import DeviceGuard, Guard
+from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
 from ..faults import echoes, notebook, output, report, waiting
@@ -29,6 +29,7 @@ from .timing import Stopwatch
 class _Open(threading.local):
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.left_running: pending.Pending | None = None  # by the cell that is ending
 
 
 _open = _Open()
@@ -37,6 +38,17 @@ _open = _Open()
 def open_scopes() -> Sequence[Scope]:
     """This thread's, outermost first."""
     return _open.scopes
+
+
+def close_leaked() -> None:
+    """Call it after a cell: it unwinds what an interrupt kept this thread's blocks from leaving.
+
+    A block stays open if its function is running or suspended, or if it was entered by hand.
+    """
+    close_abandoned()
+    left, _open.left_running = _open.left_running, None
+    if left is not None and not left.ended:
+        pending.add(left)
 
 
 class Scope(Guard):
@@ -53,6 +65,7 @@ class Scope(Guard):
         self.left_running: pending.Pending | None = None
         self.is_cell = ordering is not None
         self._previous: list[Stream] = []
+        self._owes_wait = False  # the body's work has been neither waited for nor handed over
 
     def _apply(self) -> None:
         try:
@@ -67,7 +80,7 @@ class Scope(Guard):
         outer = _open.scopes[-1] if _open.scopes else None
         self.substitute = plan.substitute or (outer is not None and outer.substitute)
         self._on_gpu = any(device.type is DeviceType.CUDA for device in plan.devices)
-        self._undo.push("the open guards", self._unlist)
+        self._undo.push("the open guards", self._withdraw)
         _open.scopes.append(self)
         self._set_device(plan)
         self._set_streams(plan)
@@ -84,8 +97,9 @@ class Scope(Guard):
         self._open_trail()
         if self.request.time:
             self.stopwatch = Stopwatch(self.streams)
+        self._owes_wait = True
 
-    def _unlist(self) -> None:
+    def _withdraw(self) -> None:
         if self in _open.scopes:
             _open.scopes.remove(self)
 
@@ -142,17 +156,16 @@ class Scope(Guard):
         if self.site.lines:
             trail.advance(self.site)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        failure = error
+    def _abandon(self, error: BaseException | None) -> None:
         try:
-            self._finish(error)
-        except BaseException as raised:
-            failure = raised
-            if not isinstance(raised, Exception):
+            if self._owes_wait and not isinstance(error, Exception):
                 self._hand_over()
-            raise
         finally:
-            super().__exit__(kind, failure, traceback)
+            self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._owes_wait = False
+        super()._leave(error)
 
     def _finish(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, Exception):
@@ -173,7 +186,7 @@ class Scope(Guard):
             if self.stopwatch is not None:
                 self.stopwatch.stop()
         used = [*self.streams, *(selection.streams_set or ()), *self.ordering.streams()]
-        self.left_running = pending.Pending(
+        self.left_running = _open.left_running = pending.Pending(
             list(dict.fromkeys(used)), self.ordering.mentioned(), self.ordering.arrays
         )
 

@@ -71,6 +71,10 @@ class Extension:
             notebook.running.cell = self._shell.displayhook.prompt_count
 
     def _after(self, result: Any) -> None:
+        if "gpumagic.core.guards" in sys.modules:
+            from ..runtime.scope import close_leaked
+
+            close_leaked()
         if inside_a_cell():
             return
         error = getattr(result, "error_in_exec", None)
