@@ -24,6 +24,7 @@ if not all(map(importlib.util.find_spec, ("torch", "numba_cuda", "jax"))):
     collect_ignore = ["libraries"]
 
 STAND_IN_GPUS = 4
+STRESS_SECONDS = 3600
 GPU_COUNT = pytest.StashKey[int]()
 WHY_NO_STAND_IN = pytest.StashKey[str]()
 
@@ -57,9 +58,11 @@ class SkipsFailTheRun:
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs, not the stand-in driver")
     parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
+    parser.addoption("--stress", action="store_true", help="run the long forms of stress tests")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "stress: has a long form, which --stress selects")
     config.addinivalue_line("markers", "gpus(n): needs n GPUs and cuda-bindings")
     config.addinivalue_line("markers", "unforked: runs in pytest's process; must not start CUDA")
     if config.getoption("--no-skips"):
@@ -92,6 +95,8 @@ def pytest_collection_modifyitems(config, items):
     # Forked tests go first: a fork would inherit the others' live fixtures, and tear them down.
     items.sort(key=lambda item: item.get_closest_marker("unforked") is not None)
     for item in items:
+        if config.getoption("--stress") and item.get_closest_marker("stress"):
+            item.add_marker(pytest.mark.timeout(STRESS_SECONDS), append=False)
         if not item.get_closest_marker("unforked"):
             # This moves the timer into the fork, where it ends one test and not the whole run.
             limit = item.get_closest_marker("timeout") or pytest.mark.timeout.mark
@@ -159,6 +164,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def gpu_count(pytestconfig):
     return pytestconfig.stash[GPU_COUNT]
+
+
+@pytest.fixture(scope="session")
+def size(pytestconfig):
+    """Chooses between a stress test's quick form and its long one."""
+    return lambda quick, long: long if pytestconfig.getoption("--stress") else quick
 
 
 @pytest.fixture

@@ -109,9 +109,10 @@ def test_bad_usage_exits_with_2(lint, arguments, reason):
     assert status == 2 and reason in err
 
 
-def test_damaged_notebooks_are_read_or_refused(lint):
+@pytest.mark.stress
+def test_damaged_notebooks_are_read_or_refused(lint, size):
     chance, statuses = random.Random(0), set()
-    for _ in range(200):
+    for _ in range(size(200, 10_000)):
         content = bytearray(notebook("%%cuda\n" + SOURCE).encode())
         content[chance.randrange(len(content))] = chance.randrange(256)
         status, _, err = lint("n.ipynb", files={"n.ipynb": content})

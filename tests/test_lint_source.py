@@ -145,12 +145,13 @@ def test_absurd_nesting_is_refused(opener):
         find_unchecked(opener * 2000 + expand("@bad;"))
 
 
-def test_damaged_source_gives_findings_that_point_into_it():
+@pytest.mark.stress
+def test_damaged_source_gives_findings_that_point_into_it(size):
     chance = random.Random(0)
     pieces = re.findall(r"\n#\w+|@?\w+|<<<|\s|.", " ".join(CASES.values()))
     pieces += ["cudaLaunchKernel(", "_Pragma(", "[[", "do ", "case "] * 5
     total = 0
-    for _ in range(2000):
+    for _ in range(size(2000, 100_000)):
         source = expand("".join(chance.choices(pieces, k=chance.randrange(60))))
         offsets = [finding.offset for finding in find_unchecked(source)]
         assert offsets == sorted(offsets), source

@@ -129,15 +129,16 @@ def test_long_runs_of_an_opener_end(piece):
     assert shown(f"{HEAD}({piece * 60_000}) {{}}") is None
 
 
-def test_damaged_sources_never_raise():
+@pytest.mark.stress
+def test_damaged_sources_never_raise(size):
     chance = random.Random(7)
     pieces = [*"()[]{}<>,;*&#\"'\\\n\0é", "::", "/*", "//", 'R"(', "#if", "#define ", "#include"]
     pieces += [" f", " void ", " const ", " long ", "__global__ ", "__launch_bounds__", " half "]
     readable = 0
-    for _ in range(4000):
+    for _ in range(size(4000, 200_000)):
         code = PLAIN
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(len(code) + 1)
             code = code[:at] + chance.choice(pieces) + code[at + chance.choice((0, 0, 1, 5)) :]
         readable += shown(code) is not None
-    assert 0 < readable < 4000
+    assert 0 < readable < size(4000, 200_000)
