@@ -201,3 +201,46 @@ def test_nothing_outlives_a_killed_kernel_even_in_the_middle_of_a_cell(child_env
         os.kill(notebook.pid, signal.SIGKILL)
         assert is_gone(worker)
     assert not left
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "holds"),
+    [
+        ("n, m = 0, 'old'", "m = n; r = [n]", "(m, r) == (0, [0])"),
+        ("g = np.random.Generator(np.random.SFC64(1))", "r = g.random()", "r != g.random()"),
+        (
+            "m = np.memmap('m', 'u1', 'w+', shape=2)",
+            "m[:] = 7; m.flush()",
+            "np.fromfile('m', 'u1')[0] == 7",
+        ),
+        ("", "made = np.memmap('n', 'u1', 'w+', shape=2)", "str(made.filename).endswith('n')"),
+        (
+            "h, c = [], []; d = {'h': h, 'c': c}",
+            "d['h'].append(1)",
+            "h == [1] and d['h'] is h and d['c'] is c",
+        ),
+        (
+            "def pair():\n  n = 0\n  def up():\n    nonlocal n; n += 1\n  return up, lambda: n\n"
+            "up, get = pair()",
+            "up(); up(); seen = get()",
+            "seen == get() == 2",
+        ),
+        ("v = 0", "v = 1\n\x0c\nv = 2\nv = 3", "v == 3"),
+        ("model = 'trained'", "if 'model' not in globals(): model = 'new'", "model == 'trained'"),
+        ("", "%env FROM_WORKER=1", "os.environ['FROM_WORKER'] == '1'"),
+        (
+            "class E(Exception):\n  def __init__(self, a, b): super().__init__(a)",
+            "big = 5; err = E(1, 2)",
+            "big == 5",
+        ),
+    ],
+)
+def test_no_change_is_silently_lost(notebook, setup, cell, holds):
+    ok(notebook, setup)
+    ok(notebook, ISOLATED + cell)
+    assert notebook.eval(f"bool({holds})")
+
+
+def test_a_variable_left_holding_the_old_object_is_named(notebook):
+    ok(notebook, "inner = []; outer = {'inner': inner}")
+    assert "outer still holds" in ok(notebook, ISOLATED + "inner.append(1)").stderr

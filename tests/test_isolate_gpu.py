@@ -68,3 +68,8 @@ def test_it_still_works_after_the_notebooks_own_cuda_has_died(child_env):
         result = notebook.run(ISOLATED + "ok(*G)\ncp.asarray([4]).get().tolist()")
         assert result.value == "[4]", result.text
         assert "an echo" in notebook.run(ISOLATED + "x").traceback
+
+
+def test_a_compiled_kernels_handle_never_reaches_the_other_process(notebook):
+    assert notebook.run("handle = ok.kernel").ok
+    assert "The variable handle cannot travel" in notebook.run(ISOLATED + "handle").traceback

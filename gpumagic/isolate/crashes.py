@@ -19,7 +19,8 @@ _MOST_LINES = 8
 def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchError:
     how = f"exited with status {status}"
     if status < 0:
-        how = f"was ended by {signal.Signals(-status).name}"
+        names = {number.value: number.name for number in signal.Signals}
+        how = f"was ended by {names.get(-status, f'signal {-status}')}"
     error = LaunchError(f"the isolated worker {how}")
     finding = Finding(site=site, device=device)
     _, dumped, dump = stderr.partition("Current thread")

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from ..core.guards import DeviceGuard
 
-# Subclasses have state of their own, so they travel as other objects do.
+# Other subclasses have state of their own, so they travel as other objects do.
 _KINDS = {
     ("numpy", "ndarray"): "numpy",
+    ("numpy", "memmap"): "numpy",
     ("cupy", "ndarray"): "cupy",
     ("torch", "Tensor"): "torch",
     ("torch.nn.parameter", "Parameter"): "torch",
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
     dtype: Any
     itemsize: int
     writable: bool = True
-    parameter: bool = False
+    subclass: bool = False  # a memmap, or a Parameter
 
     def extent(self) -> tuple[int, int]:
         """The addresses between which all its elements lie."""
@@ -42,12 +43,13 @@ class Layout(NamedTuple):
 def layout_of(array: Any) -> Layout | None:
     """None for anything whose bytes are not the whole of it."""
     kind = type(array)
-    if kind.__name__ not in ("ndarray", "Tensor", "Parameter"):
+    if kind.__name__ not in ("ndarray", "memmap", "Tensor", "Parameter"):
         return None
     library = _KINDS.get((kind.__module__, kind.__name__))
     if library == "numpy" and not array.dtype.hasobject and array.itemsize:
         geometry = array.shape, array.strides, array.dtype, array.itemsize
-        return Layout(library, None, array.ctypes.data, *geometry, array.flags.writeable)
+        mapped = kind.__name__ == "memmap"
+        return Layout(library, None, array.ctypes.data, *geometry, array.flags.writeable, mapped)
     if library == "cupy":
         geometry = array.shape, array.strides, array.dtype, array.itemsize
         return Layout(library, array.device.id, array.data.ptr, *geometry)
@@ -109,7 +111,7 @@ def _numpy_view(numpy: Any, layout: Layout, owners: Sequence[Any]) -> Any:
     memory = numpy.asarray(_Borrowed(low, high, owners))
     array = numpy.ndarray(layout.shape, layout.dtype, memory, layout.address - low, layout.strides)
     array.flags.writeable = layout.writable
-    return array
+    return array.view(numpy.memmap) if layout.subclass else array
 
 
 def _cupy_view(cupy: Any, layout: Layout, owners: Sequence[Any]) -> Any:
@@ -135,7 +137,7 @@ def _torch_view(torch: Any, layout: Layout, owners: Sequence[Any]) -> Any:
         storage = fits[0] if fits else torch.from_dlpack(view(raw, owners)).untyped_storage()
         strides = [stride // layout.itemsize for stride in layout.strides]
         tensor.set_(storage, (low - storage.data_ptr()) // layout.itemsize, layout.shape, strides)
-    return torch.nn.Parameter(tensor, requires_grad=False) if layout.parameter else tensor
+    return torch.nn.Parameter(tensor, requires_grad=False) if layout.subclass else tensor
 
 
 _VIEWS = {"numpy": _numpy_view, "cupy": _cupy_view, "torch": _torch_view}

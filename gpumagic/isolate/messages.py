@@ -9,6 +9,7 @@ from ..faults.history import ErrorRecord
 from ..runtime.request import Request
 from .parcels import Parcel
 from .spans import Span
+from .surroundings import Surroundings
 
 # Names in a parcel that no variable can have.
 VALUE, ERROR = "<value>", "<error>"
@@ -20,9 +21,7 @@ class Job(NamedTuple):
     request: Request
     inputs: Parcel
     submodules: list[str]
-    directory: str | None
-    path: list[str]
-    environment: dict[str, str]
+    surroundings: Surroundings
     future_flags: int
     colors: str
 
@@ -45,6 +44,7 @@ class Success(NamedTuple):
     mutated: list[str]  # outputs that the cell changed without assigning them
     deleted: list[str]
     left_behind: dict[str, str]  # by name, the reason
+    surroundings: Surroundings
 
 
 class Failure(NamedTuple):

@@ -7,13 +7,16 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_MAGIC_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
+_READ_BY_NAME = (
+    *("run_line_magic", "run_cell_magic", "system", "getoutput"),
+    *("globals", "locals", "vars", "dir", "eval", "exec", "query"),
+)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Needs(NamedTuple):
     certain: set[str]
-    # Read after a conditional assignment, as a local, or in a magic: sent if they can travel.
+    # Read after a conditional assignment, as a local, or in a text. Sent if they can travel.
     possible: set[str]
     attributes: set[str]
 
@@ -29,7 +32,7 @@ def of_cell(module: ast.Module) -> Needs:
         simple = isinstance(statement, ast.Assign | ast.AnnAssign)
         maybe = _bound(nodes) - updated - (surely if simple else set())
         needs.certain.update((read | updated) - maybe - assigned)
-        needs.possible.update((read & maybe | _in_magics(nodes)) - assigned)
+        needs.possible.update((read & maybe | _in_texts(nodes)) - assigned)
         needs.attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
         assigned |= surely
     return needs
@@ -64,7 +67,9 @@ def _surely_bound(statement: ast.stmt) -> set[str]:
     return _bound(node for target in targets for node in ast.walk(target))
 
 
-def _in_magics(nodes: Iterable[ast.AST]) -> set[str]:
-    calls = [n for n in nodes if getattr(getattr(n, "func", None), "attr", None) in _MAGIC_CALLS]
-    texts = [getattr(arg, "value", None) for call in calls for arg in getattr(call, "args", ())]
+def _in_texts(nodes: list[ast.AST]) -> set[str]:
+    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
+    if used.isdisjoint(_READ_BY_NAME):
+        return set()
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
     return {name for t in texts if isinstance(t, str) for name in re.findall(r"[^\W\d]\w*", t)}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
-from . import layouts, pickling, spans
+from . import functions, layouts, pickling, spans
 from .arena import Arena
 from .layouts import Layout
 from .spans import Block, Span
@@ -15,7 +15,7 @@ from .spans import Block, Span
 
 class Parcel(NamedTuple):
     names: list[str]
-    data: bytes  # a pickle for each name, then the definitions and the gradients
+    data: bytes  # a pickle for each name, then one for the rest of `Contents`
     layouts: list[Layout]
     spans: list[Span]  # copied into the arena
     borrowed: list[Span]  # the spans that the receiver once sent, at the sender's addresses
@@ -28,10 +28,15 @@ class Contents(NamedTuple):
     definitions: list[object]
     blocks: list[Block]
     gradients: list[tuple[Any, bool, Any]]
+    states: list[tuple[Any, functions.State]]
 
-    def set_gradients(self) -> None:
+    def update_in_place(self) -> None:
+        """The gradients and closures of objects that this side may have had already."""
         for tensor, requires_grad, gradient in self.gradients:
-            tensor.requires_grad, tensor.grad = requires_grad, gradient
+            if tensor.is_leaf:  # its copy is one even if it is not
+                tensor.requires_grad, tensor.grad = requires_grad, gradient
+        for function, state in self.states:
+            functions.set_state(function, state)
 
 
 class Packing:
@@ -45,12 +50,13 @@ class Packing:
         self.packer.dump(value)
         self.names.append(name)
 
-    def close(self, also: Sequence[Any] = ()) -> None:
-        """`also` holds arrays that the other side has already, whose gradients may be new."""
+    def close(self, also: Sequence[Any] = (), changed: Sequence[Any] = ()) -> None:
+        """The other side has the arrays in `also`, and the `changed` functions, already."""
         arrays = [*self.packer.arrays, *also]
         leaves = [array for array in arrays if getattr(array, "is_leaf", False)]
         gradients = [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves]
-        self.packer.dump((list(self.packer.definitions), gradients))
+        states = [(function, functions.state_of(function)) for function in changed]
+        self.packer.dump((list(self.packer.definitions), gradients, states))
 
     def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:
         described = enumerate(self.packer.layouts)
@@ -88,8 +94,8 @@ def unpack(
             variables[name] = unpacker.load()
         except Exception as error:
             raise cannot_travel(name, pickling.reason(error)) from None
-    definitions, gradients = unpacker.load()
-    return Contents(variables, arrays, definitions, blocks, gradients)
+    definitions, gradients, states = unpacker.load()
+    return Contents(variables, arrays, definitions, blocks, gradients, states)
 
 
 def cannot_travel(name: str, why: str) -> UsageError:

@@ -1,28 +1,27 @@
-"""Pickles variables without their arrays' bytes, and functions without their globals."""
+"""Pickles variables without their arrays' bytes."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import importlib
 import io
 import linecache
+import mmap
 import pickle
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 
 from ..core.stream import Stream
+from ..faults import notebook
 from ..libraries import recognise
 from ..runtime import mentions, streams
+from . import functions
 from .layouts import Layout, layout_of
 
-_NAMESPACE = "namespace"
-_FUNCTION_STATE = (
-    "__defaults__ __kwdefaults__ __dict__ __annotations__ __doc__ __qualname__ __module__"
-)
-_CACHED = type(functools.cache(len))
+_NAMESPACE, _KNOWN, _ARRAY = "n", "k", "a"
+_CUPY_HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,6 +33,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespace = namespace
         self._known = known or {}
         self._positions: dict[int, int] = {}
+        self._cells: dict[int, functions.EmptyCell] = {}
+        self.watched: dict[int, str] = {}  # by id; the names of those that are met go to `met`
+        self.met: list[str] = []
         self.arrays: list[Any] = []
         self.layouts: list[Layout] = []
         self.definitions: list[object] = []  # functions, classes and kernels
@@ -43,32 +45,39 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def data(self) -> bytes:
         return self._file.getvalue()
 
-    def persistent_id(self, value: Any) -> object:
+    def persistent_id(self, value: Any) -> str | None:
+        """Text, since the items of a tuple would be looked up in their turn."""
+        key = id(value)
         if value is self._namespace:
             return _NAMESPACE
-        if id(value) in self._known:
-            return "known", self._known[id(value)]
-        if id(value) not in self._positions:
-            if (layout := layout_of(value)) is None:
+        if key in self._known:
+            return f"{_KNOWN}{self._known[key]}"
+        if key not in self._positions:
+            if (layout := layout_of(value)) is None or _can_be_mapped_again(value):
+                if key in self.watched:
+                    self.met.append(self.watched.pop(key))
                 return None
-            self._positions[id(value)] = len(self.arrays)
+            self._positions[key] = len(self.arrays)
             self.arrays.append(value)
             self.layouts.append(layout)
-        return "array", self._positions[id(value)]
+        return f"{_ARRAY}{self._positions[key]}"
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType and value.__globals__ is self._namespace:
             self.definitions.append(value)
             self.functions.append(value)
-            return _reduce_function(value)
-        if kind is _CACHED and value.__module__ == "__main__":
+            return functions.reduce(value, self._cells)
+        if kind is functions.CACHED and value.__module__ == "__main__":
             self.definitions.append(value)
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            return functions.reduce_cached(value)
         if kind is Stream and value in streams.called(value.name):
             return streams.stream, (value.name, value.device)
+        if _can_be_mapped_again(value):
+            mode, order = value.mode.replace("w", "r"), "C" if value.flags.c_contiguous else "F"
+            return _map, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         if _is_a_handle(value):
-            raise TypeError(f"a {kind.__name__} is a handle that only this process can use")
+            raise TypeError(f"a {kind.__name__} holds a handle that only one process can use")
         if isinstance(value, types.ModuleType):
             self.modules.append(value)
         elif recognise.is_raw_kernel(value) or (isinstance(value, type) and _is_notebooks(value)):
@@ -88,39 +97,22 @@ def _is_notebooks(kind: type) -> bool:
     return kind.__module__ == "__main__"
 
 
+def _can_be_mapped_again(value: Any) -> bool:
+    """A whole `numpy.memmap`. The worker may not write to the notebook's, so those are copied."""
+    if type(value).__name__ != "memmap" or not isinstance(getattr(value, "base", 0), mmap.mmap):
+        return False
+    return bool(value.filename) and (value.mode == "r" or (notebook.isolated and value.mode != "c"))
+
+
+def _map(*arguments: Any) -> object:
+    return importlib.import_module("numpy").memmap(*arguments)
+
+
 def _is_a_handle(value: object) -> bool:
     """Some of these would pickle, and then use or destroy an address that means nothing."""
-    kind = type(value)
-    of_cupy = str(kind.__module__).startswith(("cupy.cuda.stream", "cupy.cuda.memory"))
-    return recognise.is_stream(value) or (of_cupy and not isinstance(value, BaseException))
-
-
-def _reduce_function(function: types.FunctionType) -> tuple[Any, ...]:
-    """The other side's copy gets that side's namespace, so that it sees what the cell assigns."""
-    contents = {}
-    for position, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # still empty
-            contents[position] = cell.cell_contents
-    state = {name: getattr(function, name) for name in _FUNCTION_STATE.split()}
-    shell = function.__code__, function.__globals__, function.__name__
-    return _new_function, shell, (state, contents), None, None, _fill_function
-
-
-def _new_function(code: types.CodeType, namespace: dict[str, Any], name: str) -> object:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, namespace, name, None, cells)
-
-
-def _fill_function(function: Any, saved: tuple[dict[str, Any], dict[int, object]]) -> None:
-    state, contents = saved
-    for name, value in state.items():
-        setattr(function, name, value)
-    for position, value in contents.items():
-        function.__closure__[position].cell_contents = value
-
-
-def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
+    of_cupy = str(type(value).__module__).startswith(_CUPY_HANDLES)
+    of_numba = ("numba", "DeviceNDArrayBase") in recognise.lineage(value)
+    return recognise.is_stream(value) or of_numba or (of_cupy and not isinstance(value, Exception))
 
 
 class Unpacker(pickle.Unpickler):
@@ -129,16 +121,24 @@ class Unpacker(pickle.Unpickler):
     ) -> None:
         super().__init__(io.BytesIO(data))
         self._namespace = namespace
-        self._tables = {"array": arrays, "known": known}
+        self._tables = {_ARRAY: arrays, _KNOWN: known}
 
-    def persistent_load(self, token: Any) -> object:
-        return self._namespace if token == _NAMESPACE else self._tables[token[0]][token[1]]
+    def persistent_load(self, token: str) -> object:
+        return self._namespace if token == _NAMESPACE else self._tables[token[0]][int(token[1:])]
 
 
-def why_not(value: object, namespace: dict[str, Any], known: Mapping[int, int]) -> str | None:
-    """What keeps the value from travelling, if anything."""
+def why_not(
+    value: object,
+    namespace: dict[str, Any],
+    known: Mapping[int, int] | None = None,
+    objects: Sequence[Any] | None = None,
+) -> str | None:
+    """What keeps the value from travelling. With the known `objects`, it is unpickled too."""
+    packer = Packer(namespace, known)
     try:
-        Packer(namespace, known).dump(value)
+        packer.dump(value)
+        if objects is not None:
+            Unpacker(packer.data(), namespace, packer.arrays, objects).load()
     except Exception as error:
         return reason(error)
     return None

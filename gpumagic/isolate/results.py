@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import hashlib
+import os
+import types
 from typing import Any
 
 from ..memory.walk import is_users
 from ..runtime.mentions import can_hold_data
-from . import arena, messages, parcels, pickling, spans
+from . import arena, functions, messages, parcels, pickling, spans
 from .layouts import layout_of
+from .surroundings import Surroundings
+
+_MOST_HASHED = 2**24  # a larger array counts as a change
 
 
 class Inputs:
@@ -19,13 +26,18 @@ class Inputs:
         self._namespace = namespace
         self._sent_spans = parcel.spans
         self._contents = contents = parcels.unpack(parcel, box, namespace)
-        contents.set_gradients()
+        contents.update_in_place()
         namespace.update(contents.variables)
         self._layouts = [layout_of(array) for array in contents.arrays]
         # The notebook's side has the same list.
         self._known = [*contents.arrays, *contents.definitions, *contents.variables.values()]
         self._fixed = self._positions(len(contents.arrays) + len(contents.definitions))
         self._fingerprints = {name: self._fingerprint(v) for name, v in contents.variables.items()}
+        self._states_before = self._states()
+
+    def _states(self) -> dict[types.FunctionType, bytes | None]:
+        own = [d for d in self._contents.definitions if isinstance(d, types.FunctionType)]
+        return {function: self._fingerprint(functions.state_of(function)) for function in own}
 
     def _positions(self, count: int) -> dict[int, int]:
         """An array that was reshaped in place must come back as a new one."""
@@ -41,7 +53,12 @@ class Inputs:
             packer.dump(value)
         except Exception:
             return b"no longer travels"
-        return hashlib.blake2b(packer.data()).digest()
+        digest = hashlib.blake2b(packer.data())
+        for layout in packer.layouts:  # new ones, or a state that is put in an array for pickling
+            low, high = layout.extent()
+            on_host = layout.gpu is None and high - low <= _MOST_HASHED
+            digest.update(ctypes.string_at(low, high - low) if on_host else os.urandom(16))
+        return digest.digest()
 
     def parcel_of_error(self, error: BaseException) -> parcels.Parcel | None:
         """None if it holds new arrays, since their GPU may be dead."""
@@ -71,11 +88,15 @@ class Inputs:
         outputs = {n: v for n, v in namespace.items() if is_users(n) and n not in kept & same}
         if value is not None:
             outputs[messages.VALUE] = value
-        reasons = {name: pickling.why_not(v, namespace, known) for name, v in outputs.items()}
+        why_not = functools.partial(pickling.why_not, known=known, objects=self._known)
+        reasons = {name: why_not(output, namespace) for name, output in outputs.items()}
+        changed = [f for f, now in self._states().items() if now != self._states_before[f]]
+        states = {f: why_not(functions.state_of(f), namespace) for f in changed}
         packing = parcels.Packing(namespace, known)
         for name in (name for name, why in reasons.items() if why is None):
             packing.add(name, outputs[name])
-        packing.close(also=contents.arrays)
+        packing.close(contents.arrays, [function for function in changed if not states[function]])
+        reasons |= {f"the state of {function.__name__}": why for function, why in states.items()}
 
         borrowed = [block.span for block in contents.blocks]
         written = spans.write([*borrowed, *packing.new_spans(borrowed)], box)
@@ -85,6 +106,7 @@ class Inputs:
             mutated=[name for name in packing.names if name in kept],
             deleted=[name for name in before if name not in namespace],
             left_behind={name: why for name, why in reasons.items() if why is not None},
+            surroundings=Surroundings.here(),
         )
 
     def _changed(self, written: list[spans.Span], box: arena.Arena) -> dict[int, spans.Span]:

@@ -6,7 +6,6 @@ import ast
 import contextlib
 import dataclasses
 import functools
-import os
 import signal
 import sys
 import threading
@@ -17,12 +16,14 @@ from ..core.errors import Error, LaunchError
 from ..core.notices import say
 from ..faults import history, report
 from ..faults.sites import Site
-from ..memory.walk import is_users
+from ..memory import walk
 from ..runtime import pending
+from ..runtime.mentions import can_hold_data
 from ..runtime.request import Request, portable
 from . import arena, crashes, messages, needs, parcels, pickling, process, spans
 from .messages import ERROR, VALUE
 from .spans import Block
+from .surroundings import Surroundings
 
 _NEVER_SENT = ("get_ipython", "exit", "quit", "open")
 _one_at_a_time = threading.Lock()  # subshells share the worker
@@ -58,9 +59,12 @@ class _Transaction:
         possible = {
             name
             for name in wanted.possible - wanted.certain
-            if self._has(name) and not pickling.why_not(self._namespace[name], self._namespace, {})
+            if self._has(name) and not pickling.why_not(self._namespace[name], self._namespace)
         }
         packer, left = self._packing.packer, sorted(wanted.certain | possible)
+        # A variable inside an input may change through it, so it is an input too.
+        variables = walk.users_variables(self._namespace)
+        packer.watched = {id(value): name for name, value in variables if can_hold_data(value)}
         while left:
             name, functions = left.pop(), len(packer.functions)
             if self._has(name) and name not in self._sent:
@@ -70,6 +74,8 @@ class _Transaction:
                 except Exception as error:
                     raise parcels.cannot_travel(name, pickling.reason(error)) from None
                 left += sorted(packer.globals_used(since=functions))
+                left += packer.met
+                packer.met.clear()
         self._packing.close()
 
     def _has(self, name: str) -> bool:
@@ -90,9 +96,6 @@ class _Transaction:
         written = spans.write(self._packing.new_spans(), worker.inbox)
         self._lent = [Block(s, [packer.arrays[i] for i in s.members]) for s in written]
         self._known = [*packer.arrays, *packer.definitions, *self._sent.values()]
-        directory = None
-        with contextlib.suppress(OSError):
-            directory = os.getcwd()
         worker.send(
             messages.Job(
                 text=text,
@@ -100,9 +103,7 @@ class _Transaction:
                 request=self._request,
                 inputs=self._packing.parcel(written, []),
                 submodules=self._submodules(wanted),
-                directory=directory,
-                path=list(map(str, sys.path)),
-                environment=dict(os.environ),
+                surroundings=Surroundings.here(),
                 future_flags=self._shell.compile.flags,
                 colors=self._shell.colors,
             )
@@ -145,6 +146,8 @@ class _Transaction:
             error.sticky = False
         if lines and report.UNHARMED not in "".join(lines):
             lines.append("note: the cell was isolated, so no variable has changed.")
+        if isinstance(error, SyntaxError):  # IPython draws these itself, from the file
+            error.filename = self._site.file
         report.mark_explained(error)
         if lines:
             vars(error)["_render_traceback_"] = functools.partial(list, lines)
@@ -158,19 +161,28 @@ class _Transaction:
         rebound = {
             name: aliases[id(old)]
             for name, old in list(self._namespace.items())
-            if id(old) in aliases and is_users(name)
+            if id(old) in aliases and walk.is_users(name)
         }
         with _uninterrupted(), worker.outbox.mapped() as start:
             for position, changed in success.changed.items():
                 span = self._lent[position].span
                 arena.upload(start + changed.offset, span.gpu, span.address, span.size)
-            contents.set_gradients()
+            contents.update_in_place()
+            success.surroundings.adopt()
             self._namespace.update(rebound | contents.variables)
             for name in success.deleted:
                 self._namespace.pop(name, None)
         for name, why in success.left_behind.items():
             say(f"{name} could not come back from the isolated worker: {why}.")
+        self._warn_of_stale_holders(success.mutated)
         return value
+
+    def _warn_of_stale_holders(self, rebound: list[str]) -> None:
+        old = {id(self._sent[name]): name for name in rebound}
+        roots = walk.users_variables(self._namespace) if old else []
+        found = walk.Search(self._namespace).find(roots, lambda value: id(value) in old)
+        for holder, name in dict.fromkeys((holder, old[id(value)]) for holder, value in found):
+            say(f"{name} came back as a new object, and {holder} still holds the old one.")
 
 
 @contextlib.contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import linecache
+import re
 import sys
 import threading
 from types import FrameType
@@ -20,8 +22,21 @@ from . import header, tracebacks
 from .guards import BehindPending, CellGuard
 from .hold import Hold
 from .marks import ONLY_LAUNCHES
+from .text import RUNNER
 
 _WIDEST_VALUE = 40
+_MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
+
+
+def _as_written(file: str, first: int, last: int, code: str) -> str:
+    """The lines with their numbers and comments, if they are that code. A form feed shifts them."""
+    lines = linecache.getlines(file)
+    above = [_MARKER.sub(r"\1", line).removeprefix("# ") for line in lines[: first - 1]]
+    text = "".join([*(f"# {line}" for line in above), *lines[first - 1 : last]])
+    with contextlib.suppress(SyntaxError):
+        if ast.unparse(ast.parse(text)) == code:
+            return text
+    return "#\n" * (first - 1) + code + ";" * "".join(lines).rstrip().endswith(";")
 
 
 class _Running(threading.local):
@@ -67,15 +82,13 @@ class Cells:
     def isolating(self) -> bool:
         return self.hold.request is not None and self.hold.request.isolate
 
-    def isolate(self, line: str | None, first: int, last: int) -> object:
+    def isolate(self, line: str | None, first: int, last: int, code: str) -> object:
         """Runs those lines in the worker. `line` is the header: None if held, "" if several."""
         from ..isolate import transaction
 
         frame = sys._getframe(1)
         site = Site(notebook.running.cell, frame.f_code.co_filename)
-        # The lines above stay as comments, so that the numbers are the cell's.
-        lines = linecache.getlines(site.file)
-        text = "".join([*(f"# {above}" for above in lines[: first - 1]), *lines[first - 1 : last]])
+        text = _as_written(site.file, first, last, code)
         try:
             if line == "":
                 raise UsageError("An isolated cell takes one header. Put all the flags in it.")
@@ -88,6 +101,8 @@ class Cells:
             if "_render_traceback_" not in vars(error):
                 report.explain(error, waited=True)
                 tracebacks.from_outside_the_body(error, self._shell)
+            else:
+                error.__traceback__ = None
             raise
 
     def _parse(self, line: str, frame: FrameType) -> Request:

@@ -84,7 +84,8 @@ def _isolated(
 ) -> ast.stmt:
     """The worker gets the statements as text, by their lines."""
     first = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
-    call = runner_call("isolate", where, header, first, body[-1].end_lineno)
+    code = ast.unparse(ast.Module(body, []))
+    call = runner_call("isolate", where, header, first, body[-1].end_lineno, code)
     return runner_statement("keep" if interactivity == "none" else display, where, call)
 
 
@@ -140,12 +141,12 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
             out += part
             continue
         first, last = part[0], part[-1] is statements[-1]
+        shown = interactivity if last else "none"
+        apart = _isolated(part, first, None, shown, "show") if may_isolate else None
         body = marked(part, first, deep)
-        if last:
-            _display_last(body, interactivity, "show")
+        _display_last(body, shown, "show")
         body = _within(body, first, "implicit")
-        if may_isolate:
-            apart = _isolated(part, first, None, interactivity if last else "none", "show")
+        if apart is not None:
             body = [ast.If(runner_call("isolating", first), [apart], body, **place(first))]
         out += [*body, ast.Pass(**place(first))]
     module.body[start:] = out

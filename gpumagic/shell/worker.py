@@ -154,15 +154,7 @@ def main() -> None:
 
 
 def _adopt_surroundings(shell: Any, job: messages.Job) -> None:
-    if job.directory is not None:
-        os.chdir(job.directory)
-    sys.path[:] = job.path
-    for name in {*os.environ, *job.environment} - {"CUDA_VISIBLE_DEVICES"}:
-        if name in job.environment:
-            os.environ[name] = job.environment[name]
-        else:
-            del os.environ[name]
-    importlib.invalidate_caches()
+    job.surroundings.adopt()
     for name in job.submodules:
         with contextlib.suppress(Exception):  # unpickling names the variable that needed it
             importlib.import_module(name)

@@ -49,3 +49,9 @@ def test_cuda_tensors_travel_and_keep_their_device(notebook):
     ok(notebook, "%%device 1 --isolate\nt.copy_(torch.ones(4))\nnew = torch.arange(2).cuda()")
     assert notebook.eval("part.cpu().tolist(), new.cpu().tolist()") == ([1, 1], [0, 1])
     assert notebook.eval("str(new.device)") == "cuda:1"
+
+
+def test_a_tensor_with_a_graph_and_a_generator_can_be_inputs(notebook):
+    ok(notebook, "h = torch.ones(2, requires_grad=True) * 2; g = torch.Generator().manual_seed(0)")
+    ok(notebook, "%%device cpu --isolate\nv = h.sum().item(); r = torch.rand(1, generator=g)")
+    assert notebook.eval("v, r.item() != torch.rand(1, generator=g).item()") == (4, True)
