@@ -163,14 +163,18 @@ class BlockTransformer(ast.NodeTransformer):
         if not isinstance(node, ast.Module):
             return node
         interactivity = self._shell.ast_node_interactivity
+        # A silent execution has no number, and a nested one is under its cell's guard.
+        whole_cell = notebook.running.cell is not None and not notebook.inside_a_cell()
         try:
-            if not guard_headers(node, interactivity):
+            if not guard_headers(node, interactivity) and whole_cell:
                 held = self._held()
                 starts = any((m := magic_call(s)) and m.name == "device" for s in node.body)
-                # A silent execution has no number, and a nested one is under its cell's guard.
-                visible = notebook.running.cell is not None
-                if (held is not None or starts) and visible and not notebook.inside_a_cell():
+                if held is not None or starts:
                     guard_implicitly(node, interactivity, held or "")
         except RecursionError:
             pass  # raising would unregister this transformer; a marker that stays fails its cell
+        if whole_cell and len(self._shell.ast_transformers) == 1:
+            # IPython reads only `.body` from here on, after a slow walk for nodes without a
+            # place. There are none, and this ends that walk at the root.
+            vars(node)["_fields"] = ()
         return node
