@@ -112,6 +112,7 @@ class Interrupter:
 
     def run(self, action):
         """Whether the interrupt came out."""
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants one such frame beforehand
         sys.settrace(self._on_call)
         try:
             action()

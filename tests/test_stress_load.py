@@ -82,6 +82,8 @@ def test_nothing_grows_with_the_number_of_cells(request, monkeypatch, kind, size
         with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):
             for number in numbers:
                 shell.ok(cells[number % len(cells)].format(n=number))
+                if number % 1000 == 0:
+                    forget_cells(shell.ipython)
             return census(shell, machine)
 
     # The first cells fill what is bounded: the timeline, the spare lanes and the caches.

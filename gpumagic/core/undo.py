@@ -84,7 +84,11 @@ class Loan:
             raise
 
     def __exit__(self, *exception: object) -> None:
-        return_loans(self._depth)
+        try:
+            return_loans(self._depth)
+        except KeyboardInterrupt:
+            return_loans(self._depth)
+            raise
 
 
 def count_loans() -> int:

@@ -15,6 +15,7 @@ from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..core.notices import say
 from ..core.stream import Stream
+from ..core.undo import count_loans, return_loans
 from ..faults import echoes, lanes, report, variables, waiting
 from .devices import cuda_is_steerable
 
@@ -108,6 +109,14 @@ def _watch() -> None:
 
 def retire() -> None:
     """Lets go of the cells that have ended. A failure is recorded, and kept for `check`."""
+    lent = count_loans()
+    try:
+        _retire()
+    finally:
+        return_loans(lent)  # between cells, no guard would end one that an interrupt left
+
+
+def _retire() -> None:
     for each in list(_pending):
         ended = each.poll()
         try:
