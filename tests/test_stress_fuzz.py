@@ -69,15 +69,16 @@ def test_a_value_that_has_no_text_is_refused(text):
 
 def test_a_cell_with_a_damaged_header_runs_or_is_refused(size):
     chance, shell = random.Random(1), Shell(VARIABLES + "import gpumagic")
-    shell.ok("%config GPUMagic.fallback = 'cpu'\nran = []")
-    ran, count = shell.variables["ran"], size(150, 10_000)
+    shell.ok("%config GPUMagic.fallback = 'cpu'\nlast = None")
+    ran, count = 0, size(150, 10_000)
     for number in range(count):
         text = damaged_header(chance).replace("\ud800", "")  # no front end can send one
-        result = shell.run(f"%%device {text}\nran.append({number})")
+        result = shell.run(f"%%device {text}\nlast = {number}")
         error = result.error_before_exec or result.error_in_exec
         assert error is None or isinstance(error, UsageError), (text, type(error))
-        assert (number in ran[-1:]) == (error is None), text
-    assert 0 < len(ran) < count
+        assert (shell.variables["last"] == number) == (error is None), text
+        ran += error is None
+    assert 0 < ran < count
 
 
 def test_a_damaged_body_fails_under_a_header_only_if_it_fails_without_one(size):
