@@ -59,7 +59,6 @@ def test_a_header_is_read_or_refused(size):
     assert min(outcomes["read"], outcomes["refused"]) > outcomes.total() / 20
 
 
-@pytest.mark.xfail(strict=True, reason="the error of turning the value into text comes out bare")
 @pytest.mark.parametrize("text", ["{loop}", "{huge}", "cpu:{rude}"])
 def test_a_value_that_has_no_text_is_refused(text):
     exec(VARIABLES, variables := {})

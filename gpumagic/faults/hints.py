@@ -37,6 +37,7 @@ _DEFINITION = re.compile(r"^[ \t]*(?:async def|def|class) .*\n(?:[ \t].*\n|\n)*|
 
 _cells_read = 0
 _from_history = Hint.NONE
+_last_read: tuple[list[str], Hint] = [], Hint.NONE
 
 
 def _in_text(text: str) -> Hint:
@@ -44,6 +45,15 @@ def _in_text(text: str) -> Hint:
     for hint, pattern in _PATTERNS.items():
         if pattern.search(text):
             found |= hint
+    return found
+
+
+def _in_lines(lines: list[str]) -> Hint:
+    """Under --step, the same cell is asked about after each of its statements."""
+    global _last_read
+    read, found = _last_read
+    if read is not lines:
+        _last_read = lines, (found := _in_text("".join(lines)))
     return found
 
 
@@ -69,4 +79,4 @@ def about(site: Site | None, whole_cell: bool = True) -> Hint:
         lines = lines[site.lines[0] - 1 : site.lines[1]]
     elif site.cell is None and not notebook.namespace:
         lines = []
-    return _in_text("".join(lines)) | _earlier()
+    return _in_lines(lines) | _earlier()

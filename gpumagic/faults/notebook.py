@@ -12,6 +12,8 @@ class _Running(threading.local):
     """Per thread, since subshells run cells side by side."""
 
     cell: int | None = None
+    info: object = None  # IPython's description of it
+    tree_is_due = False  # the next tree that IPython transforms is that cell's own
 
 
 running = _Running()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import IO, Any, NamedTuple
 
+from ..core.errors import Error
 from ..faults.history import ErrorRecord
 from ..runtime.request import Request
 from .parcels import Parcel
@@ -48,7 +49,7 @@ class Success(NamedTuple):
 
 
 class Failure(NamedTuple):
-    headline: str
+    stand_by: Error  # raised if the error itself cannot come back
     traceback: list[str]
     error: Parcel | None
     record: ErrorRecord | None

@@ -133,7 +133,7 @@ class _Transaction:
         return parcels.unpack(parcel, worker.outbox, self._namespace, self._known, self._lent)
 
     def _error_from(self, failure: messages.Failure, worker: process.Worker) -> BaseException:
-        error: BaseException = Error(failure.headline)
+        error: BaseException = failure.stand_by
         if failure.error is not None:
             with contextlib.suppress(Exception):
                 error = self._unpack(failure.error, worker).variables[ERROR]

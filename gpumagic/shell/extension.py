@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..core.errors import LaunchError
@@ -67,15 +69,17 @@ class Extension:
         return self._runner.cells.held() if self._runner.in_use else None
 
     def _before(self, info: Any) -> None:
-        if not inside_a_cell():
-            notebook.running.cell = self._shell.displayhook.prompt_count
+        running = notebook.running
+        if running.cell is None or not inside_a_cell():
+            running.cell = self._shell.displayhook.prompt_count
+            running.info, running.tree_is_due = info, True
 
     def _after(self, result: Any) -> None:
         if "gpumagic.core.guards" in sys.modules:
-            from ..runtime.scope import close_leaked
-
-            close_leaked()
-        if inside_a_cell():
+            self._close_leaked()
+        running = notebook.running
+        # Walking the stack is slow, and needless for the very cell that was announced.
+        if getattr(result, "info", False) is not running.info and inside_a_cell():
             return
         error = getattr(result, "error_in_exec", None)
         if error is not None and _may_be_a_failure(error):
@@ -86,11 +90,18 @@ class Extension:
             record = report.explain(error)
             if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
                 say(str(record))
-        self._visibility.after_cell(notebook.running.cell)
-        notebook.running.cell = None
+        self._visibility.after_cell(running.cell)
+        running.cell, running.info, running.tree_is_due = None, None, False
         self._quieten_after_fatal()
         if self._runner.in_use:
             self._runner.cells.after_cell()
+
+    @functools.cached_property
+    def _close_leaked(self) -> Callable[[], None]:
+        """Imported once, since even a repeated import slows every cell."""
+        from ..runtime.scope import close_leaked
+
+        return close_leaked
 
     def _quieten_after_fatal(self) -> None:
         """IPython puts its own except hook in place for each cell."""

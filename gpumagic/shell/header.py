@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core.errors import UsageError
@@ -93,9 +94,8 @@ def _expand(
         if source is None:
             pieces.append(sign)
         else:
-            pieces.append(
-                _spelt(_evaluate(source, text[at:end], variables, scope), source, objects)
-            )
+            with _expanding(text[at:end]):
+                pieces.append(_spelt(eval(source, variables, scope), source, objects))
         at = end
     return "".join(pieces)
 
@@ -109,9 +109,13 @@ def _closing_brace(text: str, start: int) -> int:
     raise UsageError(f"A brace is not closed in: {text[start:].strip()}")
 
 
-def _evaluate(source: str, written: str, variables: Any, scope: Mapping[str, Any] | None) -> Any:
+@contextlib.contextmanager
+def _expanding(written: str) -> Iterator[None]:
+    """Evaluating a value, and spelling it, both run the user's code."""
     try:
-        return eval(source, variables, scope)
+        yield
+    except UsageError:
+        raise
     except NameError as error:
         raise UsageError(
             f"{written} cannot be expanded: {error}. Set it in an earlier cell, or write the value."
@@ -199,8 +203,11 @@ def _items(word: str | None, objects: list[Variable]) -> list[str | Variable]:
     for item in [] if word is None else word.split(","):
         if whole := _OBJECT.fullmatch(item.strip()):
             items.append(objects[int(whole[1])])
+        elif _OBJECT.search(item):
+            with _expanding(_OBJECT.sub(lambda m: f"{{{objects[int(m[1])].name}}}", item)):
+                items.append(_OBJECT.sub(lambda m: str(objects[int(m[1])].value), item).strip())
         elif item.strip():
-            items.append(_OBJECT.sub(lambda m: str(objects[int(m[1])].value), item).strip())
+            items.append(item.strip())
         else:
             raise UsageError("A list has an empty item. Write it like 0,1 or a,b.")
     return items

@@ -41,6 +41,8 @@ class HeaderTransformer:
         self._shell = shell
 
     def __call__(self, lines: list[str]) -> list[str]:
+        if "%%device" not in "".join(lines):
+            return lines
         index = _first_code(lines)
         header = _header_at(lines, index)
         if header is None:

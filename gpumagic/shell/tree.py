@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -162,17 +163,18 @@ class BlockTransformer(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST:
         if not isinstance(node, ast.Module):
             return node
-        interactivity = self._shell.ast_node_interactivity
-        # A silent execution has no number, and a nested one is under its cell's guard.
-        whole_cell = notebook.running.cell is not None and not notebook.inside_a_cell()
-        try:
-            if not guard_headers(node, interactivity) and whole_cell:
-                held = self._held()
-                starts = any((m := magic_call(s)) and m.name == "device" for s in node.body)
-                if held is not None or starts:
-                    guard_implicitly(node, interactivity, held or "")
-        except RecursionError:
-            pass  # raising would unregister this transformer; a marker that stays fails its cell
+        # A silent execution announces no tree, and a nested one is under its cell's guard.
+        whole_cell, notebook.running.tree_is_due = notebook.running.tree_is_due, False
+        held = self._held() if whole_cell else None
+        calls = [s for s in node.body if type(s) is ast.Expr and type(s.value) is ast.Call]
+        if calls or held is not None:
+            # Raising would unregister this transformer. A marker that stays fails its cell.
+            with contextlib.suppress(RecursionError):
+                interactivity = self._shell.ast_node_interactivity
+                if not guard_headers(node, interactivity) and whole_cell:
+                    starts = any((m := magic_call(s)) and m.name == "device" for s in calls)
+                    if held is not None or starts:
+                        guard_implicitly(node, interactivity, held or "")
         if whole_cell and len(self._shell.ast_transformers) == 1:
             # IPython reads only `.body` from here on, after a slow walk for nodes without a
             # place. There are none, and this ends that walk at the root.

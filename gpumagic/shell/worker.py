@@ -181,8 +181,11 @@ def _run(shell: Any, job: messages.Job, inbox: Arena, outbox: Arena) -> object:
         else:
             shell.showtraceback()
     record = history.last_error()
+    own = type(error).__module__ == Error.__module__
     return messages.Failure(
-        headline=str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}",
+        stand_by=error
+        if isinstance(error, Error) and own
+        else Error(f"{type(error).__name__}: {error}"),
         traceback=shell.traceback,
         error=inputs.parcel_of_error(error) if inputs else None,
         record=record if record is not last_before and report.is_explained(error) else None,
