@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from .faults.history import last_error as last_error
     from .monitor.snapshot import status as status
     from .panel.dashboard import Dashboard as Dashboard
+    from .runtime.annotating import annotate as annotate
     from .runtime.block import device as device
     from .runtime.devices import array_module as array_module
     from .runtime.devices import current_device as current_device
     from .runtime.devices import device_count as device_count
-    from .runtime.launching import annotate as annotate
     from .runtime.launching import launch as launch
     from .runtime.launching import launch_check as launch_check
     from .runtime.launching import synchronize as synchronize
@@ -42,9 +42,10 @@ _EXPORTS = {
     "faults.history": ["last_error"],
     "monitor.snapshot": ["status"],
     "panel.dashboard": ["Dashboard"],
+    "runtime.annotating": ["annotate"],
     "runtime.block": ["device"],
     "runtime.devices": ["array_module", "current_device", "device_count"],
-    "runtime.launching": ["annotate", "launch", "launch_check", "synchronize"],
+    "runtime.launching": ["launch", "launch_check", "synchronize"],
     "runtime.streams": ["current_stream", "stream"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -6,7 +6,7 @@ import pytest
 
 from gpumagic.core import ranks
 from gpumagic.core.errors import UsageError
-from gpumagic.faults.notebook import worker
+from gpumagic.faults.notebook import host_and_rank
 from gpumagic.runtime.workers import local_rank
 
 
@@ -24,7 +24,7 @@ def test_a_launchers_rank_is_taken_and_kept(monkeypatch, name):
     assert local_rank() == 3
     monkeypatch.setenv(name, "1")
     assert local_rank() == 3
-    assert worker() == f"on host {socket.gethostname()}, rank 3"
+    assert host_and_rank() == f"on host {socket.gethostname()}, rank 3"
 
 
 @pytest.mark.parametrize("inner", ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"])
@@ -35,7 +35,7 @@ def test_a_launcher_inside_a_slurm_job_overrides_the_inherited_rank(monkeypatch,
 
 
 def test_a_process_that_is_no_worker_is_told_what_to_type(monkeypatch):
-    assert worker() is None
+    assert host_and_rank() is None
     with pytest.raises(UsageError, match="Put %%px above %%device local"):
         local_rank()
     monkeypatch.setenv("LOCAL_RANK", "1")
@@ -47,4 +47,4 @@ def test_a_bad_rank_is_refused_but_spoils_no_report(monkeypatch, value):
     monkeypatch.setenv("LOCAL_RANK", value)
     with pytest.raises(UsageError, match=f"LOCAL_RANK is '{value}'"):
         local_rank()
-    assert worker() == f"on host {socket.gethostname()}"
+    assert host_and_rank() == f"on host {socket.gethostname()}"

@@ -2,6 +2,7 @@
 
 from ..core.device import DeviceType
 from ..core.stream import Stream
+from . import contexts, driver
 
 
 def is_capturing(stream: Stream) -> bool:
@@ -9,7 +10,5 @@ def is_capturing(stream: Stream) -> bool:
     # The legacy stream's events and waits go to its follower, which is never captured.
     if stream.device.type is not DeviceType.CUDA or not stream.handle:
         return False
-    from . import contexts, driver
-
     with contexts.bound(stream.device.ordinal):
         return driver.capturing(stream.handle)

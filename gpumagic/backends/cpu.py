@@ -110,7 +110,8 @@ class CpuBackend:
             self.set_stream(stream)
 
         worker = Worker(f"gpumagic {device} {name}", prepare)
-        stream = Stream(name, device, next(self._handles), -high_priority, False, worker)
+        priority = -1 if high_priority else 0
+        stream = Stream(name, device, next(self._handles), priority, blocking=False, owner=worker)
         with self._lock:
             self._streams[device] = (*self._streams.get(device, ()), stream)
         return stream

@@ -31,11 +31,11 @@ def _device(index: int) -> Device:
 def _missing(index: int | None) -> UsageError:
     if inventory.count():
         return UsageError(f"There is no cuda:{index}. Choose from {inventory.listing()}.")
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if presence.driver_cuda_version() is None:
         reason = "no NVIDIA driver was found"
-    elif hidden is not None:
-        reason = f"CUDA_VISIBLE_DEVICES is {hidden!r}"
+    elif visible is not None:
+        reason = f"CUDA_VISIBLE_DEVICES is {visible!r}"
     else:
         reason = "the NVIDIA driver finds none"
     return UsageError(
@@ -119,7 +119,7 @@ class CudaBackend:
                 index = contexts.ordinal_of(int(driver.call("cuStreamGetCtx", handle)))
                 with contexts.bound(index):
                     if driver.capturing(handle):  # it may not be asked more
-                        return Stream(name, _device(index), handle, 0, False, owner)
+                        return Stream(name, _device(index), handle, blocking=False, owner=owner)
                     priority = int(driver.call("cuStreamGetPriority", handle))
                     blocking = not int(driver.call("cuStreamGetFlags", handle)) & _NON_BLOCKING
         except LaunchError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.errors import LaunchError, UsageError
 from ..core.undo import Loan, call_once
-from . import codes, packages
+from . import codes, packages, presence
 
 
 @functools.cache
@@ -24,6 +24,11 @@ def api() -> Any:
     if installed and (problem := packages.bindings_mismatch(installed)):
         raise UsageError(f"{problem}. Run: {packages.bindings_command()}, and restart the kernel.")
     return module
+
+
+def ready() -> bool:
+    """Whether CUDA has started, and cuda-bindings is there to ask about it."""
+    return presence.cuda_started() and usable()
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from ..core.device import Device, DeviceType
 from . import nvml, presence
 
 
@@ -24,7 +25,7 @@ def refresh() -> None:
     """Takes CUDA's own list, if CUDA has started. Not for the panel's thread."""
     global _started
     if _started is None and presence.cuda_started():
-        cards = {(card.uuid or "")[4:]: card for card in _with_instances()}
+        cards = {(card.uuid or "")[4:]: card for card in nvml.with_instances()}
         found = []
         for ordinal, (uuid, name) in enumerate(presence.started_gpus()):
             card = cards.get(uuid)
@@ -52,6 +53,11 @@ def count() -> int:
     return len(_predict()[0])
 
 
+def devices() -> list[Device]:
+    """Starts no CUDA."""
+    return [Device(DeviceType.CUDA, index) for index in range(count())]
+
+
 def name_of(ordinal: int) -> str | None:
     return next((gpu.name for gpu in gpus() if gpu.ordinal == ordinal), None)
 
@@ -60,10 +66,6 @@ def listing() -> str:
     """For messages: `cuda:0 (name), cuda:1 (name)`."""
     names = [name_of(ordinal) for ordinal in range(count())]
     return ", ".join(f"cuda:{i} ({name})" if name else f"cuda:{i}" for i, name in enumerate(names))
-
-
-def _with_instances() -> list[nvml.Card]:
-    return [each for card in nvml.cards() for each in (card, *card.instances)]
 
 
 def _predict() -> tuple[list[nvml.Card], bool]:
@@ -81,7 +83,7 @@ def _predict() -> tuple[list[nvml.Card], bool]:
     chosen: list[nvml.Card] = []
     for word in words:
         if by_uuid:
-            matches = [c for c in _with_instances() if word and (c.uuid or "").startswith(word)]
+            matches = [c for c in nvml.with_instances() if word and (c.uuid or "").startswith(word)]
         else:
             number = re.match(r"\+?\d+", word)
             matches = [card for card in cards if number and card.index == int(number[0])]

@@ -89,6 +89,11 @@ def cards() -> tuple[Card, ...]:
     return tuple(_card(i, handle, _instances(i, handle)) for i, handle in enumerate(handles))
 
 
+def with_instances() -> list[Card]:
+    """Every GPU, each followed by its MIG instances."""
+    return [each for card in cards() for each in (card, *card.instances)]
+
+
 def read(card: Card) -> Reading:
     if card.handle is None:
         return Reading()

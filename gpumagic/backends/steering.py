@@ -83,7 +83,7 @@ class Steering:
 
     def reset(self, indices: Sequence[int]) -> None:
         for adapter in self._adapters:
-            adapter.restore_streams(indices, None, contexts.bound)
+            adapter.restore_streams(indices, None)
         self._restore_device(0, 0, {})
 
     def get_stream(self, index: int) -> Stream | tuple[int, object] | None:
@@ -112,7 +112,7 @@ class Steering:
             others = {i: s for i, s in self._chosen.streams.items() if i not in indices}
             self._chosen.streams = others | {i: s for i, s in chosen.items() if i in indices}
             for adapter in self._adapters if presence.cuda_started() else ():
-                adapter.restore_streams(indices, saved.get(adapter), contexts.bound)
+                adapter.restore_streams(indices, saved.get(adapter))
                 if adapter not in saved:  # it woke inside the guard, and an outer one still holds
                     self._apply_streams(adapter)
 
@@ -121,7 +121,7 @@ class Steering:
 
 def _fatal_code() -> int | None:
     """Asks the current context, if there is one, whether it is dead."""
-    if not presence.cuda_started() or not driver.usable():
+    if not driver.ready():
         return None
     try:
         if context := contexts.current():
@@ -143,7 +143,7 @@ def _put_back(adapter: Adapter, index: int) -> None:
         code = error.code if isinstance(error, LaunchError) else recognise.cuda_code(error)
         if code in codes.FATAL:
             return  # no device is of any use now
-        if code not in (recognise.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
+        if code not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
             raise
         stayed = adapter.get_device()
         say(f"{adapter.name} stays on cuda:{stayed}: cuda:{index} has no room for a context.")

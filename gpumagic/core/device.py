@@ -78,7 +78,8 @@ def as_device(value: Any) -> Device:
         return value
     if isinstance(value, str):
         if match := _TYPED.fullmatch(value):
-            kind = DeviceType.CPU if (match[1] or "").lower() == "cpu" else DeviceType.CUDA
+            word = (match[1] or "gpu").lower()
+            kind = DeviceType.CUDA if word == "gpu" else DeviceType(word)
             digits = match[2] or match[3]
             return Device(kind, int(digits) if digits else None)
     elif device := library_device(value):

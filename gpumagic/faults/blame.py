@@ -104,9 +104,12 @@ def _running(started: list[tuple[Lane, Site]]) -> Finding:
 
 
 def _doubt(finding: Finding, others: list[str]) -> None:
-    if others:
-        lead = "that was running, but work without marks is a suspect too" if finding.site else ""
-        finding.notes.append(f"note: {lead or 'suspects without marks'}: {', '.join(others)}")
+    if not others:
+        return
+    lead = "suspects without marks"
+    if finding.site:
+        lead = "that was running, but work without marks is a suspect too"
+    finding.notes.append(f"note: {lead}: {', '.join(others)}")
 
 
 def _older(entry: Site) -> Finding:

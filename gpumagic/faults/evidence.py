@@ -20,14 +20,14 @@ _log_cursor: Any = None
 def driver_log(code: int) -> list[str]:
     """Its newest lines on that error since the last report. CUDA keeps a log from version 12.9."""
     global _log_cursor
-    if not presence.cuda_started() or not driver.usable():
+    if not driver.ready():
         return []
     if (presence.driver_cuda_version() or 0) < 12090 or not hasattr(driver.api(), "cuLogsCurrent"):
         return []
     api, buffer = driver.api(), bytes(_LOG_BYTES)
     status, _, size = api.cuLogsDumpToMemory(_log_cursor, buffer, len(buffer), 0)
-    moved, cursor = driver.attempt("cuLogsCurrent", 0)
-    _log_cursor = _log_cursor if moved else cursor
+    failed, cursor = driver.attempt("cuLogsCurrent", 0)
+    _log_cursor = _log_cursor if failed else cursor
     text = "" if int(status) else buffer[:size].decode(errors="replace")
     lines = [re.sub(r"^(\[[^]]*\]\s*)+", "", line).strip("\0 ") for line in text.splitlines()]
     told = list(dict.fromkeys(_about(code, lines)))
@@ -52,7 +52,7 @@ def _about(code: int, lines: list[str]) -> list[str]:
 def asserts(code: int | None) -> list[str]:
     if code != codes.ASSERT:
         return []
-    if presence.cuda_started() and driver.usable():
+    if driver.ready():
         driver.attempt("cuCtxSynchronize")  # the driver prints them at a synchronize
     output.flush()
     return [f"note: {line}" for line in output.take_asserts()]

@@ -58,6 +58,7 @@ def fatal() -> ErrorRecord | None:
 
 
 def count_echo(again_in_sight: bool) -> None:
+    """With `again_in_sight`, the fatal error is listed again even if it was cleared."""
     global _fatal, _fatal_cleared
     with _lock:
         if _fatal is not None:

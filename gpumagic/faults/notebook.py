@@ -21,7 +21,7 @@ namespace: dict[str, Any] = {}
 isolated = False  # whether this process is the worker of --isolate
 
 
-def worker() -> str | None:
+def host_and_rank() -> str | None:
     """The last line of a worker's message stacks, such as `on host node3, rank 2`."""
     import socket
 

@@ -72,7 +72,9 @@ class _Tap:
     def drain(self) -> None:
         with _lock, contextlib.suppress(OSError, ValueError):
             text = self._decode(os.read(self._reader, _PIPE_SIZE))
-            if text := self._without_asserts(text) if self._descriptor == 2 else text:
+            if self._descriptor == 2:
+                text = self._without_asserts(text)
+            if text:
                 self._deliver(text)
 
     def release(self) -> None:

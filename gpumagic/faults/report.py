@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 
-from ..backends import codes, driver, inventory, presence
+from ..backends import codes, driver, inventory
 from ..core import errors
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
@@ -115,12 +115,11 @@ def _record(error: BaseException, waited: bool) -> ErrorRecord:
 
 def _dead_devices() -> list[Device]:
     """Probes each GPU that has a context."""
-    if not presence.cuda_started() or not driver.usable():
+    if not driver.ready():
         return []
     from ..backends.cuda import backend
 
-    devices = [Device(DeviceType.CUDA, index) for index in range(inventory.count())]
-    return [device for device in devices if backend.dead(device)]
+    return [device for device in inventory.devices() if backend.dead(device)]
 
 
 def _where_raised(sticky: bool) -> Finding:
@@ -155,7 +154,7 @@ def _location(device: Device | None, stream: str | None) -> list[str]:
         on_gpu = device.type is DeviceType.CUDA and device.index is not None
         name = inventory.name_of(device.ordinal) if on_gpu else None
         lines.append(f"on {device} ({name})" if name else f"on {device}")
-    return [*lines, worker] if (worker := notebook.worker()) else lines
+    return [*lines, host] if (host := notebook.host_and_rank()) else lines
 
 
 def _unusable() -> str:
@@ -175,7 +174,7 @@ def _advice(code: int | None, sticky: bool) -> list[str]:
         more = len(lost) - _MOST_LOST_NAMES
         names = ", ".join(lost[:_MOST_LOST_NAMES]) + (f" and {more} more" if more > 0 else "")
         return [f"{_unusable()} Lost with it: {names}" if lost else _unusable(), cause]
-    if not presence.cuda_started() or not driver.usable():
+    if not driver.ready():
         return [cause]
     return ["note: CUDA is still usable; no restart is needed.", cause]
 

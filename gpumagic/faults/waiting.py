@@ -26,7 +26,7 @@ def for_streams(
         return for_devices(devices, streams, whole_cpu)
     hinted = hints.about(site)
     if all_gpus or (Hint.GPUS in hinted and site is not None and site.lines is None):
-        devices += [Device(DeviceType.CUDA, index) for index in range(inventory.count())]
+        devices += inventory.devices()
     known = [*streams, *variables.cuda_streams(nested=Hint.CAPTURE in hinted).values()]
     return for_devices(list(dict.fromkeys(devices)), known, whole_cpu)
 

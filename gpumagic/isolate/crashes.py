@@ -14,6 +14,7 @@ from ..faults.sites import Site
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _CELL = ("<module>", "<cell")  # the second in older IPython
 _MOST_LINES = 8
+_KILLED = -9  # by SIGKILL, which Windows has no name for
 
 
 def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchError:
@@ -34,7 +35,7 @@ def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchErr
     if not dumped and stderr.strip():
         last = stderr.strip().splitlines()[-_MOST_LINES:]
         finding.notes.append("note: it wrote:\n" + "\n".join(f"    {line}" for line in last))
-    if status == -9:
+    if status == _KILLED:
         finding.notes.append("help: the system may have run out of host memory")
     finding.notes.append(report.UNHARMED)
     report.set_origin(error, finding)

@@ -35,5 +35,5 @@ class Adapter(Protocol):
     def save_streams(self, indices: Sequence[int]) -> Any:
         """Whatever `restore_streams` needs. Creates no context."""
 
-    def restore_streams(self, indices: Sequence[int], saved: Any, bind: Bind) -> None:
+    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
         """Puts back what was saved. None stands for the state just after the import."""

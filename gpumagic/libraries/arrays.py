@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any, NamedTuple
 
 from .recognise import lineage
+
+_TORCH_BLOCK = 512  # PyTorch's allocator rounds sizes up to this many bytes
 
 
 class Buffer(NamedTuple):
@@ -30,9 +33,8 @@ def buffer_of(array: Any) -> Buffer | None:
         try:
             with native.DisableTorchFunction():
                 storage = native.TensorBase.untyped_storage(array)
-                return Buffer(
-                    storage.device.index, storage.data_ptr(), -(-storage.nbytes() // 512) * 512
-                )  # as its allocator rounds
+                size = math.ceil(storage.nbytes() / _TORCH_BLOCK) * _TORCH_BLOCK
+                return Buffer(storage.device.index, storage.data_ptr(), size)
         except RuntimeError:
             return None
     return None

@@ -36,8 +36,9 @@ class _Entered(threading.local):
 class CuPy:
     name = "CuPy"
 
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: Any, bind: Bind) -> None:
         self._cuda = cupy.cuda
+        self._bind = bind
         self._entered = _Entered()
 
     def get_device(self) -> int:
@@ -74,16 +75,16 @@ class CuPy:
     def save_streams(self, indices: Sequence[int]) -> Any:
         return len(self._entered.stack), [self._cuda.get_current_stream(i) for i in indices]
 
-    def restore_streams(self, indices: Sequence[int], saved: Any, bind: Bind) -> None:
+    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
         depth, streams = saved or (0, [self._default()] * len(indices))
         while len(self._entered.stack) > depth:
             entry = self._entered.stack[-1]
-            with bind(entry.index):
+            with self._bind(entry.index):
                 entry.leave()
                 self._entered.stack.pop()
         for index, stream in zip(indices, streams, strict=True):
             if self._cuda.get_current_stream(index) is not stream:
-                with bind(index):
+                with self._bind(index):
                     stream.use()
 
     def _default(self) -> Any:
@@ -93,5 +94,5 @@ class CuPy:
         return self._cuda.Stream.ptds if per_thread else self._cuda.Stream.null
 
 
-def watch(cupy: Any, wake: Callable[[Adapter], None]) -> None:
-    wake(CuPy(cupy))
+def watch(cupy: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+    wake(CuPy(cupy, bind))

@@ -78,10 +78,10 @@ class PyTorch:
     def save_streams(self, indices: Sequence[int]) -> Any:
         return [self._current(index) for index in indices]
 
-    def restore_streams(self, indices: Sequence[int], saved: Any, bind: Bind) -> None:
+    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
         for index, stream in zip(indices, saved or [None] * len(indices), strict=True):
             if self.get_stream(index)[0] != (0 if stream is None else stream.cuda_stream):
-                with bind(index):
+                with self._bind(index):
                     self._use(index, stream)
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..backends import contexts, driver, inventory, presence
+from ..backends import contexts, driver, inventory
 from ..core.errors import LaunchError
 
 
@@ -17,7 +17,7 @@ class PoolUse(NamedTuple):
 
 
 def _gpus_in_use() -> list[int]:
-    if not presence.cuda_started() or not driver.usable():
+    if not driver.ready():
         return []
     return [index for index in range(inventory.count()) if contexts.is_active(index)]
 
@@ -26,13 +26,10 @@ def _cupy_pools() -> list[Any]:
     cupy = sys.modules.get("cupy")
     if cupy is None or not hasattr(cupy, "get_default_memory_pool"):
         return []
-    default, chosen = (
-        cupy.get_default_memory_pool(),
-        getattr(cupy.cuda.get_allocator(), "__self__", 0),
-    )
-    return (
-        [default, chosen] if chosen is not default and hasattr(chosen, "used_bytes") else [default]
-    )
+    default = cupy.get_default_memory_pool()
+    chosen = getattr(cupy.cuda.get_allocator(), "__self__", None)  # the pool of a bound `malloc`
+    is_another_pool = chosen is not default and hasattr(chosen, "used_bytes")
+    return [default, chosen] if is_another_pool else [default]
 
 
 def _torch() -> Any:

@@ -5,19 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..faults import history
+from ..runtime import pending, reclaim
 
 
 def _sync() -> str:
-    from ..runtime import pending
-
     pending.finish_all()
     return "All queued work has ended."
-
-
-def _free() -> str:
-    from ..runtime import reclaim
-
-    return reclaim.free()
 
 
 def _clear() -> str:
@@ -27,7 +20,7 @@ def _clear() -> str:
     return "The errors are cleared."
 
 
-ACTIONS: dict[str, Callable[[], str]] = {"sync": _sync, "free": _free, "clear": _clear}
+ACTIONS: dict[str, Callable[[], str]] = {"sync": _sync, "free": reclaim.free, "clear": _clear}
 
 
 def perform(name: str) -> tuple[str, bool]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..faults.notebook import inside_a_cell
-from ..runtime import activity
+from ..memory import pools
+from ..runtime import activity, pending
 from . import poller
 
 cell_running = False
@@ -47,8 +47,6 @@ def between_cells(job: Callable[[], None]) -> None:
 
 def sample() -> None:
     """Publishes the current device and the pools' figures. Starts no CUDA."""
-    from ..memory import pools
-
     activity.publish()
     try:
         activity.pools = {gpu: (use.live, use.cached) for gpu, use in pools.sample().items()}
@@ -58,8 +56,7 @@ def sample() -> None:
 
 def retire_ended_cells() -> None:
     """Records the fault of an --async cell now, and not only when the next cell ends."""
-    pending = sys.modules.get("gpumagic.runtime.pending")
-    if pending is not None and pending.exists():
+    if pending.exists():
         pending.retire()
         sample()
 

@@ -44,8 +44,8 @@ def _refuse_interleaving(own: tuple[Scope, ...]) -> None:
 class device:
     """Runs a block, or a decorated function, on a device and a stream.
 
-    It takes what `%%device` takes. On leaving it waits, raises any failure of the block's work,
-    and puts every library's device and stream back.
+    It takes the devices, streams and priority that `%%device` takes. On leaving it waits, raises
+    any failure of the block's work, and puts every library's device and stream back.
     """
 
     def __init__(self, device: Any = None, stream: Any = None, *, priority: str | None = None):

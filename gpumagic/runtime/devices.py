@@ -7,11 +7,12 @@ import os
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..backends import inventory, presence
+from ..backends import inventory, packages
 from ..core.backend import backend_for, selection
 from ..core.device import Device, DeviceType, as_device
 from ..core.errors import UsageError
 from ..core.notices import say_once
+from . import placement
 
 # Set by `%config GPUMagic.fallback`. While it is None, the environment decides.
 configured_fallback: str | None = None
@@ -48,8 +49,6 @@ def choose(wanted: Any) -> Choice:
 
 
 def _placed(wanted: str, word: str) -> Choice:
-    from . import placement
-
     if word == "auto":
         device = placement.auto()
         return Choice(device, substitute=device.type is DeviceType.CPU)
@@ -64,15 +63,6 @@ def _substitute(missing: object, host: Device) -> Choice:
     text = f'there is no {missing}, so its work runs on {host} (fallback = "cpu").'
     say_once(("fallback", host), text)
     return Choice(host, substitute=True)
-
-
-def cuda_is_steerable() -> bool:
-    """Whether CUDA has started, and cuda-bindings is there to ask about it."""
-    if not presence.cuda_started():
-        return False
-    from ..backends import driver
-
-    return driver.usable()
 
 
 def device_count() -> int:
@@ -98,8 +88,6 @@ def array_module() -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != "cupy":
             raise
-        from ..backends import packages
-
         raise UsageError(
             f"The current device is a GPU, but CuPy is missing. Run: {packages.cupy_command()}"
         ) from None

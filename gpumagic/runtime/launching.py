@@ -1,62 +1,26 @@
-"""Checked launches, waits, and annotations."""
+"""Checked launches, and waits."""
 
 from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..core.errors import Error, LaunchError, UsageError, shorten
-from ..core.guards import Guard
+from ..core.errors import LaunchError, UsageError, shorten
 from ..core.stream import Stream
-from ..faults import blame, launch_checks, report, sites, trail, waiting
-from ..faults.sites import Site, block_at, site_of
-from ..faults.trail import Trail
+from ..faults import blame, launch_checks, report, trail, waiting
+from ..faults.sites import Site, site_of
 from ..libraries import recognise
-from .devices import choose, cuda_is_steerable, current_device
+from .aside import Aside
+from .devices import choose, current_device
 from .scope import open_scopes
 from .streams import current_stream
 
 
-class _Aside(Guard):
-    """Takes the place of the statement that is running, which goes on afterwards."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._around: Trail | None = None
-        self._statement: Site | None = None
-
-    def run(self, body: Callable[[], object]) -> None:
-        """Unlike a bare `with`, this survives an interrupt as `__exit__` starts."""
-        try:
-            with self:
-                body()
-        except KeyboardInterrupt as interrupt:
-            self._abandon(interrupt)
-            raise
-
-    def _pause(self, around: Trail) -> None:
-        self._around, self._statement = around, around.statement
-        self._undo.push("the marks", self._resume)
-
-    def _resume(self, step: bool = False) -> None:
-        if self._around is not None:
-            self._around.advance(self._statement, step)
-            self._around = None
-
-    def _open_own_trail(self, stream: Stream, site: Site) -> None:
-        own = Trail([stream])
-        self._undo.push("the marks", own.close)
-        own.open(site._replace(lines=None))
-        own.advance(site)
-
-
-class _Launch(_Aside):
+class _Launch(Aside):
     """Sets the block's work apart on the current stream, under a site of its own."""
 
     def __init__(self, device: Device, site: Site) -> None:
@@ -151,7 +115,7 @@ def _wait_for_device() -> None:
     waiting.for_streams([stream, *others], None)
 
 
-class _Wait(_Aside):
+class _Wait(Aside):
     """A wait queues no work, so it must not count as an unfinished statement."""
 
     def _apply(self) -> None:
@@ -169,77 +133,3 @@ class _Wait(_Aside):
     def _finish(self, error: BaseException | None) -> None:
         if isinstance(error, LaunchError):
             report.explain(error, waited=True)
-
-
-class _Annotation(_Aside):
-    def __init__(self, text: str, frame: FrameType) -> None:
-        super().__init__()
-        self._text = text
-        self._site = None if trail.current() else block_at(frame)
-
-    def _apply(self) -> None:
-        self._before = sites.annotated.get()
-        if around := trail.current():
-            self._pause(around)
-            around.advance(None)
-        self._undo.push("the annotations", functools.partial(sites.annotated.set, self._before))
-        sites.annotated.set((self._text, *self._before))
-        if around is not None:
-            around.advance(self._statement)
-        elif self._site is not None and (stream := _stream_in_use()):
-            self._open_own_trail(stream, self._site)
-
-    def _finish(self, error: BaseException | None) -> None:
-        if error is not None and report.is_failure(error):
-            report.explain(error)
-        elif isinstance(error, Error):
-            error.append_message(self._text)
-        if self._around is not None:
-            self._statement = self._around.statement
-            sites.annotated.set(self._before)
-            self._resume(step=error is None)
-
-
-class annotate:
-    """Adds a line to the message stack of a failure in the block, or launched in it."""
-
-    def __init__(self, text: str) -> None:
-        self._text = str(text)
-        self._open: list[_Annotation] = []
-
-    def __enter__(self) -> None:
-        block = _Annotation(self._text, sys._getframe(1))
-        try:
-            self._open.append(block)
-            block.__enter__()
-        except BaseException as error:
-            block._leave(error)
-            raise
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        block = None
-        try:
-            block = self._innermost()
-            block.__exit__(kind, error, traceback)
-        except KeyboardInterrupt as interrupt:
-            (block or self._innermost())._abandon(interrupt)
-            raise
-        finally:
-            if block in self._open:
-                self._open.remove(block)
-
-    def _innermost(self) -> _Annotation:
-        """This thread's, since threads may share the object."""
-        own = [block for block in self._open[:] if block._thread == threading.get_ident()]
-        return (own or self._open)[-1]
-
-
-def _stream_in_use() -> Stream | None:
-    """Where a library's own launches go, on a GPU that is in use already."""
-    if not cuda_is_steerable():
-        return None
-    from ..backends.cuda import backend
-
-    device = current_device()
-    in_use = device.type is DeviceType.CUDA and backend.in_use(device)
-    return backend.get_stream(device) if in_use else None

@@ -7,6 +7,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from ..backends import driver
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
 from ..core.stream import Stream
@@ -16,7 +17,6 @@ from ..faults.sites import Site
 from ..libraries import recognise
 from ..memory.walk import Search
 from . import mentions, pending
-from .devices import cuda_is_steerable
 
 _MOST_OBJECTS = 20_000
 
@@ -27,7 +27,8 @@ class Ordering:
     def __init__(self, code: types.CodeType | None = None) -> None:
         self._code = code
         self._at_start: dict[str, Any] = {}
-        self.arrays: list[object] = []  # inside that data, which the cell may take them out of
+        # The GPU arrays inside `_at_start`, since the cell may take them out of their containers.
+        self.arrays: list[object] = []
         # What the host must wait for before it does more than launch.
         self.owed: list[pending.Pending | Event] = []
 
@@ -42,7 +43,7 @@ class Ordering:
 
     def streams(self) -> list[Stream]:
         """The CUDA streams in the variables that the cell mentions."""
-        if not cuda_is_steerable():
+        if not driver.ready():
             return []
         return list(variables.cuda_streams(nested=True, names=self._names).values())
 

@@ -8,22 +8,24 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..backends import inventory
+from ..backends import driver, inventory
 from ..backends.capture import is_capturing
 from ..core.backend import Event, backend_for
-from ..core.device import Device, DeviceType
+from ..core.device import DeviceType
 from ..core.errors import LaunchError
 from ..core.notices import say
 from ..core.stream import Stream
 from ..core.undo import count_loans, return_loans
 from ..faults import echoes, lanes, report, variables, waiting
-from .devices import cuda_is_steerable
 
 _WATCH_INTERVAL = 0.01  # seconds
 
 
 class Pending:
-    """`data` holds the variables that the cell mentioned. It is None after an interrupt."""
+    """`data` holds the variables that the cell mentioned, and is None after an interrupt.
+
+    `kept` is whatever else must outlive the work.
+    """
 
     def __init__(
         self, streams: Sequence[Stream], data: Iterable[tuple[str, Any]] | None, kept: object = None
@@ -172,22 +174,21 @@ def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
         return []
     from ..backends.cuda import backend
 
-    devices = [Device(DeviceType.CUDA, index) for index in range(inventory.count())]
-    return [backend.get_stream(device) for device in devices if backend.in_use(device)]
+    return [backend.get_stream(device) for device in inventory.devices() if backend.in_use(device)]
 
 
 def finish_all() -> None:
     """Waits for every device that is in use, and raises the first failure."""
     devices = {lane.device for lane in lanes.lanes() if lane.device.type is DeviceType.CPU}
-    if cuda_is_steerable():
-        devices |= {Device(DeviceType.CUDA, index) for index in range(inventory.count())}
+    if driver.ready():
+        devices |= set(inventory.devices())
     check()
     try:
         for each in running():
             for _, event in each.events:
                 event.wait()
         check()
-        on_gpus = variables.cuda_streams().values() if cuda_is_steerable() else ()
+        on_gpus = variables.cuda_streams().values() if driver.ready() else ()
         waiting.for_devices(sorted(devices, key=str), list(on_gpus), whole_cpu=True)
     except LaunchError as error:
         report.explain(error, waited=True)

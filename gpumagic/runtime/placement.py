@@ -51,7 +51,7 @@ def by_uuid(prefix: str) -> Device | None:
 
 
 def unknown_uuid(prefix: str) -> UsageError:
-    cards = [each for card in nvml.cards() for each in (card, *card.instances)]
+    cards = nvml.with_instances()
     hidden = [card.uuid for card in cards if (card.uuid or "").lower().startswith(prefix.lower())]
     if hidden:
         return UsageError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 
+from ..core.device import DeviceType
 from ..faults import history
 from ..memory import hidden, pools
 from ..memory.holders import size_text
@@ -20,7 +21,7 @@ def free() -> str:
         return "CUDA is unusable after the fatal error. Only a restart gives its memory back."
     for each in pending.running():  # freeing would wait for them too, but take no Ctrl-C
         for stream, event in each.events:
-            if stream.device.type == "cuda":
+            if stream.device.type is DeviceType.CUDA:
                 event.wait()
     pending.retire()
     before, shell = _reserved(), hidden.current_shell()

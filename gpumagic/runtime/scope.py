@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from ..backends import presence
+from ..backends import driver, presence
 from ..core import ranks
 from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
@@ -20,7 +20,6 @@ from ..faults.lanes import lane_of
 from ..faults.sites import Site
 from ..faults.trail import Trail
 from . import activity, pending
-from .devices import cuda_is_steerable
 from .ordering import Ordering
 from .request import Plan, Request, resolve
 from .timing import Stopwatch
@@ -117,7 +116,7 @@ class Scope(Guard):
 
     def _save_cuda(self) -> None:
         """The body of a CPU block may switch GPUs too."""
-        if cuda_is_steerable():
+        if driver.ready():
             cuda = backend_for(DeviceType.CUDA)
             self._undo.push("the current GPU", cuda.save_device())
             self._undo.push("the GPUs' streams", cuda.save_streams(None))
@@ -228,7 +227,7 @@ class Scope(Guard):
 
 
 def _reset_cuda() -> None:
-    if cuda_is_steerable():
+    if driver.ready():
         from ..backends.cuda import backend
 
         backend.reset()

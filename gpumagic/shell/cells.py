@@ -36,7 +36,8 @@ def _as_written(file: str, first: int, last: int, code: str) -> str:
     with contextlib.suppress(SyntaxError):
         if ast.unparse(ast.parse(text)) == code:
             return text
-    return "#\n" * (first - 1) + code + ";" * "".join(lines).rstrip().endswith(";")
+    semicolon = ";" if "".join(lines).rstrip().endswith(";") else ""
+    return "#\n" * (first - 1) + code + semicolon
 
 
 class _Running(threading.local):
@@ -77,7 +78,8 @@ class Cells:
         request = self.hold.request
         if request is None:
             return "" if pending.exists() else None
-        return "--isolate" * request.isolate + " --trace" * (request.trace or request.step)
+        flags = {"--isolate": request.isolate, "--trace": request.trace or request.step}
+        return " ".join(flag for flag, given in flags.items() if given)
 
     def isolating(self) -> bool:
         return self.hold.request is not None and self.hold.request.isolate

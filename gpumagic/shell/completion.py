@@ -59,12 +59,5 @@ def _in_header(shell: Any, words: list[str], typed: str) -> list[str]:
     if len(words) > 1 or typed.startswith("-"):
         return flags
     gpus = [f"cuda:{index}" for index in range(devices.device_count())]
-    return [
-        "cpu",
-        *gpus,
-        "all",
-        "auto",
-        "local",
-        *(["off"] if words[0] == "%device" else []),
-        *flags,
-    ]
+    off = ["off"] if words[0] == "%device" else []
+    return ["cpu", *gpus, "all", "auto", "local", *off, *flags]

@@ -118,7 +118,7 @@ class Extension:
             say("%device is off now. Run it again after loading.")
             self._runner.cells.hold.stop()
 
-        def retire(result: Any = None) -> None:
+        def retire() -> None:
             if self._runner.in_use:
                 self._runner.cells.hold.apply()
             if vars(builtins).get(RUNNER) is self._runner:

@@ -181,11 +181,12 @@ def _run(shell: Any, job: messages.Job, inbox: Arena, outbox: Arena) -> object:
         else:
             shell.showtraceback()
     record = history.last_error()
-    own = type(error).__module__ == Error.__module__
+    if isinstance(error, Error) and type(error).__module__ == Error.__module__:
+        stand_by = error
+    else:  # the notebook may be unable to load its class
+        stand_by = Error(f"{type(error).__name__}: {error}")
     return messages.Failure(
-        stand_by=error
-        if isinstance(error, Error) and own
-        else Error(f"{type(error).__name__}: {error}"),
+        stand_by=stand_by,
         traceback=shell.traceback,
         error=inputs.parcel_of_error(error) if inputs else None,
         record=record if record is not last_before and report.is_explained(error) else None,

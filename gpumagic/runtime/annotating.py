@@ -1,0 +1,91 @@
+"""`with annotate(...)`: a line of the user's in a failure's message stack."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import FrameType
+
+from ..backends import driver
+from ..core.device import DeviceType
+from ..core.errors import Error
+from ..core.stream import Stream
+from ..faults import report, sites, trail
+from ..faults.sites import block_at
+from .aside import Aside
+from .devices import current_device
+
+
+class _Annotation(Aside):
+    def __init__(self, text: str, frame: FrameType) -> None:
+        super().__init__()
+        self._text = text
+        self._site = None if trail.current() else block_at(frame)
+
+    def _apply(self) -> None:
+        self._before = sites.annotated.get()
+        if around := trail.current():
+            self._pause(around)
+            around.advance(None)
+        self._undo.push("the annotations", functools.partial(sites.annotated.set, self._before))
+        sites.annotated.set((self._text, *self._before))
+        if around is not None:
+            around.advance(self._statement)
+        elif self._site is not None and (stream := _stream_in_use()):
+            self._open_own_trail(stream, self._site)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if error is not None and report.is_failure(error):
+            report.explain(error)
+        elif isinstance(error, Error):
+            error.append_message(self._text)
+        if self._around is not None:
+            self._statement = self._around.statement
+            sites.annotated.set(self._before)
+            self._resume(step=error is None)
+
+
+class annotate:
+    """Adds a line to the message stack of a failure in the block, or launched in it."""
+
+    def __init__(self, text: str) -> None:
+        self._text = str(text)
+        self._open: list[_Annotation] = []
+
+    def __enter__(self) -> None:
+        block = _Annotation(self._text, sys._getframe(1))
+        try:
+            self._open.append(block)
+            block.__enter__()
+        except BaseException as error:
+            block._leave(error)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        block = None
+        try:
+            block = self._innermost()
+            block.__exit__(kind, error, traceback)
+        except KeyboardInterrupt as interrupt:
+            (block or self._innermost())._abandon(interrupt)
+            raise
+        finally:
+            if block in self._open:
+                self._open.remove(block)
+
+    def _innermost(self) -> _Annotation:
+        """This thread's, since threads may share the object."""
+        own = [block for block in self._open[:] if block._thread == threading.get_ident()]
+        return (own or self._open)[-1]
+
+
+def _stream_in_use() -> Stream | None:
+    """Where a library's own launches go, on a GPU that is in use already."""
+    if not driver.ready():
+        return None
+    from ..backends.cuda import backend
+
+    device = current_device()
+    in_use = device.type is DeviceType.CUDA and backend.in_use(device)
+    return backend.get_stream(device) if in_use else None
