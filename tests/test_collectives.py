@@ -225,10 +225,13 @@ def test_a_failed_call_ends_the_group(cp, machine):
     collectives.all_reduce(arrays)
     for allowed in range(500):
         machine.fail_call(allowed)
-        with pytest.raises(RuntimeError):
+        try:
             collectives.all_reduce(arrays)
-        if machine.failed_call == "ncclAllReduce":
-            break
+        except RuntimeError:
+            if machine.failed_call == "ncclAllReduce":
+                break
+        else:
+            assert machine.failed_call == "cuCtxSetCurrent"  # putting a context back is tried twice
     assert machine.failed_call == "ncclAllReduce"
     assert machine.calls["ncclGroupEnd"] == machine.calls["ncclGroupStart"]
     check_reductions(arrays, values, ["sum"])
