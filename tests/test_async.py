@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpumagic as gm
+from gpumagic.runtime import pending
 from gpumagic.runtime.mentions import can_hold_data
 from notebook import extension_loaded
 from shells import KERNELS, Shell
@@ -228,3 +229,13 @@ def test_a_failure_that_the_user_has_seen_fails_no_later_cell():
     shell.ok("%gpu error")
     assert "'y'" in gm.last_error().messages[0]
     shell.ok("pass")
+
+
+def test_cells_of_one_stream_end_in_order_whichever_is_asked_first():
+    stream, ended = gm.stream("s", "cpu"), []
+    first, second = pending.Pending([stream], []), pending.Pending([stream], [])
+    for cell in (first, second):
+        cell.when_ended.append(lambda cell=cell: ended.append(cell))
+        pending.add(cell)
+    assert second.poll()
+    assert ended == [first, second]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -54,11 +55,21 @@ class Pending:
 
     def poll(self) -> bool:
         with _lock:
-            if not self.ended and all(event.done() for _, event in self.events):
-                self.ended = True
-                for callback in self.when_ended:
-                    callback()
+            if self._has_just_ended():
+                # A cell that it waited for must not seem to end after it.
+                for earlier in itertools.takewhile(lambda each: each is not self, running()):
+                    if earlier._has_just_ended():
+                        earlier._end()
+                self._end()
         return self.ended
+
+    def _has_just_ended(self) -> bool:
+        return not self.ended and all(event.done() for _, event in self.events)
+
+    def _end(self) -> None:
+        self.ended = True
+        for callback in self.when_ended:
+            callback()
 
     def wait_on_host(self, kind: DeviceType) -> None:
         """After Ctrl-C, later cells wait no more: a launch that hangs must not end the notebook."""
