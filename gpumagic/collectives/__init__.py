@@ -1,7 +1,7 @@
 """Collectives over a list of arrays, one per device. Each returns new arrays.
 
-CuPy arrays go through NCCL, queued on each GPU's current stream. The NumPy array at position i
-counts as on cpu:i, and the call waits for that device's current stream.
+CuPy arrays go through NCCL, queued on each GPU's current stream. A list of NumPy arrays stands
+for cpu:0, cpu:1 and so on, and the call waits for their current streams.
 """
 
 from __future__ import annotations

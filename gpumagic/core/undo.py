@@ -27,7 +27,7 @@ class UndoStack:
         """Runs all but the first `keep` steps.
 
         A step that is interrupted runs again, and the interrupt is raised at the end. A step
-        that fails becomes a note on the first exception, and never replaces it.
+        that fails is added as a note to the earliest exception, which stays the one raised.
         """
         first, interrupt, attempts = in_flight, None, 0
         lent = count_loans()

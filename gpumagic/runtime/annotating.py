@@ -47,7 +47,7 @@ class _Annotation(Aside):
 
 
 class annotate:
-    """Adds a line to the message stack of a failure in the block, or launched in it."""
+    """Whatever fails in the block, or is launched in it and fails later, reports this text."""
 
     def __init__(self, text: str) -> None:
         self._text = str(text)

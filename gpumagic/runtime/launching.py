@@ -55,7 +55,7 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
     """Calls `function(*args, **kwargs)` in order on the current stream.
 
     On a GPU the call is made at once, since it only queues work. On the CPU it runs on the
-    stream's thread. A failure is reported later, with the place of this launch.
+    stream's thread. If it fails, a later wait or check names this line.
     """
     if not callable(function):
         raise UsageError(f"launch() takes a kernel or a function first, not {function!r}.")

@@ -14,7 +14,7 @@ Kernels are compiled by NVRTC but compute nothing. Their names say what they do:
 
 Copies, fills and value writes move real bytes, in stream order. Queued work advances only when the
 host asks about that work, so faults surface as late as they can. With `machine.early` it advances
-by itself, so they surface as early as they can. Correct code passes both ways.
+by itself, so they strike at once. Tests of faults run in both modes.
 
 Settings, read from the environment by `install`:
 
@@ -38,7 +38,7 @@ contexts other than primary ones, context reset, stream-ordered allocation, text
 Priorities are kept but change no schedule, and a context takes no memory. A call that the model
 lacks answers 801 and is noted in `machine.unsupported`.
 
-A pass here shows that code agrees with this model. It is no hardware result, and no GPU timing.
+Tests that pass on it say nothing certain about hardware, and nothing at all about its speed.
 """
 
 import os
