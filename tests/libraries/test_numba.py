@@ -9,7 +9,7 @@ import gpumagic as gm
 import kernels
 from shells import KERNELS, Shell
 
-pytestmark = pytest.mark.gpus(3)
+pytestmark = pytest.mark.gpus(1)
 
 
 @cuda.jit
@@ -29,6 +29,7 @@ def shell():
     return made
 
 
+@pytest.mark.gpus(3)
 def test_its_device_follows_the_guard_and_comes_back(machine):
     for index in (1, 2):
         with gm.device(index):
@@ -39,6 +40,7 @@ def test_its_device_follows_the_guard_and_comes_back(machine):
     assert not machine.unsupported
 
 
+@pytest.mark.gpus(3)
 def test_a_device_that_the_body_selected_is_put_back(cp):
     with gm.device(1):
         cuda.select_device(2)
@@ -46,7 +48,7 @@ def test_a_device_that_the_body_selected_is_put_back(cp):
 
 
 def test_its_default_stream_stays_ordered_with_the_cells(machine, surfacing):
-    with gm.device(1, stream="s"):
+    with gm.device(0, stream="s"):
         x = cuda.to_device(np.zeros(4))
         touch[256, 1](x)
         kernels.run(kernels.spin(50))
@@ -57,6 +59,7 @@ def test_its_default_stream_stays_ordered_with_the_cells(machine, surfacing):
     assert before.finished <= own.started and own.finished <= after.started
 
 
+@pytest.mark.gpus(3)
 def test_its_streams_are_stream_variables(shell, machine):
     shell.ok("with cuda.gpus[1]: s = cuda.stream()\ndefault = cuda.default_stream()")
     shell.ok("%%device --stream s\nok(*G)")
@@ -65,6 +68,7 @@ def test_its_streams_are_stream_variables(shell, machine):
     assert places == [(1, int(shell.variables["s"].handle)), (2, 0)]
 
 
+@pytest.mark.gpus(2)
 def test_our_stream_works_in_it(machine):
     with gm.device(1, stream="s"):
         ours = gm.current_stream()
@@ -74,7 +78,7 @@ def test_our_stream_works_in_it(machine):
 
 def test_a_fault_names_the_line_of_its_launch(shell, surfacing):
     error = shell.fails(
-        "%%device 1 --stream s\nx = cuda.device_array(4)\nfault_700[256, 1](x)\nx.copy_to_host()"
+        "%%device 0 --stream s\nx = cuda.device_array(4)\nfault_700[256, 1](x)\nx.copy_to_host()"
     )
     assert isinstance(error, CudaAPIError)
     assert (gm.last_error().code, gm.last_error().lines) == (700, (3, 3))
@@ -82,13 +86,13 @@ def test_a_fault_names_the_line_of_its_launch(shell, surfacing):
 
 
 def test_a_refused_launch_is_reported_at_its_line(shell):
-    error = shell.fails("%%device 1\nx = cuda.device_array(4)\ntouch[256, 4096](x)")
+    error = shell.fails("%%device 0\nx = cuda.device_array(4)\ntouch[256, 4096](x)")
     record = gm.last_error()
     assert (record.code, record.sticky, record.lines) == (1, False, (3, 3))
     assert not isinstance(error, gm.Error) and "line 3" in error.__notes__[0]
 
 
 def test_a_checked_launch_names_its_kernel():
-    with pytest.raises(gm.LaunchError), gm.device(1):
+    with pytest.raises(gm.LaunchError), gm.device(0):
         gm.launch(fault_700[256, 1], cuda.device_array(4))
     assert gm.last_error().kernel == "fault_700"

@@ -12,7 +12,7 @@ from gpumagic.libraries import recognise
 from notebook import extension_loaded
 from shells import KERNELS, Shell
 
-pytestmark = pytest.mark.gpus(3)
+pytestmark = pytest.mark.gpus(1)
 
 
 @pytest.fixture(params=["started before", "started inside"])
@@ -38,6 +38,7 @@ def last_place(machine):
     return machine.launches[-1].device, machine.launches[-1].stream
 
 
+@pytest.mark.gpus(2)
 def test_its_work_lands_where_cupys_does(machine, either_start):
     with gm.device(1, stream="s"):
         assert fill().device.index == 1
@@ -47,6 +48,7 @@ def test_its_work_lands_where_cupys_does(machine, either_start):
     assert machine.unsupported <= {"cuLogsRegisterCallback"}  # PyTorch does without
 
 
+@pytest.mark.gpus(3)
 def test_it_comes_back_and_leaves_no_context_on_gpu_0(machine, either_start):
     for _ in range(2):
         with gm.device(1, stream="s"):
@@ -60,6 +62,7 @@ def test_it_comes_back_and_leaves_no_context_on_gpu_0(machine, either_start):
     assert last_place(machine) == (0, 0)
 
 
+@pytest.mark.gpus(2)
 def test_saving_its_streams_creates_no_context(machine):
     torch.cuda.init()
     with gm.device("cpu"):
@@ -71,11 +74,12 @@ def test_saving_its_streams_creates_no_context(machine):
 
 
 def test_a_guard_does_not_start_it():
-    with gm.device(1, stream="s"):
+    with gm.device(0, stream="s"):
         assert torch.zeros(3).device.type == "cpu"
     assert not torch.cuda.is_initialized()
 
 
+@pytest.mark.gpus(3)
 def test_the_users_own_device_and_stream_come_back_after_an_exception():
     own = torch.cuda.Stream(2)
     torch.cuda.set_stream(own)
@@ -84,6 +88,7 @@ def test_the_users_own_device_and_stream_come_back_after_an_exception():
     assert (torch.cuda.current_device(), torch.cuda.current_stream()) == (2, own)
 
 
+@pytest.mark.gpus(3)
 def test_after_a_start_in_an_inner_guard_the_outer_one_holds(machine):
     with gm.device(1, stream="outer"):
         with gm.device(2, stream="inner"):
@@ -93,6 +98,7 @@ def test_after_a_start_in_an_inner_guard_the_outer_one_holds(machine):
         assert handle(2) == 0
 
 
+@pytest.mark.gpus(3)
 def test_setting_streams_keeps_a_switch_that_it_has_put_off(machine):
     with torch.cuda.device(1):
         fill()
@@ -104,6 +110,7 @@ def test_setting_streams_keeps_a_switch_that_it_has_put_off(machine):
     assert machine.contexts == [1, 2]
 
 
+@pytest.mark.gpus(2)
 def test_a_cpu_guard_puts_back_what_its_body_switched(machine, either_start):
     with gm.device("cpu"):
         torch.cuda.set_stream(torch.cuda.Stream(1))
@@ -111,6 +118,7 @@ def test_a_cpu_guard_puts_back_what_its_body_switched(machine, either_start):
     assert 0 not in machine.contexts
 
 
+@pytest.mark.gpus(2)
 def test_a_held_device_holds_it_between_cells(shell, machine):
     shell.ok("%device 1 --stream s")
     shell.ok("x = torch.ones(4, device='cuda')")
@@ -120,6 +128,7 @@ def test_a_held_device_holds_it_between_cells(shell, machine):
     assert (torch.cuda.current_device(), handle(1), machine.contexts) == (0, 0, [1])
 
 
+@pytest.mark.gpus(2)
 def test_its_stream_is_a_stream_variable_for_cupy_too(shell, machine):
     shell.ok("s = torch.cuda.Stream(1)")
     shell.ok("%%device --stream s\nok(*G)\nx = torch.ones(4, device='cuda')")
@@ -138,6 +147,7 @@ def test_a_stream_lent_by_cupy_outlives_its_variable(cp, machine):
     assert alive() is not None and pointer in machine.streams and tensor.is_cuda
 
 
+@pytest.mark.gpus(2)
 def test_our_stream_works_in_it(machine):
     ours = gm.stream("s", 1)
     with torch.cuda.stream(torch.cuda.ExternalStream(ours.handle, 1)):
@@ -149,7 +159,7 @@ def test_its_error_keeps_its_type_and_names_the_line(shell, machine, surfacing):
     machine.faults["FillFunctor"] = 700
     shell.ok("host = torch.zeros(2)")
     error = shell.fails(
-        "%%device 1 --stream s\nx = torch.empty(4, device='cuda')\nx.fill_(1)\nx.cpu()"
+        "%%device 0 --stream s\nx = torch.empty(4, device='cuda')\nx.fill_(1)\nx.cpu()"
     )
     record = gm.last_error()
     assert isinstance(error, torch.AcceleratorError)
@@ -169,7 +179,7 @@ def test_a_cpu_guard_works_after_a_fault_that_came_before_any_of_its_streams(cp)
 
 
 def test_running_out_of_memory_is_reported_and_survived():
-    with pytest.raises(torch.OutOfMemoryError), gm.device(1):
+    with pytest.raises(torch.OutOfMemoryError), gm.device(0):
         torch.empty(1 << 45, device="cuda")
     assert (gm.last_error().code, gm.last_error().sticky) == (2, False)
 
@@ -189,10 +199,10 @@ def test_the_plain_errors_of_older_versions_are_read(message, code):
 
 def test_a_cublas_error_counts_only_in_a_dead_context():
     text = "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm()`"
-    with pytest.raises(RuntimeError), gm.device(1):
+    with pytest.raises(RuntimeError), gm.device(0):
         raise RuntimeError(text)
     assert gm.last_error() is None
-    with pytest.raises(RuntimeError) as caught, gm.device(1):
+    with pytest.raises(RuntimeError) as caught, gm.device(0):
         kernels.run(kernels.illegal_address())
         with pytest.raises(torch.AcceleratorError):
             torch.cuda.synchronize()
@@ -210,6 +220,7 @@ def test_telling_a_gpu_tensor_runs_no_code_of_its_subclass():
     assert not recognise.is_gpu_array(torch.zeros(1).as_subclass(Touchy))
 
 
+@pytest.mark.gpus(2)
 def test_a_build_without_cuda_is_left_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     torch.cuda.init()
@@ -217,6 +228,7 @@ def test_a_build_without_cuda_is_left_alone(monkeypatch):
         assert handle() == 0
 
 
+@pytest.mark.gpus(2)
 @pytest.mark.unforked
 def test_a_first_import_inside_a_kernels_cell_is_steered(child_env):
     place = "torch.cuda.current_device(), torch.cuda.current_stream(1).cuda_stream"
@@ -230,6 +242,7 @@ def test_a_first_import_inside_a_kernels_cell_is_steered(child_env):
         assert not notebook.eval("torch._C._cuda_hasPrimaryContext(0)")
 
 
+@pytest.mark.gpus(2)
 def test_its_default_stream_belongs_to_its_own_device():
     assert gm.stream(torch.cuda.default_stream(1)).device == gm.Device("cuda:1")
 
