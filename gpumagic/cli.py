@@ -11,6 +11,7 @@ from typing import TextIO
 
 from . import __version__
 from .core.errors import UsageError
+from .core.notices import encodable
 from .lint.files import lint_file, walk
 from .lint.tokens import SILENCER
 
@@ -134,6 +135,4 @@ def _lint(arguments: argparse.Namespace) -> int:
 
 
 def _say(text: str, stream: TextIO) -> None:
-    # A file's or kernel's name may hold characters that the terminal cannot encode.
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    print(encodable(text, stream), file=stream)

@@ -44,10 +44,7 @@ class Steering:
                 adapter.set_stream(stream)
 
     def get_device(self) -> int:
-        return self._ordinal(contexts.current())
-
-    def _ordinal(self, context: int) -> int:
-        if context:
+        if context := contexts.current():
             return contexts.ordinal_of(context)
         return self._adapters[0].get_device() if self._adapters else 0
 
@@ -140,7 +137,7 @@ def _put_back(adapter: Adapter, index: int) -> None:
         was_active = contexts.is_active(index)
         adapter.restore_device(index)
     except Exception as error:
-        code = error.code if isinstance(error, LaunchError) else recognise.cuda_code(error)
+        code = recognise.cuda_code(error)
         if code in codes.FATAL:
             return  # no device is of any use now
         if code not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .device import Device
+
+_RENDERING = "_render_traceback_"
 
 
 def render(messages: Sequence[str], notes: Sequence[str] = ()) -> str:
@@ -65,6 +68,16 @@ class LaunchError(Error):
         self.sticky = sticky
         self.device = device
         self.stream = stream
+
+
+def render_as(error: BaseException, lines: list[str]) -> None:
+    """Makes IPython show these lines in place of the error's traceback."""
+    # Not a lambda, which would make the error unpicklable.
+    vars(error)[_RENDERING] = functools.partial(list, lines)
+
+
+def is_rendered(error: BaseException) -> bool:
+    return _RENDERING in vars(error)
 
 
 def shorten(error: BaseException) -> None:

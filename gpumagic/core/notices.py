@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from typing import TextIO
 
 _said: set[Hashable] = set()
 
@@ -14,3 +15,9 @@ def say_once(topic: Hashable, text: str) -> None:
     if topic not in _said:
         _said.add(topic)
         say(text)
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """A path, a setting or a kernel's name may hold characters that the terminal cannot encode."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..core.notices import encodable
+
 _LABEL_WIDTH = 22
 
 
@@ -39,9 +41,7 @@ def in_ipython() -> bool:
 
 
 def say(text: str) -> None:
-    # A setting or a path may hold characters that the terminal cannot encode.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(encodable(text, sys.stdout), flush=True)
 
 
 def show_row(label: str, value: str) -> None:

@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import Any
 
 from ..backends import codes
-from ..core.errors import LaunchError
 from ..libraries import recognise
 from . import history
 
@@ -20,7 +19,7 @@ def is_echo(error: BaseException | None) -> bool:
     first = history.fatal()
     if first is None or error is None:
         return False
-    code = error.code if isinstance(error, LaunchError) else recognise.cuda_code(error)
+    code = recognise.cuda_code(error)
     return code is not None and (code == first.code or code in codes.FATAL)
 
 

@@ -26,15 +26,6 @@ _MOST_LOST_NAMES = 12
 _lock = threading.RLock()
 
 
-def is_failure(error: BaseException) -> bool:
-    """Whether it is a device's failure, as opposed to any other Python exception."""
-    return (
-        isinstance(error, LaunchError)
-        or recognise.cuda_code(error) is not None
-        or recognise.is_compile_error(error)
-    )
-
-
 def is_explained(error: BaseException) -> bool:
     return _EXPLAINED in vars(error)
 
@@ -53,7 +44,7 @@ def explain(error: BaseException, waited: bool = False) -> ErrorRecord | None:
 
     `waited` says that a wait or a check found it, and not the statement that is running.
     """
-    if not is_failure(error):
+    if not recognise.is_failure(error):
         return None
     with _lock:
         if is_explained(error):
@@ -73,7 +64,7 @@ errors.explainers.append(lambda error: explain(error, waited=True))
 
 def _record(error: BaseException, waited: bool) -> ErrorRecord:
     own = error if isinstance(error, LaunchError) else None
-    code = own.code if own else recognise.cuda_code(error)
+    code = recognise.cuda_code(error)
     origin: Finding | None = vars(error).pop(_ORIGIN, None)
     log = evidence.driver_log(code) if code is not None else []
     dead = _dead_devices() if code is not None else []

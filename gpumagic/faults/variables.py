@@ -25,9 +25,10 @@ def _is_owned_stream(kind: type) -> bool:
 
 def cuda_streams(nested: bool = False, names: Iterable[str] | None = None) -> dict[str, Stream]:
     """By variable name; with `nested`, also from inside them. CUDA must have started."""
-    variables = notebook.namespace.copy()
-    if names is not None:
-        variables = {name: variables[name] for name in names if name in variables}
+    if names is None:
+        variables = notebook.namespace.copy()
+    else:
+        variables = {name: notebook.namespace.get(name) for name in names}
     if nested:
         search, roots = walk.Search(notebook.namespace, 20_000), walk.users_variables(variables)
         inside = search.find(roots, lambda value: _is_owned_stream(type(value)))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from ..runtime.mentions import names_in_text
 
 _READ_BY_NAME = (
     *("run_line_magic", "run_cell_magic", "system", "getoutput"),
@@ -72,4 +73,4 @@ def _in_texts(nodes: list[ast.AST]) -> set[str]:
     if used.isdisjoint(_READ_BY_NAME):
         return set()
     texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
-    return {name for t in texts if isinstance(t, str) for name in re.findall(r"[^\W\d]\w*", t)}
+    return {name for t in texts if isinstance(t, str) for name in names_in_text(t)}

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
-import functools
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.errors import Error, LaunchError
+from ..core.errors import Error, LaunchError, render_as
 from ..core.notices import say
 from ..faults import history, report
 from ..faults.sites import Site
@@ -150,7 +149,7 @@ class _Transaction:
             error.filename = self._site.file
         report.mark_explained(error)
         if lines:
-            vars(error)["_render_traceback_"] = functools.partial(list, lines)
+            render_as(error, lines)
         return error
 
     def _commit(self, success: messages.Success, worker: process.Worker) -> object:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..core.errors import LaunchError
 from . import messages
 
 OUT_OF_MEMORY = 2
@@ -31,7 +32,9 @@ def _lineage(kind: type) -> frozenset[tuple[str, str]]:
 
 
 def cuda_code(error: BaseException) -> int | None:
-    """The CUDA error code behind a library's exception, or None if it is no CUDA error."""
+    """The CUDA error code behind an exception, or None if it is no CUDA error."""
+    if isinstance(error, LaunchError):
+        return error.code
     kinds = lineage(error)
     failure: Any = error
     if kinds & {("cupy_backends", "CUDARuntimeError"), ("cupy_backends", "CUDADriverError")}:
@@ -68,6 +71,11 @@ def _number(value: Any) -> int:
 
 def is_compile_error(error: BaseException) -> bool:
     return ("cupy", "CompileException") in lineage(error)
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether it is a device's failure, as opposed to any other Python exception."""
+    return isinstance(error, LaunchError) or cuda_code(error) is not None or is_compile_error(error)
 
 
 def is_raw_kernel(value: object) -> bool:

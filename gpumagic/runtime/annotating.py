@@ -13,6 +13,7 @@ from ..core.errors import Error
 from ..core.stream import Stream
 from ..faults import report, sites, trail
 from ..faults.sites import block_at
+from ..libraries import recognise
 from .aside import Aside
 from .devices import current_device
 
@@ -36,7 +37,7 @@ class _Annotation(Aside):
             self._open_own_trail(stream, self._site)
 
     def _finish(self, error: BaseException | None) -> None:
-        if error is not None and report.is_failure(error):
+        if error is not None and recognise.is_failure(error):
             report.explain(error)
         elif isinstance(error, Error):
             error.append_message(self._text)

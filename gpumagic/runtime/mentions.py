@@ -27,13 +27,18 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(_names(code)) - {"get_ipython"}
 
 
+def names_in_text(text: str) -> list[str]:
+    """Every word that could be a variable's name."""
+    return re.findall(r"[^\W\d]\w*", text)
+
+
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from (i.argval for i in dis.get_instructions(code) if i.opname in _NAME_OPERATIONS)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
         elif isinstance(constant, str) and not _MAGIC_CALLS.isdisjoint(code.co_names):
-            yield from re.findall(r"[^\W\d]\w*", constant)  # a magic's code is still text
+            yield from names_in_text(constant)  # a magic's code is still text
 
 
 def data(names: frozenset[str], variables: Mapping[str, Any]) -> dict[str, Any]:

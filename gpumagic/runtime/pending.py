@@ -35,7 +35,6 @@ class Pending:
         # Pools reuse freed memory at once, so the values must outlive the work.
         self._data = None if data is None else list(data)
         self._kept = kept
-        self.interrupted = data is None
         self.events: list[tuple[Stream, Event]] = []
         self.ended = False
         self.abandoned = False
@@ -48,6 +47,10 @@ class Pending:
                     self.events.append((stream, backend.record(stream)))
                     if stream.device.type is DeviceType.CUDA:
                         backend.query(stream)  # Windows holds launches back until then
+
+    @property
+    def interrupted(self) -> bool:
+        return self._data is None
 
     def shares(self, data: Mapping[str, Any]) -> bool:
         identities = {id(value) for value in data.values()}

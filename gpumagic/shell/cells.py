@@ -11,7 +11,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from ..core.errors import Error, UsageError
+from ..core.errors import Error, UsageError, is_rendered
 from ..faults import notebook, report, trail
 from ..faults.sites import Site
 from ..libraries import recognise
@@ -100,7 +100,7 @@ class Cells:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 error.add_note("note: the cell was isolated, so no variable has changed.")
-            if "_render_traceback_" not in vars(error):
+            if not is_rendered(error):
                 report.explain(error, waited=True)
                 tracebacks.from_outside_the_body(error, self._shell)
             else:

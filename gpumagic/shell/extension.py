@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import LaunchError
 from ..core.notices import say
 from ..faults import notebook
 from ..faults.notebook import inside_a_cell
@@ -81,15 +80,8 @@ class Extension:
         # Walking the stack is slow, and needless for the very cell that was announced.
         if getattr(result, "info", False) is not running.info and inside_a_cell():
             return
-        error = getattr(result, "error_in_exec", None)
-        if error is not None and _may_be_a_failure(error):
-            from ..backends import codes
-            from ..faults import report
-
-            # Its traceback is out already, if no guard saw it.
-            record = report.explain(error)
-            if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
-                say(str(record))
+        if (error := getattr(result, "error_in_exec", None)) is not None:
+            _report_if_unguarded(error)
         self._visibility.after_cell(running.cell)
         running.cell, running.info, running.tree_is_due = None, None, False
         self._quieten_after_fatal()
@@ -134,11 +126,17 @@ class Extension:
             retire()
 
 
-def _may_be_a_failure(error: BaseException) -> bool:
+def _report_if_unguarded(error: BaseException) -> None:
+    """Its traceback is out already, if no guard saw it."""
     from ..libraries import recognise
 
-    known = recognise.cuda_code(error) is not None or recognise.is_compile_error(error)
-    return known or isinstance(error, LaunchError)
+    if recognise.is_failure(error):  # an ordinary exception must not load the reporting code
+        from ..backends import codes
+        from ..faults import report
+
+        record = report.explain(error)
+        if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
+            say(str(record))
 
 
 def _stop_panels() -> None:

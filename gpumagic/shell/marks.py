@@ -37,7 +37,7 @@ def _block(
                 out.append(runner_statement("loop", statement, statement.lineno))
             _enter(statement, loops)
         else:
-            place = *_lines(statement), _callee(statement), tuple(loop.lineno for loop in loops)
+            place = *lines_of(statement), _callee(statement), tuple(loop.lineno for loop in loops)
             out.append(runner_statement("at", before, *place))
         out.append(statement)
         before = statement
@@ -102,7 +102,7 @@ def _reads_no_data(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Constant | ast.Attribute | ast.Lambda)
 
 
-def _lines(statement: ast.stmt) -> tuple[int, int]:
+def lines_of(statement: ast.stmt) -> tuple[int, int]:
     if (magic := magic_call(statement)) and magic.body is not None:
         return statement.lineno, statement.lineno + len(magic.body.rstrip().splitlines())
     decorators = getattr(statement, "decorator_list", None)

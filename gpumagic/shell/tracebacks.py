@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import traceback
 from types import TracebackType
 from typing import Any, TypeVar
 
 import IPython
 
-from ..core.errors import Error
+from ..core.errors import Error, is_rendered, render_as
 
 E = TypeVar("E", bound=BaseException)
 
 _SHOWS_NOTES = IPython.version_info[:2] >= (8, 14)
-
-
-def _render_as(error: BaseException, lines: list[str]) -> None:
-    # Not a lambda, which would make the error unpicklable.
-    vars(error)["_render_traceback_"] = functools.partial(list, lines)
 
 
 def frameless(error: E, shell: Any) -> E:
@@ -29,7 +23,7 @@ def frameless(error: E, shell: Any) -> E:
     cause = error.__cause__
     above = ["".join(traceback.format_exception(cause))] if cause and cause.__traceback__ else []
     notes = getattr(error, "__notes__", [])
-    _render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
+    render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
     return error
 
 
@@ -63,10 +57,8 @@ def _drop_own_frames(error: BaseException) -> None:
 def _show_notes(error: BaseException, shell: Any) -> None:
     """Older IPython prints no notes."""
     notes = getattr(error, "__notes__", None)
-    if notes and not _SHOWS_NOTES and not isinstance(error, SyntaxError):
-        if "_render_traceback_" in vars(error):
-            return
+    if notes and not (_SHOWS_NOTES or isinstance(error, SyntaxError) or is_rendered(error)):
         lines = shell.InteractiveTB.structured_traceback(
             type(error), error, error.__traceback__, tb_offset=0
         )
-        _render_as(error, [*lines, *notes])
+        render_as(error, [*lines, *notes])

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..faults import notebook
-from .marks import marked
+from .marks import lines_of, marked
 from .nodes import (
     OWN_SCOPES,
     bodies,
@@ -84,7 +84,7 @@ def _isolated(
     body: list[ast.stmt], where: ast.AST, header: str | None, interactivity: str, display: str
 ) -> ast.stmt:
     """The worker gets the statements as text, by their lines."""
-    first = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
+    first, _ = lines_of(body[0])
     code = ast.unparse(ast.Module(body, []))
     call = runner_call("isolate", where, header, first, body[-1].end_lineno, code)
     return runner_statement("keep" if interactivity == "none" else display, where, call)
