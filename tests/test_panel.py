@@ -11,6 +11,7 @@ import pytest
 import gpumagic
 import kernels
 from gpumagic.panel import audience, frames, poller, shell_thread
+from gpumagic.runtime import pending
 from notebook import extension_loaded
 from shells import KERNELS, Shell
 
@@ -266,3 +267,14 @@ def test_a_notebook_gets_the_widget_with_a_static_table_until_unloading(child_en
         assert notebook.eval(threads).count("gpumagic-panel") == 1
         assert notebook.run("%unload_ext gpumagic").ok
         assert "gpumagic-panel" not in notebook.eval(threads)
+
+
+def test_the_clear_button_also_clears_a_failure_that_no_cell_has_raised():
+    shell = Shell("import gpumagic")
+    panel = opened_in(shell)
+    shell.ok("%%device cpu --async\ngpumagic.launch(int, 'x')")
+    for each in pending.running():
+        each.wait_on_host(gpumagic.DeviceType.CPU)
+    tell(panel, action="clear", press="1")
+    shell.ok("pass")
+    assert gpumagic.last_error() is None

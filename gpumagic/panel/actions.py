@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..faults import history
 from ..runtime import pending, reclaim
 
 
@@ -14,10 +13,7 @@ def _sync() -> str:
 
 
 def _clear() -> str:
-    history.clear()
-    if history.fatal() is not None:
-        return "The report is cleared, but CUDA stays unusable until the kernel restarts."
-    return "The errors are cleared."
+    return pending.clear_errors() or "The errors are cleared."
 
 
 ACTIONS: dict[str, Callable[[], str]] = {"sync": _sync, "free": reclaim.free, "clear": _clear}

@@ -17,7 +17,7 @@ from ..core.errors import LaunchError
 from ..core.notices import say
 from ..core.stream import Stream
 from ..core.undo import count_loans, return_loans
-from ..faults import echoes, lanes, report, variables, waiting
+from ..faults import echoes, history, lanes, report, variables, waiting
 
 _WATCH_INTERVAL = 0.01  # seconds
 
@@ -169,6 +169,16 @@ def take_failures() -> list[LaunchError]:
     with _lock:
         failures, _unraised[:] = list(_unraised), []
     return failures
+
+
+def clear_errors() -> str | None:
+    """Forgets the errors so far, those of --async cells too. Returns a warning, if one is due."""
+    retire()
+    take_failures()
+    history.clear()
+    if history.fatal() is None:
+        return None
+    return "The report is cleared, but CUDA stays unusable until the kernel restarts."
 
 
 def hold_back(streams: Iterable[Stream], behind: Iterable[Pending]) -> None:

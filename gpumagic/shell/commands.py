@@ -36,9 +36,10 @@ def _error(shell: Any) -> None:
 
 
 def _clear_error(shell: Any) -> None:
-    history.clear()
-    if history.fatal() is not None:
-        print("The report is cleared, but CUDA stays unusable until the kernel restarts.")
+    from ..runtime import pending
+
+    if warning := pending.clear_errors():
+        print(warning)
 
 
 def _sync(shell: Any) -> None:
@@ -87,6 +88,6 @@ def run(line: str, shell: Any) -> None:
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
     if pending := sys.modules.get("gpumagic.runtime.pending"):
         pending.retire()  # so that a fault of an --async cell shows
-        if command.startswith("error"):
+        if command == "error":
             pending.take_failures()  # the user has seen them now
     COMMANDS[command](shell)
