@@ -4,7 +4,7 @@ import pytest
 
 import gpumagic as gm
 from children import run_python
-from gpumagic.backends import codes
+from gpumagic.core import codes
 from gpumagic.faults import history
 from notebook import extension_loaded
 from shells import KERNELS, Shell
@@ -84,12 +84,12 @@ def test_printf_asserts_and_destructors_in_a_real_kernel(child_env):
         printed = [notebook.finish().stdout for _ in range(20)]
         assert printed == ["hello\n", ""] * 10
 
-        notebook.run("x, side = cp.zeros(1), cp.cuda.Stream()")
+        notebook.run("x, side = cp.cuda.Memory(8), cp.cuda.Stream()")
         failed = notebook.run("%%device 0\nkernels.failed_assert()((1,), (64,), ())")
         assert failed.text.count("i < 0") == 1
         assert "`i < 0` failed in 64 GPU threads" in failed.traceback
 
-        freed = notebook.run("del x, side\ncp.get_default_memory_pool().free_all_blocks()")
+        freed = notebook.run("del x, side")
         assert (freed.status, freed.text) == ("ok", "")
         assert notebook.eval("gpumagic.last_error().repeats") >= 1
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
+from ..core import codes
+from ..core.errors import LaunchError
 from ..core.undo import Loan, call_once
 from . import driver
 
@@ -40,11 +44,27 @@ def current() -> int:
 def ordinal_of(context: int) -> int:
     if context in _ordinals:
         return _ordinals[context]
-    with _pushed(context):
-        index = int(driver.call("cuCtxGetDevice"))
-    if is_active(index):
-        primary(index)  # most likely this very context, which is then known next time
+    try:
+        with _pushed(context):
+            index = int(driver.call("cuCtxGetDevice"))
+        if is_active(index):
+            primary(index)  # most likely this very context, which is then known next time
+    except LaunchError as error:
+        if not error.sticky:
+            raise
+        return _unknown_and_dead()
     return index
+
+
+def _unknown_and_dead() -> int:
+    """A dead context may not say whose it is. It is that of a GPU which cannot be retained."""
+    for index in range(int(driver.call("cuDeviceGetCount"))):
+        try:
+            if is_active(index):
+                primary(index)
+        except LaunchError:
+            return index
+    return 0
 
 
 def make_current(context: int) -> None:
@@ -88,7 +108,19 @@ class bound(Loan):
 
     def _return(self) -> None:
         if self._before != self._wanted:
-            driver.call("cuCtxSetCurrent", self._before)
+            code, _ = driver.attempt("cuCtxSetCurrent", self._before)
+            if code and code not in codes.FATAL:  # there is no going back to a dead context
+                raise driver.failure(code)
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Makes the current context current again after a block."""
+    before = current()
+    try:
+        yield
+    finally:
+        make_current(before)
 
 
 def follower(index: int) -> int:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Collection, Sequence
 
+from ..core import codes
 from ..core.backend import Event, Undo
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError, UsageError
 from ..core.polling import poll
 from ..core.stream import Stream
-from . import codes, contexts, driver, inventory, presence
+from . import contexts, driver, inventory, presence
 from .capture import is_capturing
 from .contexts import LEGACY
 from .signals import CudaCounter, CudaEvent, slots_of
@@ -176,12 +176,12 @@ class CudaBackend:
         if everything:
             handles += [*(stream.handle for stream in used), LEGACY]
         handles = list(dict.fromkeys(handles))
-        with contexts.bound(device.ordinal):
+        # Relaxed, since a global capture forbids waiting on other streams and other GPUs too.
+        with contexts.bound(device.ordinal), driver.relaxed():
             free = [handle for handle in handles if not driver.capturing(handle)]
             complete = len(free) == len(handles)
-            with contextlib.nullcontext() if complete else driver.relaxed():
-                for handle in free:
-                    poll(functools.partial(driver.finished, "cuStreamQuery", handle))
+            for handle in free:
+                poll(functools.partial(driver.finished, "cuStreamQuery", handle))
             if everything and complete:
                 driver.call("cuCtxSynchronize")
                 self._used.difference_update(used)

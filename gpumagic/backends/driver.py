@@ -6,9 +6,10 @@ import functools
 import importlib
 from typing import Any
 
+from ..core import codes
 from ..core.errors import LaunchError, UsageError
 from ..core.undo import Loan, call_once
-from . import codes, packages, presence
+from . import packages, presence
 
 
 @functools.cache
@@ -82,7 +83,9 @@ class relaxed(Loan):
     def _take(self) -> None:
         mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         call_once(self._answers, api().cuThreadExchangeStreamCaptureMode, mode)
-        if code := int(self._answers[0][0]):
+        code = int(self._answers[0][0])
+        # The dead context may be another than the one that the block is about.
+        if code and code not in codes.FATAL:
             raise failure(code)
 
     def _return(self) -> None:

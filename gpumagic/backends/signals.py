@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import mmap
 import threading
 
+from ..core import codes
 from ..core.errors import LaunchError
 from ..core.polling import poll
-from . import codes, contexts, driver
+from . import contexts, driver
 
 _DISABLE_TIMING = 2
 _PORTABLE_AND_MAPPED = 3
@@ -104,12 +106,11 @@ class CudaCounter:
         if self._slots.refused:
             return False
         try:
-            # The follower is never captured, so it needs no asking.
-            if self._stream != contexts.LEGACY and driver.capturing(self._stream):
-                return False
-            self._slot = self._slot or self._slots.take()
-            stream = self._stream or contexts.follower(self._index)
-            driver.call("cuStreamWriteValue32", stream, self._slot[1], value, 0)
+            with contextlib.suppress(LaunchError):
+                return self._queue(value)
+            # A driver may want the stream's context current. Asking first would cost every mark.
+            with contexts.bound(self._index):
+                return self._queue(value)
         except LaunchError as error:
             if error.sticky:
                 raise
@@ -117,6 +118,14 @@ class CudaCounter:
             no_memory = self._slot is None and error.code != codes.INVALID_HANDLE
             self._slots.refused = unsupported or no_memory
             return False
+
+    def _queue(self, value: int) -> bool:
+        # The follower is never captured, so it needs no asking.
+        if self._stream != contexts.LEGACY and driver.capturing(self._stream):
+            return False
+        self._slot = self._slot or self._slots.take()
+        stream = self._stream or contexts.follower(self._index)
+        driver.call("cuStreamWriteValue32", stream, self._slot[1], value, 0)
         return True
 
     def close(self) -> None:

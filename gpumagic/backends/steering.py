@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
+from ..core import codes
 from ..core.backend import Undo
 from ..core.device import DeviceType
 from ..core.errors import LaunchError
@@ -12,7 +13,8 @@ from ..core.notices import say, say_once
 from ..core.stream import Stream
 from ..libraries import jax, recognise, registry
 from ..libraries.adapter import Adapter
-from . import codes, contexts, driver, presence
+from ..libraries.recognise import unless_dead
+from . import contexts, driver, presence
 
 
 class _Chosen(threading.local):
@@ -30,17 +32,19 @@ class Steering:
         self._chosen = _Chosen()
         self._adapters: tuple[Adapter, ...] = ()
         registry.watch(self._wake, contexts.bound)
+        jax.keeping_context = contexts.kept
         recognise.fault_probes.append(_fatal_code)
 
     def _wake(self, adapter: Adapter) -> None:
         self._adapters = (*self._adapters, adapter)
         if self._chosen.device is not None and (context := contexts.current()):
-            adapter.follow_device(contexts.ordinal_of(context))
+            with unless_dead():
+                adapter.follow_device(contexts.ordinal_of(context))
         self._apply_streams(adapter)
 
     def _apply_streams(self, adapter: Adapter) -> None:
         for index, stream in self._chosen.streams.items():
-            with contexts.bound(index):
+            with unless_dead(), contexts.bound(index):
                 adapter.set_stream(stream)
 
     def get_device(self) -> int:
@@ -59,7 +63,8 @@ class Steering:
         chosen, context, index, libraries = self._chosen.device, 0, 0, {}
         if presence.cuda_started():
             context = contexts.current()
-            libraries = {adapter: adapter.get_device() for adapter in self._adapters}
+            with unless_dead():
+                libraries = {adapter: adapter.get_device() for adapter in self._adapters}
             index = contexts.ordinal_of(context) if context else next(iter(libraries.values()), 0)
         restore_jax = jax.save()
 
@@ -74,13 +79,14 @@ class Steering:
     def _restore_device(self, context: int, index: int, libraries: dict[Adapter, int]) -> None:
         # CuPy binds a context once per thread and device, and would not bind this one again.
         rebind = not context and contexts.is_active(index)
-        contexts.make_current(contexts.primary(index) if rebind else context)
-        for adapter in self._adapters:
-            _put_back(adapter, libraries.get(adapter, index))
+        with unless_dead():
+            contexts.make_current(contexts.primary(index) if rebind else context)
+            for adapter in self._adapters:
+                _put_back(adapter, libraries.get(adapter, index))
 
     def reset(self, indices: Sequence[int]) -> None:
         for adapter in self._adapters:
-            adapter.restore_streams(indices, None)
+            _restore_streams(adapter, indices, {})
         self._restore_device(0, 0, {})
 
     def get_stream(self, index: int) -> Stream | tuple[int, object] | None:
@@ -103,17 +109,23 @@ class Steering:
     def save_streams(self, indices: Sequence[int]) -> Undo:
         chosen = self._chosen.streams
         adapters = self._adapters if presence.cuda_started() else ()
-        saved = {adapter: adapter.save_streams(indices) for adapter in adapters}
+        saved = {adapter: {i: adapter.save_stream(i) for i in indices} for adapter in adapters}
 
         def undo() -> None:
             others = {i: s for i, s in self._chosen.streams.items() if i not in indices}
             self._chosen.streams = others | {i: s for i, s in chosen.items() if i in indices}
             for adapter in self._adapters if presence.cuda_started() else ():
-                adapter.restore_streams(indices, saved.get(adapter))
+                _restore_streams(adapter, indices, saved.get(adapter, {}))
                 if adapter not in saved:  # it woke inside the guard, and an outer one still holds
                     self._apply_streams(adapter)
 
         return undo
+
+
+def _restore_streams(adapter: Adapter, indices: Sequence[int], saved: dict[int, object]) -> None:
+    for index in indices:
+        with unless_dead():
+            adapter.restore_stream(index, saved.get(index))
 
 
 def _fatal_code() -> int | None:
@@ -137,10 +149,7 @@ def _put_back(adapter: Adapter, index: int) -> None:
         was_active = contexts.is_active(index)
         adapter.restore_device(index)
     except Exception as error:
-        code = recognise.cuda_code(error)
-        if code in codes.FATAL:
-            return  # no device is of any use now
-        if code not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
+        if recognise.cuda_code(error) not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
             raise
         stayed = adapter.get_device()
         say(f"{adapter.name} stays on cuda:{stayed}: cuda:{index} has no room for a context.")

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..core.device import Device
+from ..core import codes
+from ..core.device import Device, DeviceType
 from . import suspects, trail
 from .lanes import Lane, lanes
 from .sites import Site
+
+_USE_STEP = "help: --step waits after each statement, and names the cause"
 
 
 @dataclass
@@ -29,19 +32,36 @@ def at_site(site: Site, verb: str, device: Device | None, stream: str | None) ->
     return Finding(messages, [], site, device, stream)
 
 
-def after_fault(dead: Collection[Device]) -> Finding | None:
+def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
     """None if no guard was open and no mark was on its way, so that nothing is known."""
     around = trail.current()
-    if around is not None and around.streams[0].device not in dead:
+    if around is not None and around.streams[0].device.type is not DeviceType.CUDA:
         around = None
     if around is not None and around.stepping and (stepped := _from_step(around, dead)):
         return stepped
-    unfinished = [
-        (lane, site) for lane in lanes() if lane.device in dead and (site := lane.unfinished())
-    ]
+    own = [lane for lane in lanes() if lane.device in dead]
+    if code == codes.ASSERT and own and not any(lane.queued() for lane in own):
+        return _unplaced(around, dead)
+    unfinished = [(lane, site) for lane in own if (site := lane.unfinished())]
     if around is None and not unfinished:
         return None
     return _from_marks(unfinished, around, dead)
+
+
+def _unplaced(around: trail.Trail | None, dead: Collection[Device]) -> Finding:
+    """A driver may go on writing marks after a failed assert, so only a missing one is proof."""
+    doubt = "no mark is missing, so the marks cannot place it"
+    site = around.since_last_wait() if around and around.site else None
+    if around is None or site is None or around.streams[0].device not in dead:
+        finding = Finding([doubt])
+    else:
+        stream, alone = around.streams[0], len(around.streams) == 1
+        finding = at_site(
+            site, "queued", *((stream.device, stream.name) if alone else (None, None))
+        )
+        finding.notes.append(f"note: {doubt} for certain: older or unmarked work is a suspect too")
+    finding.notes.append(_USE_STEP)
+    return finding
 
 
 def _from_step(around: trail.Trail, dead: Collection[Device]) -> Finding | None:
@@ -53,6 +73,7 @@ def _from_step(around: trail.Trail, dead: Collection[Device]) -> Finding | None:
     others = suspects.beside(site, [(s.device, s.handle) for s in around.streams], len(dead))
     # The wait proves the statement, but not which stream or GPU it used.
     stream = around.streams[0] if len(around.streams) == 1 and not others.gpus else None
+    stream = stream if stream and stream.device in dead else None
     finding = at_site(
         site,
         "queued" if others.threads else "caused",
@@ -89,7 +110,7 @@ def _from_marks(
     _doubt(finding, others)
     site = finding.site
     if site is None or others:
-        finding.notes.append("help: --step waits after each statement, and names the cause")
+        finding.notes.append(_USE_STEP)
     elif site.is_block():
         finding.notes.append("help: --trace also marks the statements inside loops and blocks")
     return finding

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from ..backends import codes
+from ..core import codes
 from ..libraries import recognise
 from . import history
 

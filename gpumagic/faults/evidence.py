@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from ..backends import codes, driver, presence
+from ..backends import contexts, driver, presence
+from ..core import codes
+from ..core.device import Device
+from ..core.errors import LaunchError
 from . import output
 
 _LOG_BYTES = 25_600
@@ -49,11 +54,13 @@ def _about(code: int, lines: list[str]) -> list[str]:
     return [*found, *reasons]
 
 
-def asserts(code: int | None) -> list[str]:
+def asserts(code: int | None, dead: Sequence[Device]) -> list[str]:
+    """The driver prints them at a synchronize. After that, no more marks can arrive either."""
     if code != codes.ASSERT:
         return []
-    if driver.ready():
-        driver.attempt("cuCtxSynchronize")  # the driver prints them at a synchronize
+    for device in dead:
+        with contextlib.suppress(LaunchError), contexts.bound(device.ordinal):
+            driver.attempt("cuCtxSynchronize")
     output.flush()
     return [f"note: {line}" for line in output.take_asserts()]
 

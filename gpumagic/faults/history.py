@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..core.device import Device
@@ -41,20 +42,30 @@ _lock = threading.RLock()  # a destructor's echo may come in the middle of anyth
 _records: collections.deque[ErrorRecord] = collections.deque(maxlen=KEPT)
 _fatal: ErrorRecord | None = None
 _fatal_cleared = False
+_dead: dict[Device, ErrorRecord] = {}
 
 
-def add(record: ErrorRecord) -> None:
-    global _fatal
+def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
+    """`killed` are the GPUs that died with it."""
+    global _fatal, _fatal_cleared
     with _lock:
-        if record.sticky and _fatal is None:
-            _fatal = record
-        else:
+        if not record.sticky:
             _records.append(record)
+            return
+        if _fatal is not None and not _fatal_cleared:
+            _records.append(_fatal)
+        _fatal, _fatal_cleared = record, False
+        _dead.update(dict.fromkeys(killed, record))
 
 
-def fatal() -> ErrorRecord | None:
-    """The error that killed CUDA. Clearing the history does not undo that."""
-    return _fatal
+def fatal(device: Device | None = None) -> ErrorRecord | None:
+    """The error that killed that GPU, or else the latest to kill any. Clearing keeps it."""
+    return _dead.get(device, _fatal) if device else _fatal
+
+
+def dead() -> set[Device]:
+    """The GPUs that a recorded error has killed. A driver may leave the others alive."""
+    return set(_dead)
 
 
 def count_echo(again_in_sight: bool) -> None:

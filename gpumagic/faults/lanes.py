@@ -9,6 +9,7 @@ from ..core.backend import backend_for
 from ..core.device import Device
 from ..core.errors import LaunchError
 from ..core.stream import Stream
+from . import history
 from .sites import Site
 
 MOST_MARKS_IN_FLIGHT = 16384
@@ -92,10 +93,10 @@ class Lane:
     @property
     def busy(self) -> bool:
         """Whether a guard is using the stream, or marked work is still on it."""
-        return self.device not in dead and (bool(self.writers) or self.queued() is not None)
+        in_use = bool(self.writers) or self.queued() is not None
+        return in_use and self.device not in history.dead()
 
 
-dead: set[Device] = set()
 _lanes: dict[tuple[Device, int], Lane] = {}
 _lock = threading.Lock()
 

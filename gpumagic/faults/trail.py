@@ -39,6 +39,7 @@ class Trail:
         self.site: Site | None = None  # the statement, with the annotations that were open
         self._lanes: list[Lane] = []
         self._not_waited_for: Site | None = None
+        self._first: Site | None = None  # since the last wait
         self._thread = threading.get_ident()
         self._paused: tuple[Trail, Site | None] | None = None
 
@@ -76,8 +77,13 @@ class Trail:
         texts = sites.annotated.get()
         self.statement = statement
         self.site = statement._replace(annotations=texts) if statement and texts else statement
+        self._first = self._first or self.site
         for lane in self._lanes:
             lane.writers[self] = self._thread, self.site
+
+    def since_last_wait(self) -> Site | None:
+        """The block's own statements, up to the open one, that no wait has seen to end well."""
+        return self._first.merged(self.site) if self._first and self.site else None
 
     def since_last_step(self) -> Site | None:
         """All the work that has been queued since everything was seen to be well."""
@@ -94,7 +100,7 @@ class Trail:
 
     def settle(self) -> None:
         """Called when a wait for all its streams has succeeded."""
-        self._not_waited_for = None
+        self._not_waited_for, self._first = None, self.site
         for lane in self._lanes:
             lane.settle()
 

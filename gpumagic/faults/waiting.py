@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..backends import codes, inventory
+from ..backends import inventory
+from ..core import codes
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..core.stream import Stream
-from . import hints, variables
+from . import hints, history, variables
 from .hints import Hint
 from .sites import Site
 
@@ -26,7 +27,7 @@ def for_streams(
         return for_devices(devices, streams, whole_cpu)
     hinted = hints.about(site)
     if all_gpus or (Hint.GPUS in hinted and site is not None and site.lines is None):
-        devices += inventory.devices()
+        devices += [device for device in inventory.devices() if device not in history.dead()]
     known = [*streams, *variables.cuda_streams(nested=Hint.CAPTURE in hinted).values()]
     return for_devices(list(dict.fromkeys(devices)), known, whole_cpu)
 

@@ -9,6 +9,7 @@ from ..core.device import Device
 from ..core.errors import LaunchError
 from ..faults import report
 from ..faults.blame import Finding
+from ..faults.history import ErrorRecord
 from ..faults.sites import Site
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
@@ -37,7 +38,9 @@ def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchErr
         finding.notes.append("note: it wrote:\n" + "\n".join(f"    {line}" for line in last))
     if status == _KILLED:
         finding.notes.append("help: the system may have run out of host memory")
-    finding.notes.append(report.UNHARMED)
-    report.set_origin(error, finding)
-    report.explain(error)
+    notes = sorted([*finding.notes, report.ISOLATED], key=lambda line: line.startswith("help:"))
+    messages = [*error.messages, *finding.messages, *report.location(device, None)]
+    report.adopt(
+        error, ErrorRecord(messages, notes, device=device, cell=site.cell, lines=site.lines)
+    )
     return error

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dataclasses
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.errors import Error, LaunchError, render_as
+from ..core.errors import LaunchError, render_as
 from ..core.notices import say
-from ..faults import history, report
+from ..faults import report
 from ..faults.sites import Site
 from ..memory import walk
 from ..runtime import pending
@@ -53,8 +52,7 @@ class _Transaction:
 
     def pack(self, wanted: needs.Needs) -> None:
         """Raises UsageError for a variable that cannot travel."""
-        if history.fatal() is None:
-            pending.finish_all()
+        pending.finish_all(dead_too=False)
         possible = {
             name
             for name in wanted.possible - wanted.certain
@@ -137,14 +135,13 @@ class _Transaction:
             with contextlib.suppress(Exception):
                 error = self._unpack(failure.error, worker).variables[ERROR]
         lines = list(failure.traceback)
-        if failure.record is not None:
-            history.add(dataclasses.replace(failure.record, sticky=False))
-            if not isinstance(error, Error):
-                error.__notes__ = [str(failure.record)]
+        if lines and report.ISOLATED not in "".join(lines):
+            lines.append(report.ISOLATED)
         if isinstance(error, LaunchError):
             error.sticky = False
-        if lines and report.UNHARMED not in "".join(lines):
-            lines.append("note: the cell was isolated, so no variable has changed.")
+        if failure.record is not None:
+            verdict = report.adopt(error, failure.record)
+            lines = [line.replace(report.ISOLATED, verdict) for line in lines]
         if isinstance(error, SyntaxError):  # IPython draws these itself, from the file
             error.filename = self._site.file
         report.mark_explained(error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -32,8 +32,8 @@ class Adapter(Protocol):
     def set_stream(self, stream: Stream) -> None:
         """Called with the stream's context current."""
 
-    def save_streams(self, indices: Sequence[int]) -> Any:
-        """Whatever `restore_streams` needs. Creates no context."""
+    def save_stream(self, index: int) -> Any:
+        """Whatever `restore_stream` needs. Creates no context."""
 
-    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
+    def restore_stream(self, index: int, saved: Any) -> None:
         """Puts back what was saved. None stands for the state just after the import."""

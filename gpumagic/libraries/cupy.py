@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..core.stream import Stream
@@ -14,8 +15,7 @@ from .adapter import Adapter, Bind
 class _Entry:
     """A stream on CuPy's `with` stack. It goes on and comes off once, whatever interrupts."""
 
-    def __init__(self, index: int, stream: Any) -> None:
-        self.index = index
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._entered: list[object] = []
         self._left: list[object] = []
@@ -30,7 +30,7 @@ class _Entry:
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        self.stack: list[_Entry] = []
+        self.stacks: dict[int, list[_Entry]] = collections.defaultdict(list)  # by GPU
 
 
 class CuPy:
@@ -59,8 +59,8 @@ class CuPy:
         if self._cuda.get_current_stream(index).ptr == stream.handle:
             return
         # Entered, not just used: a `with` in the body returns to the top of CuPy's stack.
-        entry = _Entry(index, self._wrap(stream))
-        self._entered.stack.append(entry)
+        entry = _Entry(self._wrap(stream))
+        self._entered.stacks[index].append(entry)
         entry.enter()
 
     def _wrap(self, stream: Stream) -> Any:
@@ -72,20 +72,19 @@ class CuPy:
             return self._cuda.Stream.from_external(stream)
         return self._cuda.ExternalStream(stream.handle, stream.device.ordinal)
 
-    def save_streams(self, indices: Sequence[int]) -> Any:
-        return len(self._entered.stack), [self._cuda.get_current_stream(i) for i in indices]
+    def save_stream(self, index: int) -> Any:
+        return len(self._entered.stacks[index]), self._cuda.get_current_stream(index)
 
-    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
-        depth, streams = saved or (0, [self._default()] * len(indices))
-        while len(self._entered.stack) > depth:
-            entry = self._entered.stack[-1]
-            with self._bind(entry.index):
-                entry.leave()
-                self._entered.stack.pop()
-        for index, stream in zip(indices, streams, strict=True):
-            if self._cuda.get_current_stream(index) is not stream:
-                with self._bind(index):
-                    stream.use()
+    def restore_stream(self, index: int, saved: Any) -> None:
+        depth, stream = saved or (0, self._default())
+        stack = self._entered.stacks[index]
+        while len(stack) > depth:
+            with self._bind(index):
+                stack[-1].leave()
+                stack.pop()
+        if self._cuda.get_current_stream(index) is not stream:
+            with self._bind(index):
+                stream.use()
 
     def _default(self) -> Any:
         from cupy_backends.cuda import stream  # loaded with CuPy

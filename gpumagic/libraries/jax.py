@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from ..core.backend import Undo
@@ -20,6 +22,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+# Puts the thread's CUDA context back after a block. The CUDA backend sets it.
+keeping_context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class _Jax:
@@ -38,6 +43,20 @@ class _Jax:
             self._bridge.register_backend_initialization_hook(self._started)
         if not self._bridge._backends:
             self._start_before_reading(jax._src.interpreters.pxla)
+            self._keep_context_while_starting()
+
+    def _keep_context_while_starting(self) -> None:
+        """XLA opens each GPU in turn, and leaves the last one's context current."""
+        start = self._bridge.backends
+
+        @functools.wraps(start)
+        def backends() -> Any:
+            if _thread.wanted is None or self._bridge._backends:
+                return start()
+            with keeping_context():
+                return start()
+
+        self._bridge.backends = backends
 
     def _start_before_reading(self, module: Any) -> None:
         """JAX's first call reads the default device and then starts, which is too late for it."""

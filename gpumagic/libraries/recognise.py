@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..core import codes
 from ..core.errors import LaunchError
 from . import messages
-
-OUT_OF_MEMORY = 2
 
 _STREAM_HANDLES = {"cupy": "ptr", "torch": "cuda_stream"}
 _GPU_DATA = {("cupy", "_ndarray_base"), ("cupy", "MemoryPointer"), ("numba", "DeviceNDArrayBase")}
@@ -40,7 +39,7 @@ def cuda_code(error: BaseException) -> int | None:
     if kinds & {("cupy_backends", "CUDARuntimeError"), ("cupy_backends", "CUDADriverError")}:
         return int(failure.status)
     if kinds & {("cupy", "OutOfMemoryError"), ("torch", "OutOfMemoryError")}:
-        return OUT_OF_MEMORY
+        return codes.OUT_OF_MEMORY
     if ("numba", "CudaAPIError") in kinds:
         return _number(failure.code) or None
     if ("torch", "AcceleratorError") in kinds and hasattr(error, "error_code"):
@@ -67,6 +66,16 @@ def _code_in_message(error: BaseException, kinds: frozenset[tuple[str, str]]) ->
 def _number(value: Any) -> int:
     """Of an integer, an enum, a handle of cuda-bindings or a ctypes value."""
     return int(getattr(value, "value", value) or 0)
+
+
+class unless_dead:
+    """Ends its block quietly if CUDA, asked by any library, answers with a fatal error."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return error is not None and cuda_code(error) in codes.FATAL
 
 
 def is_compile_error(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ It puts off a return to a GPU that has no context, and only notes that GPU for t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..core.stream import Stream
@@ -75,14 +75,13 @@ class PyTorch:
         if noted != index:  # set_stream has switched the device too
             self._cuda._maybe_exchange_device(noted)
 
-    def save_streams(self, indices: Sequence[int]) -> Any:
-        return [self._current(index) for index in indices]
+    def save_stream(self, index: int) -> Any:
+        return self._current(index)
 
-    def restore_streams(self, indices: Sequence[int], saved: Any) -> None:
-        for index, stream in zip(indices, saved or [None] * len(indices), strict=True):
-            if self.get_stream(index)[0] != (0 if stream is None else stream.cuda_stream):
-                with self._bind(index):
-                    self._use(index, stream)
+    def restore_stream(self, index: int, saved: Any) -> None:
+        if self.get_stream(index)[0] != (0 if saved is None else saved.cuda_stream):
+            with self._bind(index):
+                self._use(index, saved)
 
 
 def watch(torch: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:

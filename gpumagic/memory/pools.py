@@ -17,9 +17,12 @@ class PoolUse(NamedTuple):
 
 
 def _gpus_in_use() -> list[int]:
+    """A dead one's pools are past reading and releasing."""
     if not driver.ready():
         return []
-    return [index for index in range(inventory.count()) if contexts.is_active(index)]
+    from ..backends.cuda import backend
+
+    return [d.ordinal for d in inventory.devices() if backend.in_use(d) and not backend.dead(d)]
 
 
 def _cupy_pools() -> list[Any]:
@@ -34,7 +37,13 @@ def _cupy_pools() -> list[Any]:
 
 def _torch() -> Any:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda is not None and cuda.is_initialized() else None
+    if cuda is None or not cuda.is_initialized():
+        return None
+    try:
+        cuda.memory_stats_as_nested_dict(0)
+    except RuntimeError:  # a pluggable allocator, such as RMM's, keeps no statistics
+        return None
+    return cuda
 
 
 def by_library() -> Iterator[tuple[str, int, PoolUse]]:

@@ -7,7 +7,7 @@ import gc
 import itertools
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..libraries import arrays, recognise
@@ -73,7 +73,12 @@ class Search:
         return gc.get_referents(value)
 
 
-def names_holding_gpu_data(namespace: Mapping[str, Any]) -> list[str]:
+def names_holding_gpu_data(namespace: Mapping[str, Any], but_on: Collection[int] = ()) -> list[str]:
+    """Leaves out the data that is known to be on those GPUs."""
     variables = users_variables(namespace)
-    holders = {name for name, _ in Search(namespace).find(variables, recognise.is_gpu_array)}
+    holders = {
+        name
+        for name, array in Search(namespace).find(variables, recognise.is_gpu_array)
+        if not (but_on and (buffer := arrays.buffer_of(array)) and buffer.device in but_on)
+    }
     return [name for name, _ in variables if name in holders]

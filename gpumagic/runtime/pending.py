@@ -17,7 +17,7 @@ from ..core.errors import LaunchError
 from ..core.notices import say
 from ..core.stream import Stream
 from ..core.undo import count_loans, return_loans
-from ..faults import echoes, history, lanes, report, variables, waiting
+from ..faults import history, lanes, output, report, variables, waiting
 
 _WATCH_INTERVAL = 0.01  # seconds
 
@@ -140,7 +140,7 @@ def _retire() -> None:
                 if ended or stream.device.type is DeviceType.CPU:
                     backend_for(stream.device.type).query(stream)
         except LaunchError as error:
-            if not echoes.is_echo(error):
+            if not report.is_repeat(error):
                 report.explain(error, waited=True)
                 _unraised.append(error)
         if ended and _remove(each):
@@ -198,22 +198,32 @@ def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
         return []
     from ..backends.cuda import backend
 
-    return [backend.get_stream(device) for device in inventory.devices() if backend.in_use(device)]
+    alive = [device for device in inventory.devices() if device not in history.dead()]
+    return [backend.get_stream(device) for device in alive if backend.in_use(device)]
 
 
-def finish_all() -> None:
+def finish_all(dead_too: bool = True) -> None:
     """Waits for every device that is in use, and raises the first failure."""
     devices = {lane.device for lane in lanes.lanes() if lane.device.type is DeviceType.CPU}
-    if driver.ready():
+    if on_gpus := driver.ready():
         devices |= set(inventory.devices())
-    check()
+    dead = history.dead()
+    # The live ones first, since a dead one ends the wait.
+    order = sorted(devices if dead_too else devices - dead, key=lambda d: (d in dead, str(d)))
+    user = object()
     try:
+        if on_gpus:
+            output.attach(user)  # a synchronize is when kernels' printf comes out
+        check()
         for each in running():
             for _, event in each.events:
                 event.wait()
         check()
-        on_gpus = variables.cuda_streams().values() if driver.ready() else ()
-        waiting.for_devices(sorted(devices, key=str), list(on_gpus), whole_cpu=True)
+        streams = variables.cuda_streams().values() if on_gpus else ()
+        waiting.for_devices(order, list(streams), whole_cpu=True)
     except LaunchError as error:
         report.explain(error, waited=True)
         raise
+    finally:
+        if on_gpus:
+            output.detach(user)

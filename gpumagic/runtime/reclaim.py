@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 
 from ..core.device import DeviceType
-from ..faults import history
+from ..faults import history, report
 from ..memory import hidden, pools
 from ..memory.holders import size_text
 from . import pending
@@ -17,7 +17,7 @@ def _reserved() -> int:
 
 def free() -> str:
     """Returns what to tell the user."""
-    if history.fatal() is not None:
+    if history.fatal() is not None and not report.probe().alive:
         return "CUDA is unusable after the fatal error. Only a restart gives its memory back."
     for each in pending.running():  # freeing would wait for them too, but take no Ctrl-C
         for stream, event in each.events:

@@ -15,7 +15,7 @@ from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import echoes, notebook, output, report, waiting
+from ..faults import notebook, output, report, waiting
 from ..faults.lanes import lane_of
 from ..faults.sites import Site
 from ..faults.trail import Trail
@@ -221,7 +221,7 @@ class Scope(Guard):
             if self._on_gpu:
                 output.flush()
         except LaunchError as error:
-            if report_echo or not echoes.is_echo(error):
+            if report_echo or not report.is_repeat(error):
                 report.explain(error, waited=True)
             raise
 

@@ -99,7 +99,7 @@ class Cells:
             return transaction.run(self._shell, request, text, site)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
-                error.add_note("note: the cell was isolated, so no variable has changed.")
+                error.add_note(report.ISOLATED)
             if not is_rendered(error):
                 report.explain(error, waited=True)
                 tracebacks.from_outside_the_body(error, self._shell)

@@ -131,7 +131,7 @@ def _report_if_unguarded(error: BaseException) -> None:
     from ..libraries import recognise
 
     if recognise.is_failure(error):  # an ordinary exception must not load the reporting code
-        from ..backends import codes
+        from ..core import codes
         from ..faults import report
 
         record = report.explain(error)

@@ -53,8 +53,7 @@ class Hold:
             say("this cell is under a guard of its own, so %device takes effect after it.")
 
     def after_cell(self) -> None:
-        on_gpu = self._wanted is not None and self._wanted.devices[0].type is DeviceType.CUDA
-        if on_gpu and self.request is not None and history.fatal() is not None:
+        if self._wanted and self.request and history.dead().intersection(self._wanted.devices):
             if self.request.isolate or notebook.isolated:
                 return
             self.request = None

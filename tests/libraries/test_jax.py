@@ -119,3 +119,22 @@ def test_a_first_import_inside_a_kernels_cell_is_steered(child_env):
         result = notebook.run("%%device cpu:2\nimport jax.numpy as jnp\njnp.ones(2).device.id")
         assert result.value == "2", result.text
         assert notebook.eval("jnp.ones(2).device.id") == 0
+
+
+@pytest.mark.gpus(3)
+@pytest.mark.parametrize("start", [jax.devices, place])
+def test_starting_it_leaves_the_other_libraries_on_the_guards_gpu(cp, monkeypatch, start):
+    from cuda.bindings import driver
+
+    registration = xla_bridge._backend_factories["cpu"]
+    factory = registration.factory
+
+    def as_on_gpus():
+        """XLA's GPU client ends with the last GPU's context current."""
+        driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(2)[1])
+        return factory()
+
+    monkeypatch.setattr(registration, "factory", as_on_gpus)
+    with gm.device(1):
+        start()
+        assert cp.empty(1).device.id == 1

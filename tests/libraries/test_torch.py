@@ -8,6 +8,7 @@ import torch
 
 import gpumagic as gm
 import kernels
+import stand_in
 from gpumagic.libraries import recognise
 from notebook import extension_loaded
 from shells import KERNELS, Shell
@@ -266,3 +267,33 @@ torch.empty(2**24, device="cuda");
     assert rows[1] == ["32.0", "MiB", "cuda:0", "w"]
     shell.ok("%gpu free")
     assert "64.0 MiB came back" in capsys.readouterr().out
+
+
+PLUGGED = """
+#include <stdlib.h>
+void *take(long size, int device, void *stream) { return malloc(size); }
+void give(void *memory, long size, int device, void *stream) { free(memory); }
+"""
+
+
+def test_an_allocator_without_statistics_replaces_no_error(shell, machine, capsys):
+    path = stand_in.native.build("libplugged.so", PLUGGED)
+    memory = torch.cuda.memory
+    memory.change_current_allocator(memory.CUDAPluggableAllocator(path, "take", "give"))
+    shell.ok("torch.cuda.init(); x = cp.empty(1 << 22, 'b')")
+    with pytest.raises(RuntimeError):
+        torch.cuda.memory_allocated(0)
+    assert isinstance(shell.fails("%%device 0\ncp.empty(1 << 42, 'b')"), MemoryError)
+    assert "x 4.0 MiB" in str(gm.last_error())
+    shell.ok("%gpu memory\n%gpu free")
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("survive", [False, True])
+def test_the_host_can_be_saved_when_dead_contexts_answer_nothing(shell, machine, survive):
+    machine.quirks.sticky_context_calls, machine.quirks.others_survive = True, survive
+    machine.faults["FillFunctor"] = 700
+    shell.ok("x = torch.empty(4, device='cuda:0'); host = torch.ones(2)")
+    error = shell.fails("%%device 1 --stream s\ntorch.ones(4, device='cuda').cpu()")
+    assert len(error.__notes__) == 1
+    assert shell.ok("%%device cpu\nhost.sum().item()") == 2

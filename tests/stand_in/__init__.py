@@ -25,8 +25,10 @@ Settings, read from the environment by `install`:
     STAND_IN_ORDER=2,0,1,3            CUDA's order of NVML's indices, unless it goes by PCI bus
     STAND_IN_MIG=1                    that GPU is split into two MIG instances
     STAND_IN_NO_NCCL=1                CuPy finds no NCCL
+    STAND_IN_QUIRKS=all               turns on those switches of `quirks.py`, in children too
+    STAND_IN_MPS=FILE                 a fault reaches every process that names the same file
 
-Assumed, and never compared with hardware:
+Assumed where no switch says otherwise, and never compared with hardware:
 
 - A sticky error stops all work on every device, and no context can be made afterwards.
 - Pinned host memory stays readable after a sticky error, and later writes never arrive.
@@ -78,6 +80,7 @@ def environment(gpus: int = 4, early: bool = False, **more_env: str) -> dict[str
     dropped = ("PYTEST_CURRENT_TEST", "STAND_IN_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
     env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     env |= _CUPY_SETTINGS | {"STAND_IN_GPUS": str(gpus), "STAND_IN_EARLY": str(int(early))}
+    env["STAND_IN_QUIRKS"] = os.environ.get("STAND_IN_QUIRKS", "")
     if not gpus and Path("/proc/driver/nvidia").exists():
         env["CUDA_VISIBLE_DEVICES"] = ""  # A real driver cannot be removed, only emptied.
     env |= more_env

@@ -18,6 +18,7 @@ class DeviceCalls:
     def _device_of(self, context: int) -> int:
         if context - FIRST_CONTEXT not in self.machine.contexts:
             raise Refusal(status.INVALID_CONTEXT)
+        self.machine.timeline.check_context(context - FIRST_CONTEXT)
         return context - FIRST_CONTEXT
 
     def _describe(self, code: int, column: int, out: Pointer) -> None:
@@ -107,16 +108,16 @@ class DeviceCalls:
         self.devices.bind(None)
 
     def cuCtxGetDevice(self, out: Pointer) -> None:
-        out.write("i", self.devices.current())
+        self.cuCtxGetDevice_v2(out, 0)
 
     def cuCtxGetDevice_v2(self, out: Pointer, context: int) -> None:
-        out.write("i", self._device_of(context) if context else self.devices.current())
+        out.write("i", self._device_of(context or FIRST_CONTEXT + self.devices.current()))
 
     def cuCtxSynchronize(self) -> None:
         self.cuCtxSynchronize_v2(0)
 
     def cuCtxSynchronize_v2(self, context: int) -> None:
-        device = self._device_of(context) if context else self.devices.current()
+        device = context - FIRST_CONTEXT if context else self.devices.current()
         self.machine.scheduler.synchronize_device(device)
 
     def cuCtxGetStreamPriorityRange(self, least: Pointer, greatest: Pointer) -> None:

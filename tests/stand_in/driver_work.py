@@ -75,6 +75,9 @@ class WorkCalls:
     def cuStreamWriteValue32(self, stream: int, target: int, value: Unsigned) -> None:
         if not self.machine.can_write_values:
             raise Refusal(status.NOT_SUPPORTED)
+        device = self.scheduler.stream(stream).device
+        if self.machine.quirks.marks_need_context and self.machine.devices.stack[-1:] != [device]:
+            raise Refusal(status.INVALID_CONTEXT)
         self.memory.fill(target, struct.pack("I", value), 1, stream, kind="write")
 
     def cuLaunchHostFunc(self, stream: int, function: int, data: int) -> None:
@@ -165,6 +168,8 @@ class WorkCalls:
 
     def cuModuleGetFunction(self, out: Pointer, module: int, name: str) -> None:
         self.timeline.check()
+        if self._module_devices.get(module) != _ANY_DEVICE:
+            self.machine.load(name)
         kernel = next(self.scheduler.handles)
         self._kernels[kernel] = module, name
         out.write("P", kernel)

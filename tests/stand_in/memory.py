@@ -103,7 +103,7 @@ class Memory:
             self._timeline.wait([step])
 
     def fill(self, target: int, item: bytes, count: int, stream: int, kind: str = "fill") -> None:
-        self._timeline.check()
+        self._scheduler.stream(stream)
         if not count:
             return
         region = self.find(target)

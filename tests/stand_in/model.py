@@ -1,5 +1,6 @@
 """The machine that every stand-in library drives, and that tests inspect. It knows no ABI."""
 
+import functools
 import gc
 import math
 import os
@@ -13,6 +14,7 @@ from typing import TypeVar
 from . import status
 from .devices import MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Devices
 from .memory import Memory
+from .quirks import Quirks
 from .status import Refusal
 from .streams import Scheduler, Work
 from .timeline import Timeline
@@ -41,7 +43,8 @@ def _named(word: str, pattern: str, kernel: str) -> str:
 class Machine:
     def __init__(self, gpus: int, settings: Mapping[str, str]) -> None:
         self.devices = Devices(gpus, settings)
-        self.timeline = Timeline()
+        self.quirks = Quirks.named(_listed(settings, "STAND_IN_QUIRKS"))
+        self.timeline = Timeline(self.devices, self.quirks, settings.get("STAND_IN_MPS"))
         self.scheduler = Scheduler(self.devices, self.timeline)
         self.memory = Memory(self.devices, self.timeline, self.scheduler)
 
@@ -64,6 +67,7 @@ class Machine:
         self.early = settings.get("STAND_IN_EARLY") == "1"
 
         self._planned_failure: tuple[int, int] | None = None
+        self._loaded: set[tuple[int, str]] = set()
         self._thread = _Thread()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -136,8 +140,9 @@ class Machine:
 
     def retain_context(self, device: int) -> None:
         gpu = self.devices[device]
+        self.timeline.check_context(device)
         if not gpu.has_context:
-            self.timeline.check()
+            self.timeline.check(device)
             if not gpu.free:
                 raise Refusal(status.OUT_OF_MEMORY)
             gpu.has_context = True
@@ -145,6 +150,8 @@ class Machine:
     def runtime_device(self, runtime: str = "cupy") -> int:
         """cudaGetDevice, which starts the driver but makes no context."""
         self.devices.initialize()
+        if self.devices.stack:
+            self.timeline.check_context()
         remembered = self._thread.runtime_devices.get(runtime, 0)
         return self.devices.current() if self.devices.stack else remembered
 
@@ -157,10 +164,16 @@ class Machine:
 
     def start_runtime(self, runtime: str = "cupy") -> int:
         """Bind a context if the thread has none, as most runtime calls do first."""
-        device = self.runtime_device(runtime)
         if not self.devices.stack:
-            self.set_runtime_device(device, runtime)
-        return device
+            self.set_runtime_device(self.runtime_device(runtime), runtime)
+        return self.devices.current()
+
+    def load(self, kernel: str) -> None:
+        """Bring a kernel's code onto the current GPU."""
+        device = self.devices.current()
+        if self.quirks.lazy_loading and (device, kernel) not in self._loaded:
+            self.timeline.wait(self.scheduler.outstanding(device), device)
+        self._loaded.add((device, kernel))
 
     def launch(
         self, name: str, grid: Sequence[int], block: Sequence[int], shared: int, stream: int
@@ -174,12 +187,15 @@ class Machine:
         planted = (code for word, code in self.faults.items() if word in name)
         fault = int(_named("fault", r"\d+", name) or next(planted, 0))
         seconds = int(_named("spin", r"\d+", name) or 0) / 1000
-        self.scheduler.submit(stream, Work("kernel", name, seconds, lambda: self._end(name, fault)))
+        self.load(name)
+        end = functools.partial(self._end, name, fault, self.devices.current())
+        self.scheduler.submit(stream, Work("kernel", name, seconds, end))
 
-    def _end(self, kernel: str, fault: int) -> None:
+    def _end(self, kernel: str, fault: int, device: int) -> None:
         if word := _named("say", r"\w+", kernel):
             self.timeline.printed.append(word)
-        self.timeline.sticky = fault
+        if fault:
+            self.timeline.fail(device, fault)
         if fault == status.ASSERT:
             self.timeline.asserts = "".join(
                 f"/tmp/x.cubin.cu:3: {kernel}: block: [0,0,0], thread: [{thread},0,0] "

@@ -91,9 +91,10 @@ class Scheduler:
         self._captures: dict[Stream, Capture] = {}
 
     def stream(self, handle: int) -> Stream:
-        self._timeline.check()
         if handle in self.streams:
+            self._timeline.check(self.streams[handle].device)
             return self.streams[handle]
+        self._timeline.check()
         if handle > _PER_THREAD_HANDLE:
             raise Refusal(status.INVALID_HANDLE)
         device = self._devices.current()
@@ -124,8 +125,8 @@ class Scheduler:
             capture.nodes.append(work)
             self.captured.append(work)
             return capture
-        first = self._timeline.add([*after, *self._ahead_of(stream)])
-        last = self._timeline.add([first], work.seconds) if work.seconds else first
+        first = self._timeline.add([*after, *self._ahead_of(stream)], stream.device)
+        last = self._timeline.add([first], stream.device, work.seconds) if work.seconds else first
         start, end = first.due, last.due
 
         def begin() -> None:
@@ -160,7 +161,7 @@ class Scheduler:
 
     def stream_work(self, handle: int) -> list[Step]:
         """What a query or a synchronize of this stream is about."""
-        self._timeline.notice()
+        self._timeline.notice(self.streams[handle].device if handle in self.streams else None)
         stream = self.stream(handle)
         _forbid(self._captures_joined_by(stream), status.CAPTURE_IMPLICIT)
         if stream in self._captures:
@@ -177,10 +178,11 @@ class Scheduler:
     def synchronize_device(self, device: int) -> None:
         captures = [each for stream, each in self._captures.items() if stream.device == device]
         _forbid(captures, status.CAPTURE_UNSUPPORTED)
-        self._timeline.wait(self.outstanding(device))
+        self.unsafe_call()
+        self._timeline.wait(self.outstanding(device), device)
 
     def event(self, handle: int) -> Event:
-        self._timeline.check()
+        self._timeline.check(self.events[handle].device if handle in self.events else None)
         if handle not in self.events:
             raise Refusal(status.INVALID_HANDLE)
         return self.events[handle]
@@ -215,7 +217,7 @@ class Scheduler:
 
     def event_work(self, handle: int) -> list[Step]:
         """What a query or a synchronize of this event is about."""
-        self._timeline.notice()
+        self._timeline.notice(self.events[handle].device if handle in self.events else None)
         mark = self.event(handle).mark
         if isinstance(mark, Capture):
             _forbid([mark], status.CAPTURED_EVENT)
@@ -265,6 +267,7 @@ class Scheduler:
         ]
 
     def exchange_capture_mode(self, mode: int) -> int:
+        self._timeline.check_context()
         previous, self._thread.capture_mode = self._thread.capture_mode, mode
         return previous
 

@@ -9,8 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from . import status
+from .devices import Devices
+from .quirks import Quirks
 from .status import Refusal
 
 Action = Callable[[], object]
@@ -25,6 +28,7 @@ class Step:
     due: float
     number: int
     after: list["Step"] = field(compare=False, repr=False)
+    device: int = field(compare=False)
     action: Action | None = field(compare=False, default=None)
     done: bool = field(compare=False, default=False)
 
@@ -32,42 +36,77 @@ class Step:
 class Timeline:
     """Callers hold `lock`."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Devices, quirks: Quirks, mps: str | None) -> None:
         self.lock = threading.Condition()
         self.early = False
-        self.sticky = 0
         self.printed: list[str] = []
         self.asserts = ""
+        self._devices = devices
+        self._quirks = quirks
+        self._mps = Path(mps) if mps else None
+        self._errors: dict[int, int] = {}  # sticky, by device
+        self._unnoticed: set[int] = set()  # the devices with an assert that nobody has asked about
+        self._stopped: set[int] = set()
         self._waiting: list[Step] = []
         self._numbers = itertools.count()
         self._ticking = False
 
-    def add(self, after: Iterable[Step], seconds: float = 0.0) -> Step:
+    def add(self, after: Iterable[Step], device: int, seconds: float = 0.0) -> Step:
         unfinished = [step for step in after if not step.done]
         start = max([time.monotonic(), *(step.due for step in unfinished)])
-        step = Step(start + seconds, next(self._numbers), unfinished)
+        step = Step(start + seconds, next(self._numbers), unfinished, device)
         bisect.insort(self._waiting, step)
         return step
 
-    def check(self) -> None:
-        if self.sticky:
-            raise Refusal(self.sticky)
+    def fail(self, device: int, code: int) -> None:
+        """A kernel dies with a sticky error."""
+        hit = {device} if self._quirks.others_survive else set(range(self._devices.count()))
+        if self._mps:
+            self._mps.write_text(str(code))
+        if code == status.ASSERT and self._quirks.marks_after_assert:
+            self._unnoticed |= hit
+            return
+        self._errors = dict.fromkeys(hit, code) | self._errors
+        self._stopped |= hit
+        self._waiting = [step for step in self._waiting if step.device not in hit]
 
-    def notice(self) -> None:
+    def error_of(self, device: int | None = None) -> int:
+        """The sticky error of that device, or of the current one. 0 if it has none."""
+        if self._mps and self._mps.exists():
+            return int(self._mps.read_text())
+        if not self._quirks.others_survive:
+            return next(iter(self._errors.values()), 0)
+        stack = self._devices.stack
+        return self._errors.get(stack[-1] if device is None and stack else device or 0, 0)
+
+    def check(self, device: int | None = None) -> None:
+        if code := self.error_of(device):
+            raise Refusal(code)
+
+    def check_context(self, device: int | None = None) -> None:
+        """For the calls about contexts, which a driver may or may not let through."""
+        if self._quirks.sticky_context_calls:
+            self.check(device)
+
+    def notice(self, device: int | None = None) -> None:
         """Check as a query or a synchronize does, which is when device asserts get printed."""
+        self._errors = dict.fromkeys(self._unnoticed, status.ASSERT) | self._errors
         if self.asserts:
             text, self.asserts = self.asserts, ""
             os.write(2, text.encode())
-        self.check()
+        self.check(device)
 
     def query(self, steps: list[Step]) -> None:
-        if not self._reach(steps):
+        reached = self._reach(steps)
+        self.notice(steps[0].device if steps else None)
+        if not reached:
             raise Refusal(status.NOT_READY)
 
-    def wait(self, steps: list[Step]) -> None:
+    def wait(self, steps: list[Step], device: int | None = None) -> None:
         try:
             while not self._reach(steps):
                 self.lock.wait(_TICK_SECONDS)
+            self.notice(steps[0].device if steps and device is None else device)
         finally:
             while self.printed:
                 ctypes.CDLL(None).printf(b"%s\n", self.printed.pop(0).encode())
@@ -85,11 +124,10 @@ class Timeline:
         now = time.monotonic()
         for step in sorted(step for step in needed.values() if step.due <= now):
             self._finish(step)
-        self.notice()
-        return all(step.done for step in goals)
+        return all(step.done or step.device in self._stopped for step in goals)
 
     def _finish(self, step: Step) -> None:
-        if self.sticky or step.done:
+        if step.done or step.device in self._stopped:
             return
         del self._waiting[bisect.bisect_left(self._waiting, step)]
         action, step.action, step.after, step.done = step.action, None, [], True
@@ -100,7 +138,7 @@ class Timeline:
         """Make the progress that happens without being asked for."""
         keep = 0 if self.early else _BACKLOG
         now = time.monotonic()
-        while not self.sticky and len(self._waiting) > keep and self._waiting[0].due <= now:
+        while len(self._waiting) > keep and self._waiting[0].due <= now:
             self._finish(self._waiting[0])
         if self._moving and not self._ticking:
             self._ticking = True
@@ -109,7 +147,7 @@ class Timeline:
 
     @property
     def _moving(self) -> bool:
-        return self.early and bool(self._waiting) and not self.sticky
+        return self.early and bool(self._waiting)
 
     def _tick(self) -> None:
         with self.lock:

@@ -1,0 +1,23 @@
+"""What CUDA leaves open, answered the inconvenient way. Each switch is off unless it is named."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+
+@dataclass
+class Quirks:
+    # After a failed assert the GPU works on, and the host learns of it only when it asks.
+    marks_after_assert: bool = False
+    # A value write is refused unless its stream's context is current.
+    marks_need_context: bool = False
+    # Retaining, setting, pushing and asking about a dead context return its error.
+    sticky_context_calls: bool = False
+    # Loading a kernel waits for those that are running on its GPU.
+    lazy_loading: bool = False
+    # A fault ends only its own GPU's context.
+    others_survive: bool = False
+
+    @classmethod
+    def named(cls, names: Sequence[str]) -> "Quirks":
+        chosen = [field.name for field in fields(cls)] if list(names) == ["all"] else names
+        return cls(**dict.fromkeys(chosen, True))
