@@ -5,6 +5,7 @@ It puts off a return to a GPU that has no context, and only notes that GPU for t
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -36,18 +37,15 @@ class PyTorch:
 
     def _current(self, index: int) -> Any:
         """None stands for the default stream."""
-        if self._streams_are_set_up:
-            stream = self._cuda.current_stream(index)
-        elif not self._has_context(index):
+        if not (self._streams_are_set_up or self._has_context(index)):
             return None
-        else:
+        try:
             # The first question reads the range of priorities, which needs some context.
-            try:
-                with self._bind(index):
-                    stream = self._cuda.current_stream(index)
-            except RuntimeError:
-                return None  # CUDA died before PyTorch had any stream
-            self._streams_are_set_up = True
+            with contextlib.nullcontext() if self._streams_are_set_up else self._bind(index):
+                stream = self._cuda.current_stream(index)
+        except RuntimeError:
+            return None  # CUDA has died, and PyTorch cannot say
+        self._streams_are_set_up = True
         return stream if stream.stream_id else None
 
     def get_stream(self, index: int) -> tuple[int, object]:
