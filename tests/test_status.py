@@ -79,6 +79,34 @@ def test_a_missing_reading_is_na_and_the_rest_stays(machine, lacking, cells):
     assert sum(row.endswith(cells) for row in rows) == 4
 
 
+def test_the_drivers_reserve_is_not_counted_as_used(machine):
+    machine.gpus[0].reserved, machine.gpus[0].used = 900 << 20, 1 << 30
+    assert gpumagic.status().gpus[0].memory_used == 1 << 30
+
+
+@pytest.mark.parametrize("old", ["driver", "pynvml"])
+def test_without_the_second_memory_call_the_first_is_used(machine, monkeypatch, old):
+    if old == "driver":
+        machine.nvml_unsupported.add("MemoryInfo_v2")
+    else:
+        monkeypatch.delattr("pynvml.nvmlMemory_v2")
+    machine.gpus[0].reserved, machine.gpus[0].used = 900 << 20, 100 << 20
+    assert gpumagic.status().gpus[0].memory_used == 1000 << 20
+
+
+def test_a_name_that_is_no_text_is_na_and_the_rest_stays(machine):
+    machine.gpus[1].garbled_name = True
+    status = gpumagic.status()
+    assert [gpu.name for gpu in status.gpus[:2]] == ["Stand-in GPU", None]
+    assert "n/a (NVML 1) 0.0 / 16.0 GiB" in " ".join(repr(status).split())
+
+
+def test_a_reading_that_pynvml_lacks_is_na(machine, monkeypatch):
+    monkeypatch.delattr("pynvml.nvmlDeviceGetTemperature")
+    gpu = gpumagic.status().gpus[0]
+    assert (gpu.temperature, gpu.utilization) == (None, 0)
+
+
 def test_no_visible_gpu_is_said(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status = gpumagic.status()

@@ -1,4 +1,4 @@
-"""Readings from NVML, which starts no CUDA. A reading that it lacks is None."""
+"""Readings from NVML, which starts no CUDA. A reading that fails in any way is None."""
 
 from __future__ import annotations
 
@@ -37,11 +37,9 @@ def _library() -> Any:
     """Stays initialized: NVML counts its users, so this disturbs no other."""
     try:
         import pynvml
-    except ImportError:
-        return None
-    try:
+
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except Exception:
         return None
     return pynvml
 
@@ -56,9 +54,9 @@ def _ask(function: str, *args: object) -> Any:
         return None
     try:
         answer = getattr(library, function)(*args)
-    except library.NVMLError:
+        return answer.decode() if isinstance(answer, bytes) else answer
+    except Exception:  # not only NVMLError: under WSL, driver 555 gives a name that is no UTF-8
         return None
-    return answer.decode() if isinstance(answer, bytes) else answer
 
 
 def _then(value: Any, convert: Callable[[Any], T]) -> T | None:
@@ -94,12 +92,19 @@ def with_instances() -> list[Card]:
     return [each for card in cards() for each in (card, *card.instances)]
 
 
+def _memory(handle: Any) -> Any:
+    """Version 2 where there is one: version 1 counts the driver's own reserve as used."""
+    second = getattr(_library(), "nvmlMemory_v2", None)
+    memory = _ask("nvmlDeviceGetMemoryInfo", handle, second) if second else None
+    if memory is None:
+        memory = _ask("nvmlDeviceGetMemoryInfo", handle)
+    return memory if memory is not None and memory.total else None  # unified memory shows as 0
+
+
 def read(card: Card) -> Reading:
     if card.handle is None:
         return Reading()
-    memory = _ask("nvmlDeviceGetMemoryInfo", card.handle)
-    if memory is not None and not memory.total:  # how unified memory shows
-        memory = None
+    memory = _memory(card.handle)
     return Reading(
         memory_used=_then(memory, lambda m: int(m.used)),
         memory_total=_then(memory, lambda m: int(m.total)),
@@ -109,6 +114,12 @@ def read(card: Card) -> Reading:
         power=_then(_ask("nvmlDeviceGetPowerUsage", card.handle), lambda mw: mw / 1000),
         power_limit=_then(_ask("nvmlDeviceGetEnforcedPowerLimit", card.handle), lambda m: m / 1000),
     )
+
+
+def capability(card: Card) -> tuple[int, int] | None:
+    """The compute capability, such as (7, 5)."""
+    found = None if card.handle is None else _ask("nvmlDeviceGetCudaComputeCapability", card.handle)
+    return _then(found, lambda pair: (int(pair[0]), int(pair[1])))
 
 
 def driver_version() -> str | None:

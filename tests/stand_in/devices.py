@@ -47,15 +47,17 @@ class Gpu:
     name: str = "Stand-in GPU"
     total: int = 16 << 30
     used: int = 0
+    reserved: int = 0  # by the driver
     utilization: int = 0
     temperature: int = 40
     power: int = 70_000
     power_limit: int = 700_000
     has_context: bool = False
+    garbled_name: bool = False  # NVML gives bytes that are no UTF-8
 
     @property
     def free(self) -> int:
-        return max(0, self.total - self.used)
+        return max(0, self.total - self.reserved - self.used)
 
     @property
     def uuid_bytes(self) -> bytes:

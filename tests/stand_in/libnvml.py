@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import native
-from .devices import CUDA_VERSION, Gpu
+from .devices import CAPABILITY, CUDA_VERSION, Gpu
 from .model import Machine
 from .native import Pointer, Unsigned
 from .status import Refusal
@@ -40,7 +40,7 @@ class MonitorCalls:
         name = re.sub(r"_v\d$", "", symbol)
         with self.machine.timeline.lock:
             self.machine.calls[name] += 1
-            if any(word in name for word in self.machine.nvml_unsupported):
+            if any(word in symbol for word in self.machine.nvml_unsupported):
                 raise Refusal(_NOT_SUPPORTED)
             if not self._users and not name.startswith(("nvmlInit", "nvmlErrorString")):
                 raise Refusal(_UNINITIALIZED)
@@ -62,10 +62,10 @@ class MonitorCalls:
             raise Refusal(missing)
         out.write("P", _FIRST_HANDLE + self._all.index(matches[0]))
 
-    def _memory(self, handle: int) -> tuple[int, int, int]:
+    def _memory(self, handle: int) -> tuple[int, int, int, int]:
         gpu = self._gpu(handle)
         used = gpu.used + sum(part.used for part in gpu.instances)
-        return gpu.total, max(0, gpu.total - used), used
+        return gpu.total, gpu.reserved, max(0, gpu.total - gpu.reserved - used), used
 
     def nvmlErrorString(self, code: Unsigned) -> int:
         return native.static_text(f"Error {code}")
@@ -98,17 +98,28 @@ class MonitorCalls:
         out.write("I", self._gpu(handle).index)
 
     def nvmlDeviceGetName(self, handle: int, out: Pointer, room: Unsigned) -> None:
-        out.write_text(self._gpu(handle).name, room)
+        if self._gpu(handle).garbled_name:
+            out.write("3s", b"\xf8\x95")
+        else:
+            out.write_text(self._gpu(handle).name, room)
+
+    def nvmlDeviceGetCudaComputeCapability(
+        self, handle: int, major: Pointer, minor: Pointer
+    ) -> None:
+        self._card(handle)
+        for out, number in zip((major, minor), CAPABILITY, strict=True):
+            out.write("i", number)
 
     def nvmlDeviceGetUUID(self, handle: int, out: Pointer, room: Unsigned) -> None:
         out.write_text(self._gpu(handle).uuid, room)
 
     def nvmlDeviceGetMemoryInfo(self, handle: int, out: Pointer) -> None:
-        out.write("3Q", *self._memory(handle))
+        """Version 1 counts the driver's reserve as used."""
+        total, reserved, free, used = self._memory(handle)
+        out.write("3Q", total, free, reserved + used)
 
     def nvmlDeviceGetMemoryInfo_v2(self, handle: int, out: Pointer) -> None:
-        total, free, used = self._memory(handle)
-        out.write("I4Q", *out.read("I"), total, 0, free, used)
+        out.write("I4Q", *out.read("I"), *self._memory(handle))
 
     def nvmlDeviceGetUtilizationRates(self, handle: int, out: Pointer) -> None:
         gpu = self._gpu(handle)
