@@ -1,6 +1,7 @@
 """The doctor, on healthy and broken machines and installs."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ if in_child:
     machine.launch = hang
 """
 DRIVER_12_4 = "driver_devices.CUDA_VERSION = 12040"
+NUMBA = {"numba-cuda": "0.30.4"}
+FURTHER_FAULTS = {"default stream": 700, "assert": 710, "trap": 719}
 needs_bindings = pytest.mark.gpus(4)
 
 
@@ -35,8 +38,8 @@ needs_bindings = pytest.mark.gpus(4)
 def setup(machine, child_env, tmp_path):
     """An environment whose only distributions are `installed`. `change` alters the driver."""
 
-    def make(installed=None, change="", gpus=4, **env):
-        for name, release in (installed or {}).items():
+    def make(installed=NUMBA, change="", gpus=4, **env):
+        for name, release in installed.items():
             folder = tmp_path / f"{name.replace('-', '_')}-{release}.dist-info"
             folder.mkdir(exist_ok=True)
             (folder / "METADATA").write_text(f"Name: {name}\nVersion: {release}\n")
@@ -87,6 +90,8 @@ def test_without_a_driver_it_gives_the_fix_and_tries_nothing(setup):
     assert "the check could not be tried: CUDA sees no GPU" in text
 
 
+BINDINGS_12 = 'pip install "cuda-bindings==12.*,>=12.9.1"'
+NO_BINDINGS = "sys.modules['cuda.bindings'] = None"
 BROKEN = {
     "two CuPy builds": (
         {"cupy-cuda12x": "14.0.0", "cupy-cuda13x": "14.0.0", "cuda-bindings": "13.0.1"},
@@ -96,13 +101,14 @@ BROKEN = {
     "CuPy of a newer major": ({"cupy-cuda13x": "14.0.0"}, DRIVER_12_4, '"cupy-cuda12x[ctk]"'),
     "NVRTC of a newer major": ({"nvidia-cuda-nvrtc": "13.0.88"}, DRIVER_12_4, "nvrtc-cu12"),
     "JAX of a newer major": ({"jax-cuda13-plugin": "0.9.0"}, DRIVER_12_4, '"jax[cuda12]"'),
-    "bindings too new": ({"cuda-bindings": "13.0.1"}, DRIVER_12_4, '"cuda-bindings==12.*"'),
+    "bindings too new": ({"cuda-bindings": "13.0.1"}, DRIVER_12_4, BINDINGS_12),
+    "bindings too old": ({"cuda-bindings": "12.9.0"} | NUMBA, DRIVER_12_4, BINDINGS_12),
     "bindings unlike CuPy": (
         {"cuda-bindings": "13.0.1", "cupy-cuda12x": "14.0.0"},
         "",
-        '"cuda-bindings==12.*"',
+        BINDINGS_12,
     ),
-    "no bindings": ({}, "sys.modules['cuda.bindings'] = None", "cuda-bindings is missing"),
+    "no bindings": ({}, NO_BINDINGS, "cuda-bindings is missing"),
     "old pynvml": ({"pynvml": "11.5.0"}, "", "pip uninstall -y pynvml"),
     "old driver": ({}, "driver_devices.CUDA_VERSION = 11080", "driver 525 or later"),
 }
@@ -115,18 +121,68 @@ def test_a_broken_install_gets_its_fix(setup, case):
     assert status == 1 and fix in text
 
 
+@pytest.mark.parametrize(
+    ("change", "major"),
+    [("", 13), (DRIVER_12_4, 12), ("stand_in.libnvml.CAPABILITY = 7, 0", 12)],
+    ids=["CUDA 13", "CUDA 12", "a card that CUDA 13 has dropped"],
+)
+def test_a_bare_install_is_told_all_that_it_lacks(setup, change, major):
+    status, text = doctor(setup({}, f"{NO_BINDINGS}\nsys.modules['torch'] = None\n{change}"))
+    assert status == 1 and "2 problems found" in text
+    assert f'pip install "cuda-bindings=={major}.*' in text
+    assert "no array library" in text and f'pip install "cupy-cuda{major}x[ctk]"' in text
+
+
+def add_pytorch(folder, cuda):
+    (folder / "torch").mkdir()
+    (folder / "torch" / "__init__.py").write_text("raise SystemExit(7)")
+    (folder / "torch" / "version.py").write_text(f"cuda: str | None = {cuda!r}")
+
+
+@needs_bindings
+@pytest.mark.parametrize(
+    ("cuda", "status", "said"),
+    [("13.0", 0, "note: CuPy is not installed"), (None, 1, "problem: no array library")],
+)
+def test_pytorch_is_enough_if_it_is_built_for_cuda(setup, tmp_path, cuda, status, said):
+    add_pytorch(tmp_path, cuda)
+    got, text = doctor(setup({"torch": "2.13.0", "jax": "0.9.0", "cuda-bindings": "13.0.1"}))
+    assert got == status and said in text
+
+
+@needs_bindings
+def test_an_image_full_of_cuda_13_builds_needs_nothing(setup, tmp_path):
+    add_pytorch(tmp_path, "13.0")
+    installed = {"torch": "2.13.0", "cupy-cuda13x": "14.0.0", "cuda-bindings": "13.0.1"} | NUMBA
+    installed |= {"jax": "0.9.0", "jax-cuda13-plugin": "0.9.0", "nvidia-cuda-nvrtc": "13.0.88"}
+    status, text = doctor(setup(installed))
+    assert status == 0 and "pip install" not in text
+
+
+@needs_bindings
+@pytest.mark.parametrize(("release", "notices"), [("12.9.0", 1), ("12.9.1", 0)])
+def test_old_bindings_still_work_and_get_one_notice(setup, release, notices):
+    program = """
+        import gpumagic
+        for _ in range(2):
+            with gpumagic.device(0, stream="s"):
+                print(gpumagic.current_device())
+    """
+    child = run_python(program, setup({"cuda-bindings": release}, DRIVER_12_4))
+    assert child.stdout.split() == ["cuda:0"] * 2
+    assert len(child.stderr.splitlines()) == child.stderr.count(BINDINGS_12) == notices
+
+
 @needs_bindings
 def test_a_newer_minor_version_and_the_forwarding_pynvml_are_only_notes(setup):
     installed = {"nvidia-cuda-nvrtc-cu12": "12.9.86", "pynvml": "13.0.1"}
-    status, text = doctor(setup(installed, DRIVER_12_4))
+    status, text = doctor(setup(installed | NUMBA, DRIVER_12_4))
     assert status == 0
     assert "CUDA 12.4: NVRTC 12.9. Minor-version" in text and "note: pynvml" in text
 
 
 def test_pytorch_of_a_newer_major_is_found_without_importing_it(setup, tmp_path):
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch" / "__init__.py").write_text("raise SystemExit(7)")
-    (tmp_path / "torch" / "version.py").write_text("cuda: str | None = '13.0'")
+    add_pytorch(tmp_path, "13.0")
     status, text = doctor(setup({"torch": "2.13.0"}, DRIVER_12_4))
     assert status == 1 and "PyTorch 2.13.0, CUDA 13.0" in text and '"torch<2.11"' in text
 
@@ -170,6 +226,10 @@ def test_every_step_of_the_check_passes(child_env, surfacing):
     _, text = doctor(child_env(early=surfacing == "early"), "--check")
     for step in ("start", "guards", "overlap", "fault", "marks", "report"):
         assert f"{step} ok:" in text
+    for step, code in FURTHER_FAULTS.items():
+        # Marks that go on after an assert are the driver's right, and the report allows for it.
+        limited = step == "assert" and "assert limited:" in text
+        assert limited or re.search(f"{step} ok: [^:]* of three, fault_{code}", text), text
 
 
 RECORD_CONTEXTS = """
@@ -224,24 +284,71 @@ def refuse(device):
     raise stand_in.status.Refusal(2)
 machine.retain_context = refuse
 """
+LATE_CRASH = """
+launch_safely = machine.launch
+machine.launch = lambda name, *a: os._exit(9) if name == {!r} else launch_safely(name, *a)
+"""
+TRAP_IS_715 = """
+launch_as_named = machine.launch
+machine.launch = lambda name, *args: launch_as_named(name.replace("719", "715"), *args)
+"""
+NO_ASSERTS = """
+launch_as_named = machine.launch
+machine.launch = lambda name, *args: launch_as_named(name.replace("fault_710", "fine"), *args)
+"""
+FOLLOWER_RUNS_AHEAD = """
+ahead_of = machine.scheduler._ahead_of
+def only_its_own(stream):
+    return [step for step in ahead_of(stream) if step is machine.scheduler._busy.get(stream)]
+machine.scheduler._ahead_of = only_its_own
+machine.early = True
+"""
 CRASHES = "machine.launch = lambda *args: os._exit(9)"
 
 
+DRIVERS = {
+    "no marks": (
+        "machine.can_write_values = False",
+        0,
+        ["marks not tried:", "fault_700, with --step", "fault_710, with --step"],
+    ),
+    "late marks arrive": (
+        WRITES_AT_ONCE,
+        1,
+        ["marks FAILED: a mark from behind", "report FAILED", "trap FAILED"],
+    ),
+    "marks are lost": (
+        "machine.memory.fill = lambda *a, **k: None",
+        1,
+        ["marks FAILED: a mark from before", "assert FAILED"],
+    ),
+    "no fault": (NEVER_FAULTS, 1, ["fault FAILED", "marks not tried", "trap not tried"]),
+    "crash": (CRASHES, 1, ["guards FAILED: the child ended with status 9", "overlap not tried"]),
+    "serial, then a crash": (
+        SERIAL + LATE_CRASH.format("fault_700"),
+        1,
+        ["overlap FAILED", "fault FAILED: the child ended with status 9"],
+    ),
+    "full": (FULL, 1, ["start FAILED: out of", "guards not tried", "assert not tried"]),
+    "crash at the assert": (
+        LATE_CRASH.format("fault_710"),
+        1,
+        ["assert FAILED: the child ended with status 9", "trap ok"],
+    ),
+    "no asserts": (NO_ASSERTS, 1, ["assert FAILED: a deliberate failed assert raised no error"]),
+    "another code for a trap": (TRAP_IS_715, 0, ["trap ok: a deliberate trap raised error 715"]),
+    "marks ignore the default stream": (
+        FOLLOWER_RUNS_AHEAD,
+        1,
+        ["marks ok", "default stream FAILED", "assert ok"],
+    ),
+}
+
+
 @needs_bindings
-@pytest.mark.parametrize(
-    ("change", "status", "expected"),
-    [
-        ("machine.can_write_values = False", 0, ["marks not tried:", "fault_700, with --step"]),
-        (WRITES_AT_ONCE, 1, ["marks FAILED: a mark from behind", "report FAILED"]),
-        ("machine.memory.fill = lambda *a, **k: None", 1, ["marks FAILED: a mark from before"]),
-        (NEVER_FAULTS, 1, ["fault FAILED", "marks not tried"]),
-        (CRASHES, 1, ["guards FAILED: the child ended with status 9", "overlap not tried"]),
-        (SERIAL, 1, ["overlap FAILED"]),
-        (FULL, 1, ["start FAILED: out of", "guards not tried"]),
-    ],
-    ids=["no marks", "late marks arrive", "marks are lost", "no fault", "crash", "serial", "full"],
-)
-def test_the_check_says_what_a_driver_lacks(setup, change, status, expected):
+@pytest.mark.parametrize("case", DRIVERS)
+def test_the_check_says_what_a_driver_lacks(setup, case):
+    change, status, expected = DRIVERS[case]
     got, text = doctor(setup(change=change), "--check")
     assert got == status and all(words in text for words in expected), text
 
@@ -250,7 +357,8 @@ def test_the_check_says_what_a_driver_lacks(setup, change, status, expected):
 def test_no_fault_is_caused_under_mps(setup, tmp_path):
     (tmp_path / "control").touch()
     status, text = doctor(setup(CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)), "--check")
-    assert status == 0 and "fault not tried: under MPS" in text
+    assert status == 0
+    assert all(f"{step} not tried: under MPS" in text for step in ("fault", *FURTHER_FAULTS))
 
 
 @needs_bindings
@@ -286,10 +394,11 @@ def test_an_interrupt_kills_the_child(setup, tmp_path):
         os.kill(int(pid.read_text()), 0)
 
 
-@pytest.mark.parametrize("gpu", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("gpu", ["sm_50", "sm_75", "sm_90", "sm_120"])
 def test_the_kernels_assemble(tmp_path, gpu):
     source = resources.files("gpumagic.doctor") / "kernels.ptx"
     wheel = pytest.importorskip("nvidia.cuda_nvcc")
     ptxas = resources.files(wheel) / "bin" / "ptxas"
     subprocess.run([str(ptxas), f"-arch={gpu}", str(source), "-o", tmp_path / "out"], check=True)
-    assert b"fault_700" in (tmp_path / "out").read_bytes()
+    built = (tmp_path / "out").read_bytes()
+    assert all(name in built for name in (b"fault_700", b"fault_710", b"fault_719"))

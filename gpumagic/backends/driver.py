@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core import codes
 from ..core.errors import LaunchError, UsageError
+from ..core.notices import say_once
 from ..core.undo import Loan, call_once
 from . import packages, presence
 
@@ -24,6 +25,9 @@ def api() -> Any:
     installed = packages.version("cuda-bindings")
     if installed and (problem := packages.bindings_mismatch(installed)):
         raise UsageError(f"{problem}. Run: {packages.bindings_command()}, and restart the kernel.")
+    if installed and (risk := packages.bindings_outdated(installed)):
+        fix = f"Run: {packages.bindings_command()}, and restart the kernel."
+        say_once("old bindings", f"{risk}. {fix}")
     return module
 
 

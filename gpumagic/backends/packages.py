@@ -8,8 +8,10 @@ import re
 import sys
 from pathlib import Path
 
-from . import presence
+from . import nvml, presence
 
+_OLDEST_BINDINGS = "12.9.1"
+_OLDEST_GPU_FOR_CUDA_13 = (7, 5)
 _CUPY_BUILDS = {"cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13, "cupy": None}
 _NVRTC_WHEELS = ("nvidia-cuda-nvrtc-cu11", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc")
 
@@ -67,10 +69,16 @@ def library_majors() -> dict[str, int]:
     return majors
 
 
+def _has_old_gpu() -> bool:
+    """A CUDA 13 driver still runs Pascal and Volta cards, but its compiler has dropped them."""
+    known = filter(None, map(nvml.capability, nvml.cards()))
+    return any(capability < _OLDEST_GPU_FOR_CUDA_13 for capability in known)
+
+
 def wanted_major() -> int:
     """The libraries' CUDA major, as far as the driver can run it."""
     driver = (presence.driver_cuda_version() or 13000) // 1000
-    majors = list(library_majors().values()) or [driver]
+    majors = list(library_majors().values()) or [12 if _has_old_gpu() else driver]
     # Where the libraries disagree, the installed cuda-bindings breaks the tie.
     bindings = numbers(version("cuda-bindings"))[:1]
     wanted = next((major for major in majors if (major,) == bindings), majors[0])
@@ -78,11 +86,23 @@ def wanted_major() -> int:
 
 
 def bindings_command() -> str:
-    return f'pip install "cuda-bindings=={wanted_major()}.*"'
+    major = wanted_major()
+    floor = f",>={_OLDEST_BINDINGS}" if major == numbers(_OLDEST_BINDINGS)[0] else ""
+    return f'pip install "cuda-bindings=={major}.*{floor}"'
 
 
 def cupy_command() -> str:
     return f'pip install "cupy-cuda{wanted_major()}x[ctk]"'
+
+
+def bindings_outdated(installed: str) -> str | None:
+    """What that version of cuda-bindings risks, if it is too old. It holds the GIL as it waits."""
+    if numbers(installed) >= numbers(_OLDEST_BINDINGS):
+        return None
+    return (
+        f"cuda-bindings {installed} is older than {_OLDEST_BINDINGS}, "
+        "and can hang Python when a kernel prints a lot"
+    )
 
 
 def bindings_mismatch(installed: str) -> str | None:

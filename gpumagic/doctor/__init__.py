@@ -11,7 +11,7 @@ __all__ = ["run"]
 def run(check: bool, device: int | None = None) -> bool:
     """Prints the report, and returns False if something is wrong. Starts no CUDA here.
 
-    With `check`, a child process tries one GPU: the ordinal `device`, or else the current one.
+    With `check`, child processes try one GPU: the ordinal `device`, or else the current one.
     """
     sections: list[Section] = []
     for examine in (machine.hardware, machine.settings, installs.libraries):

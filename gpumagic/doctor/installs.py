@@ -18,6 +18,7 @@ def libraries() -> Section:
     section = Section(f"Libraries (Python {sys.version.split()[0]} in {sys.prefix})")
     for examine in (_cupy, _torch, _numba, _jax, _bindings, _compilers, _nvml_bindings):
         examine(section)
+    _array_library(section)
     _minor_versions(section)
     return section
 
@@ -93,9 +94,12 @@ def _numba(section: Section) -> None:
     section.row("Numba-CUDA", f"{installed}, {cuda}" if installed else _ABSENT)
 
 
+def _jax_majors() -> list[int]:
+    return [major for major in (12, 13) if version(f"jax-cuda{major}-plugin")]
+
+
 def _jax(section: Section) -> None:
-    installed = version("jax")
-    majors = [major for major in (12, 13) if version(f"jax-cuda{major}-plugin")]
+    installed, majors = version("jax"), _jax_majors()
     cuda = " and ".join(f"CUDA {major}" for major in majors) or "no CUDA plugin"
     section.row("JAX", f"{installed}, {cuda}" if installed else _ABSENT)
     for major in majors:
@@ -105,6 +109,23 @@ def _jax(section: Section) -> None:
             major,
             f"pip uninstall -y jax-cuda{major}-plugin jax-cuda{major}-pjrt",
             f'pip install "jax[cuda{packages.wanted_major()}]"',
+        )
+
+
+def _array_library(section: Section) -> None:
+    if packages.cupy_builds() or (driver := driver_cuda()) is None or driver[0] < 12:
+        return
+    if packages.torch_cuda() or version("numba-cuda") or _jax_majors():
+        section.note(
+            "CuPy is not installed. Only array_module() and the example notebooks need it.",
+            "to use those on a GPU:",
+            packages.cupy_command(),
+        )
+    else:
+        section.problem(
+            "no array library for the GPU is installed, so a GPU cell has nothing to run.",
+            "install a CUDA build of PyTorch, Numba-CUDA or JAX, or else CuPy:",
+            packages.cupy_command(),
         )
 
 
@@ -122,6 +143,8 @@ def _bindings(section: Section) -> None:
         section.problem(text, "install it:", packages.bindings_command())
     elif installed and (mismatch := packages.bindings_mismatch(installed)):
         section.problem(f"{mismatch}.", "install the matching one:", packages.bindings_command())
+    elif installed and (risk := packages.bindings_outdated(installed)):
+        section.problem(f"{risk}.", "upgrade it:", packages.bindings_command())
 
 
 def _compilers(section: Section) -> None:

@@ -1,4 +1,4 @@
-"""The check's steps, which run in the child process and need no array library."""
+"""The check's steps, which run in child processes and need no array library."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..backends import contexts, driver, inventory
 from ..backends.cuda import backend
@@ -21,13 +22,27 @@ from ..runtime.launching import launch
 from ..runtime.request import Request
 from ..runtime.scope import Scope
 from ..runtime.streams import current_stream, stream
-from .trial import FAILED, NOT_TRIED, PASSED, PREFIX, STEPS
+from .verdicts import FAILED, LIMITED, NOT_TRIED, PASSED, PREFIX, STEPS, Result
 
-_ILLEGAL_ADDRESS = 700
 _MPS_ENABLED = 133  # a CUdevice_attribute, since CUDA 12.3
 _LATE_MARK_SECONDS = 0.2
 
-Result = tuple[str, str]
+_LATE_MARK = FAILED, "a mark from behind the fault arrived"
+_UNDER_MPS = NOT_TRIED, "under MPS, a fault would end other processes' work too"
+
+
+class _Fault(NamedTuple):
+    what: str
+    kernel: str
+    stream: str = "first"
+
+
+_FAULTS = {
+    "fault": _Fault("illegal access", "fault_700"),
+    "default stream": _Fault("illegal access", "fault_700", "default"),
+    "assert": _Fault("failed assert", "fault_710"),
+    "trap": _Fault("trap", "fault_719"),
+}
 
 
 class _Kernel:
@@ -43,14 +58,15 @@ class _Kernel:
 
 
 class _Steps:
-    def __init__(self, gpu: Device) -> None:
+    def __init__(self, gpu: Device, fault: _Fault) -> None:
         self.gpu = gpu
+        self._fault = fault
         text = Path(__file__).with_name("kernels.ptx").read_bytes()
-        with contexts.bound(gpu.ordinal):
-            module = driver.call("cuModuleLoadData", text + b"\0")
-            self.long = _Kernel(module, "spin_300")
-            self.short = _Kernel(module, "spin_0")
-            self.illegal = _Kernel(module, "fault_700")
+        contexts.make_current(contexts.primary(gpu.ordinal))
+        module = driver.call("cuModuleLoadData", text + b"\0")
+        self.long = _Kernel(module, "spin_300")
+        self.short = _Kernel(module, "spin_0")
+        self.faulty = _Kernel(module, fault.kernel)
         self.first, self.second = stream("first", gpu), stream("second", gpu)
 
     def guards(self) -> Result:
@@ -58,7 +74,6 @@ class _Steps:
             return contexts.current(), current_stream(self.gpu).handle
 
         context = contexts.primary(self.gpu.ordinal)
-        contexts.make_current(context)
         outside = state()
         with guard(self.gpu, stream=self.first):
             launch(self.short)
@@ -87,50 +102,54 @@ class _Steps:
             return FAILED, "a short kernel waited for a long one on another stream"
         return PASSED, "a short kernel overtook a long one on another stream"
 
-    def fault(self) -> Iterator[Result]:
+    def fault(self, stepping: bool = False) -> Iterator[Result]:
         """The results of three steps: the fault, the marks and the report."""
         if _shared_through_mps(self.gpu):
-            yield NOT_TRIED, "under MPS, a fault would end other processes' work too"
+            yield _UNDER_MPS
             yield from [(NOT_TRIED, "it needs the fault")] * 2
             return
-        earlier, later = backend.open_counter(self.first), backend.open_counter(self.first)
-        marks = earlier.write(1) and later.write(1)
-        self.first.synchronize()
-        request = Request((self.gpu,), (self.first,), step=not marks)
+        lane = stream(self._fault.stream, self.gpu)
+        earlier, later = backend.open_counter(lane), backend.open_counter(lane)
+        marks = not stepping and earlier.write(1) and later.write(1)
+        lane.synchronize()
         both_queued, code = False, None
         try:
-            with Scope(request, Site(None, __file__)):
+            with Scope(Request((self.gpu,), (lane,), step=not marks), Site(None, __file__)):
                 launch(self.long)  # holds the fault back until the rest is queued
                 earlier.write(2)
-                launch(self.illegal)
+                launch(self.faulty)
                 both_queued = later.write(2)
                 launch(self.short)
         except LaunchError as error:
             code = error.code
-            if code != _ILLEGAL_ADDRESS:
+            if not error.sticky:
                 raise
         if code is None:
-            yield FAILED, "an illegal access raised no error"
+            yield FAILED, f"a deliberate {self._fault.what} raised no error"
             return
-        yield PASSED, f"a deliberate illegal access raised error {code}"
+        yield PASSED, f"a deliberate {self._fault.what} raised error {code}"
         if marks:
             time.sleep(_LATE_MARK_SECONDS)
             yield _judge_marks(earlier.read(), later.read(), both_queued)
         else:
             yield NOT_TRIED, "this driver cannot write marks, so only --step names a launch"
-        record = last_error()
-        named, how = record and record.kernel, "" if marks else ", with --step"
-        if named == self.illegal.__name__:
+        named, how = _named_kernel(), "" if marks else ", with --step"
+        if named == self.faulty.__name__:
             yield PASSED, f"it names the right launch of three, {named}{how}"
         else:
-            yield FAILED, f"it names {named or 'no kernel'}, and not {self.illegal.__name__}{how}"
+            yield FAILED, f"it names {named or 'no kernel'}, and not {self.faulty.__name__}{how}"
+
+
+def _named_kernel() -> str | None:
+    record = last_error()
+    return record.kernel if record else None
 
 
 def _judge_marks(earlier: int, later: int, both_queued: bool) -> Result:
     if earlier != 2 or later == 0:
         return FAILED, "a mark from before the fault was lost"
     if later != 1:
-        return FAILED, "a mark from behind the fault arrived"
+        return _LATE_MARK
     if not both_queued:
         return NOT_TRIED, "the earlier mark survived, but the fault struck before the later one"
     return PASSED, "they survive: the earlier one is readable, and the later one never arrived"
@@ -143,19 +162,44 @@ def _shared_through_mps(gpu: Device) -> bool:
     return bool(not refused and enabled) or os.path.exists(pipes / "control")
 
 
-def _results(ordinal: int) -> Iterator[Result]:
-    """One for each of STEPS, until a step raises."""
+def _first_results(ordinal: int) -> Iterator[Result]:
+    """One for each of STEPS."""
+    steps = _Steps(backend.require(ordinal), _FAULTS["fault"])
+    inventory.refresh()
+    yield PASSED, f"loaded three kernels on {inventory.name_of(ordinal) or 'the GPU'}"
+    yield steps.guards()
+    yield steps.overlap()
+    yield from steps.fault()
+
+
+def _one_result(ordinal: int, step: str, stepping: bool) -> Iterator[Result]:
+    """A further fault, with its marks and its report in one verdict."""
+    fault, *rest = _Steps(backend.require(ordinal), _FAULTS[step]).fault(stepping)
+    if fault[0] != PASSED:
+        yield fault
+        return
+    marks, report = rest
+    # A report that blames an innocent launch is a failure, whatever the marks did.
+    if step == "assert" and marks == _LATE_MARK and _named_kernel() in (None, _FAULTS[step].kernel):
+        yield LIMITED, "marks do not stop at an assert on this driver"
+        return
+    if marks[0] == PASSED:
+        marks = PASSED, "the marks stopped at it"
+    verdicts = {report[0]} if stepping else {marks[0], report[0]}
+    worst = next(each for each in (FAILED, NOT_TRIED, PASSED) if each in verdicts)
+    told = [fault[1], *([] if stepping else [marks[1]]), report[1].replace("it", "the report", 1)]
+    yield worst, "; ".join(told)
+
+
+def _until_error(results: Iterator[Result]) -> Iterator[Result]:
     try:
-        steps = _Steps(backend.require(ordinal))
-        inventory.refresh()
-        yield PASSED, f"loaded three kernels on {inventory.name_of(ordinal) or 'the GPU'}"
-        yield steps.guards()
-        yield steps.overlap()
-        yield from steps.fault()
+        yield from results
     except Exception as error:
         yield FAILED, str(error).partition("\n")[0] or type(error).__name__
 
 
-def main(ordinal: int) -> None:
-    for step, result in zip(STEPS, _results(ordinal), strict=False):
+def main(ordinal: int, only: str = "", stepping: bool = False) -> None:
+    """Prints the results of STEPS, or else of one further fault."""
+    results = _one_result(ordinal, only, stepping) if only else _first_results(ordinal)
+    for step, result in zip([only] if only else STEPS, _until_error(results), strict=False):
         print(f"\n{PREFIX}{json.dumps([step, *result])}", flush=True)

@@ -1,4 +1,4 @@
-"""Runs the check's steps in a child process, since the last of them ends CUDA there."""
+"""Runs the check's steps in child processes, since each fault ends CUDA in its process."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 
 from ..backends import inventory, packages
 from ..core.device import DeviceType
 from ..core.errors import Error
 from ..runtime.devices import current_device
 from .report import Section, say, show_row
+from .verdicts import FAILED, FURTHER_FAULTS, LIMITED, NOT_TRIED, PASSED, PREFIX, STEPS, Result
 
 TIMEOUT_SECONDS = 60.0
-STEPS = ("start", "guards", "overlap", "fault", "marks", "report")
-PASSED, FAILED, NOT_TRIED = "ok", "FAILED", "not tried"
-PREFIX = "gpumagic-step "
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from gpumagic.doctor.steps import main; main(int(sys.argv[1]))"
+    "import json, sys; sys.path[:] = sys.argv[2:]; "
+    "from gpumagic.doctor.steps import main; main(*json.loads(sys.argv[1]))"
 )
 # These would serialize the launches, or make the fault dump core or wait for a debugger.
 _DROPPED = (
@@ -36,6 +35,7 @@ _ADVICE = {
     "overlap": "look for a profiler, a debugger or CUDA_DEVICE_MAX_CONNECTIONS=1, and try again.",
 }
 _USE_STEP = "find faults with %%device --step, which needs no marks, and report this output."
+_AFTER_A_FAILURE = NOT_TRIED, "an earlier step failed"
 
 
 def attempt(device: int | None) -> Section:
@@ -46,19 +46,41 @@ def attempt(device: int | None) -> Section:
     except Error as error:
         section.problem(f"the check could not be tried: {error}", "")
         return section
-    say(f"Check on cuda:{ordinal}, in a child process")
-    results, ending = _run_child(ordinal)
-    stopped = False
-    for step in STEPS:
-        missing = (NOT_TRIED, "an earlier step failed") if stopped else (FAILED, ending)
-        verdict, text = results.get(step, missing)
+    say(f"Check on cuda:{ordinal}, in child processes")
+    untried = []
+    for step, (verdict, text) in _results(ordinal):
         show_row(step, f"{verdict}: {text}")
         if verdict == FAILED:
-            stopped = True
             section.problem(f'the step "{step}" failed: {text}', _ADVICE.get(step, _USE_STEP))
-    if untried := [step for step in STEPS if results.get(step, ("",))[0] == NOT_TRIED]:
+        elif verdict == LIMITED:
+            section.note(f"{text}.", "use %%device --step for asserts.")
+        elif verdict == NOT_TRIED:
+            untried.append(step)
+    if untried:
         section.note(f"not tried, and so not known to work here: {', '.join(untried)}.")
     return section
+
+
+def _results(ordinal: int) -> Iterator[tuple[str, Result]]:
+    """One child at a time: a GPU in exclusive mode takes no second process."""
+    first = _run_child(ordinal, STEPS)
+    yield from first.items()
+    for step in FURTHER_FAULTS:
+        if first["fault"][0] == PASSED:
+            yield step, _further_fault(ordinal, step)
+        else:
+            yield step, first["fault"] if first["fault"][0] == NOT_TRIED else _AFTER_A_FAILURE
+
+
+def _further_fault(ordinal: int, step: str) -> Result:
+    verdict, text = _run_child(ordinal, [step], step)[step]
+    if verdict != LIMITED:
+        return verdict, text
+    # The advice will be --step, so that is tried too.
+    stepped, reason = _run_child(ordinal, [step], step, True)[step]
+    if stepped == PASSED:
+        return LIMITED, f"{text}, but --step names the right launch"
+    return FAILED, f"{text}, and --step failed too: {reason}"
 
 
 def _choose(device: int | None) -> int:
@@ -76,8 +98,8 @@ def _choose(device: int | None) -> int:
     return device
 
 
-def _run_child(ordinal: int) -> tuple[dict[str, tuple[str, str]], str]:
-    """Each finished step's verdict and text, and how the child ended."""
+def _run_child(ordinal: int, steps: Sequence[str], *arguments: object) -> dict[str, Result]:
+    """A result for each of `steps`. If the child dies or hangs, the step that it was at fails."""
     env = {name: value for name, value in os.environ.items() if name not in _DROPPED}
     for gpu in inventory.gpus():
         # The variable may have changed since CUDA started here, but a UUID stays the same GPU.
@@ -85,14 +107,16 @@ def _run_child(ordinal: int) -> tuple[dict[str, tuple[str, str]], str]:
             env["CUDA_VISIBLE_DEVICES"], ordinal = gpu.uuid, 0
             break
     child = subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, str(ordinal), *map(str, sys.path)],
+        [sys.executable, "-c", _PROGRAM, json.dumps([ordinal, *arguments]), *map(str, sys.path)],
         env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )
+    finished = False
     try:
         output, errors = child.communicate(timeout=TIMEOUT_SECONDS)
+        finished = child.returncode == 0
         last = errors.decode(errors="replace").strip().rpartition("\n")[2]
         ending = f"the child ended with status {child.returncode}" + (f": {last}" if last else "")
     except subprocess.TimeoutExpired as late:
@@ -101,7 +125,12 @@ def _run_child(ordinal: int) -> tuple[dict[str, tuple[str, str]], str]:
         _end(child)
     lines = output.decode(errors="replace").splitlines()
     answers = [json.loads(line.removeprefix(PREFIX)) for line in lines if line.startswith(PREFIX)]
-    return {step: (verdict, text) for step, verdict, text in answers}, ending
+    results = {step: (verdict, text) for step, verdict, text in answers}
+    gave_up = finished and bool(answers) and answers[-1][1] == FAILED
+    for step in steps:
+        if step not in results:
+            results[step], gave_up = _AFTER_A_FAILURE if gave_up else (FAILED, ending), True
+    return results
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
