@@ -15,13 +15,13 @@ from _pytest.runner import runtestprotocol
 from hypothesis import settings
 
 import stand_in
+from gpumagic.backends import packages
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-# `make test-all` has an environment for these. Elsewhere they are left out, not skipped.
-if not all(map(importlib.util.find_spec, ("torch", "numba_cuda", "jax"))):
-    collect_ignore = ["libraries"]
+# A word in the name of a file in tests/libraries, and the module that the file then needs.
+LIBRARIES = {"torch": "torch", "numba": "numba_cuda", "jax": "jax"}
 
 STAND_IN_GPUS = 4
 STRESS_SECONDS = 3600
@@ -55,6 +55,34 @@ class SkipsFailTheRun:
             terminalreporter.write_line(f"--no-skips: {self.skips} skipped", red=True)
 
 
+class SkippedModule(pytest.Module):
+    def collect(self):
+        pytest.skip(f"{self.path.name} needs {missing_library(self.path)}")
+
+
+def missing_library(path):
+    """What a test file lacks, if anything. Nothing is imported to find out."""
+    if path.parent != Path(__file__).parent / "libraries":
+        return None
+    for word in LIBRARIES.keys() & path.stem.split("_"):
+        if not importlib.util.find_spec(LIBRARIES[word]):
+            return LIBRARIES[word]
+        if word == "torch" and not packages.torch_cuda():
+            return "a build of torch for CUDA"
+    return None
+
+
+def pytest_ignore_collect(collection_path, config):
+    # `make test-all` has an environment for these. Elsewhere only --gpu shows them as skipped.
+    return True if missing_library(collection_path) and not config.getoption("--gpu") else None
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if missing_library(module_path):
+        return SkippedModule.from_parent(parent, path=module_path)
+    return None
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs, not the stand-in driver")
     parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
@@ -64,6 +92,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "stress: has a long form, which --stress selects")
     config.addinivalue_line("markers", "gpus(n): needs n GPUs and cuda-bindings")
+    config.addinivalue_line("markers", "hardware: the stand-in cannot run it; --gpu selects it")
     config.addinivalue_line("markers", "unforked: runs in pytest's process; must not start CUDA")
     if config.getoption("--no-skips"):
         config.pluginmanager.register(SkipsFailTheRun())
@@ -92,6 +121,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("hardware")])
+        items[:] = [item for item in items if not item.get_closest_marker("hardware")]
     # Forked tests go first: a fork would inherit the others' live fixtures, and tear them down.
     items.sort(key=lambda item: item.get_closest_marker("unforked") is not None)
     for item in items:

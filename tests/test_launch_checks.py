@@ -1,44 +1,76 @@
-"""What launch() refuses, and what it lets through, with real CuPy."""
+"""What launch() refuses, and what it lets through, with real CuPy.
+
+No kernel here reads its arguments, so a wrong one that gets through cannot fault on hardware.
+"""
 
 import pytest
 
 import gpumagic as gm
-from stand_in import devices, driver_work
+from gpumagic.backends import driver
+from gpumagic.backends.cuda import backend
+from gpumagic.faults.launch_checks import check
+from stand_in import driver_work
 
 np = pytest.importorskip("numpy")
 
 KERNEL_THREADS, KERNEL_STATIC_BYTES, KERNEL_DYNAMIC_BYTES = 0, 1, 8  # CUfunction_attribute
+SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN = 8, 97  # cudaDeviceAttr
 
 
 @pytest.fixture
 def build(cp):
-    def build(parameters="", before="", **settings):
+    def build(parameters="", before="", body="", bounds="", **settings):
         if "half" in parameters or "complex" in parameters:
             before += "#include <cupy/complex.cuh>\n#include <cuda_fp16.h>\n"
-        code = f'{before}\nextern "C" __global__ void scale({parameters}) {{}}'
+        code = f'{before}\nextern "C" __global__ void {bounds} scale({parameters}) {{{body}}}'
         return cp.RawKernel(code, "scale", **settings)
 
     return build
 
 
 @pytest.fixture
-def refusal(machine):
-    """Launches, and returns the error's text, or None if the kernel reached the driver."""
+def model(request):
+    """The stand-in's machine, or None on hardware."""
+    return None if request.config.getoption("--gpu") else request.getfixturevalue("machine")
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The stream of each launch that CuPy was given and the driver took."""
+    streams, submit = [], backend.submit
+
+    def observed(stream, call):
+        submit(stream, call)
+        streams.append(stream)
+
+    monkeypatch.setattr(backend, "submit", observed)
+    return streams
+
+
+@pytest.fixture
+def refusal(launched, model):
+    """Launches, and returns the error's text, or None if the kernel ran."""
 
     def refusal(kernel, *args, **kwargs):
-        before = len(machine.launches)
+        before, text = len(launched), None
         try:
             gm.launch(kernel, *args, **kwargs)
         except gm.LaunchError as error:
-            assert len(machine.launches) == before
+            text = str(error)
             assert (error.code, error.sticky) == (None, False)
-            assert str(error).startswith("scale was not launched: ")
-            assert "\nhelp: " in str(error)
-            return str(error)
-        assert len(machine.launches) == before + 1
-        return None
+            assert text.startswith("scale was not launched: ") and "\nhelp: " in text
+        gm.synchronize()
+        assert len(launched) == before + (text is None)
+        assert model is None or len(model.launches) == len(launched)
+        return text
 
     return refusal
+
+
+@pytest.fixture
+def as_compiled(monkeypatch):
+    """Tells the stand-in a kernel's attribute. A real driver reads it from the compiled code."""
+    return lambda key, value: monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, key, value)
 
 
 @pytest.fixture
@@ -77,12 +109,23 @@ def test_sizes_that_cannot_work_are_refused(build, refusal):
 def test_sizes_that_cupy_launches_as_meant_pass(build, refusal):
     kernel = build()
     for grid, block in [
-        ((2**31 - 1, 65535, 65535), (1024,)),
+        ((1, 65535), (1,)),
+        ((1, 1, 65535), (1,)),
+        ((1,), (1024,)),
         ((np.int64(3),), (4, 4, 64)),
         ((0,), (0,)),
         ((2, 1, 1, 1), (32, 32)),
     ]:
         assert refusal(kernel, grid, block, ()) is None
+
+
+def test_the_largest_grid_passes(build):
+    """It is only checked: a GPU would never finish it."""
+    kernel, gpu = build(), gm.Device("cuda:0")
+    with gm.device(gpu):
+        check(kernel, gpu, ((2**31 - 1, 65535, 65535), (1024,), ()), {})
+        with pytest.raises(gm.LaunchError, match="grid's x size"):
+            check(kernel, gpu, ((2**31, 65535, 65535), (1024,), ()), {})
 
 
 def test_keywords_are_checked_and_a_missing_one_is_cupys_to_report(build, refusal):
@@ -91,21 +134,32 @@ def test_keywords_are_checked_and_a_missing_one_is_cupys_to_report(build, refusa
         gm.launch(build(), (1,), (1,))
 
 
-def test_the_compiled_kernels_own_thread_limit_counts(build, refusal, monkeypatch):
-    monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, KERNEL_THREADS, 256)
-    assert refusal(build(), (1,), (256,), ()) is None
-    assert "this kernel allows at most 256" in refusal(build(), (1,), (16, 17), ())
+def test_the_compiled_kernels_own_thread_limit_counts(build, refusal, as_compiled):
+    kernel = build(bounds="__launch_bounds__(256)")
+    as_compiled(KERNEL_THREADS, 256)
+    assert refusal(kernel, (1,), (256,), ()) is None
+    assert "this kernel allows at most 256" in refusal(kernel, (1,), (16, 17), ())
 
 
-def test_shared_memory_counts_static_bytes_and_follows_the_opt_in(build, refusal, monkeypatch):
-    monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, KERNEL_STATIC_BYTES, 1024)
-    monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, KERNEL_DYNAMIC_BYTES, 4096)
-    launch, room = (build(), (1,), (1,), ()), devices.MAX_SHARED_BYTES - 1024
+def test_shared_memory_counts_static_bytes_and_follows_the_opt_in(cp, build, refusal, as_compiled):
+    kernel = build(body="__shared__ volatile char own[1024]; own[threadIdx.x] = own[1023];")
+    as_compiled(KERNEL_STATIC_BYTES, 1024)
+
+    def allow(size):
+        kernel.max_dynamic_shared_size_bytes = size
+        as_compiled(KERNEL_DYNAMIC_BYTES, size)
+
+    keys = SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN
+    most = max(cp.cuda.runtime.deviceGetAttribute(key, 0) for key in keys)
+    static = kernel.shared_size_bytes
+    assert static >= 1024
+    launch, room = (kernel, (1,), (1,), ()), most - static
+    allow(4096)
     assert refusal(*launch, shared_mem=4096) is None
     assert f"max_dynamic_shared_size_bytes = {room}" in refusal(*launch, shared_mem=room)
-    monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, KERNEL_DYNAMIC_BYTES, room)
+    allow(room)
     assert refusal(*launch, shared_mem=room) is None
-    assert "on top of 1024 static bytes" in refusal(*launch, shared_mem=room + 1)
+    assert f"on top of {static} static bytes" in refusal(*launch, shared_mem=room + 1)
     assert "shared_mem is -1" in refusal(*launch, shared_mem=-1)
 
 
@@ -230,25 +284,33 @@ def test_a_modules_kernels_are_checked_and_its_templates_pass(cp, refusal):
     assert "`float a`" in refusal(plain, (1,), (1,), (2.0,))
 
 
-def test_a_repeated_check_asks_the_driver_nothing(cp, build, machine):
-    from gpumagic.faults.launch_checks import check
-
+def test_a_repeated_check_asks_the_driver_nothing(cp, build, model, monkeypatch):
     kernel, call = build("float* x, int n"), ((1,), (32,), (cp.empty(4, "f"), 4))
+    asked, attempt = [], driver.attempt
+    monkeypatch.setattr(driver, "attempt", lambda *args: asked.append(args[0]) or attempt(*args))
     gm.launch(kernel, *call)
-    before = machine.calls.copy()
+    assert "cuFuncGetAttribute" in asked
+    asked.clear()
+    before = model and model.calls.copy()
     check(kernel, gm.Device("cuda:0"), call, {})
-    assert machine.calls == before
+    assert not asked
+    assert model is None or model.calls == before
 
 
-def test_checks_leave_a_graph_capture_intact(cp, build, machine):
+def test_checks_leave_a_graph_capture_intact(cp, build, launched, model):
     kernel, stream = build("float a"), cp.cuda.Stream(non_blocking=True)
+    flag = cp.asarray(np.zeros(1, "B"))
+    cp.cuda.Device().synchronize()
     with stream:
         stream.begin_capture()
         with pytest.raises(gm.LaunchError, match="float a"):
             gm.launch(kernel, (1,), (1,), (2.0,))
         gm.launch(kernel, (1,), (1,), (np.float32(2),), shared_mem=64)
+        flag.data.memset_async(1, 1, stream)
         graph = stream.end_capture()
-        assert not machine.launches
+        assert [each.handle for each in launched] == [stream.ptr]
+        assert flag.get()[0] == 0
+        assert model is None or not model.launches
         graph.launch()
-        stream.synchronize()
-    assert len(machine.launches) == 1
+        assert flag.get()[0] == 1
+    assert model is None or len(model.launches) == 1

@@ -18,6 +18,7 @@ FOUR = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS"
 def four_devices(monkeypatch):
     for name, value in FOUR.items():
         monkeypatch.setenv(name, value)
+    jax.config.update("jax_platforms", "cpu")  # it read that variable when it was imported
 
 
 def place():

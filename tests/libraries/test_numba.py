@@ -23,7 +23,7 @@ def fault_700(x):
 
 
 @pytest.fixture
-def shell():
+def shell(cp):
     made = Shell(KERNELS)
     made.variables.update(cuda=cuda, touch=touch, fault_700=fault_700)
     return made
@@ -47,7 +47,7 @@ def test_a_device_that_the_body_selected_is_put_back(cp):
     assert cuda.get_current_device().id == cp.cuda.Device().id == 0
 
 
-def test_its_default_stream_stays_ordered_with_the_cells(machine, surfacing):
+def test_its_default_stream_stays_ordered_with_the_cells(cp, machine, surfacing):
     with gm.device(0, stream="s"):
         x = cuda.to_device(np.zeros(4))
         touch[256, 1](x)

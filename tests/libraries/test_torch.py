@@ -23,7 +23,7 @@ def either_start(request):
 
 
 @pytest.fixture
-def shell():
+def shell(cp):
     return Shell(KERNELS + "import torch")
 
 
@@ -40,7 +40,7 @@ def last_place(machine):
 
 
 @pytest.mark.gpus(2)
-def test_its_work_lands_where_cupys_does(machine, either_start):
+def test_its_work_lands_where_cupys_does(cp, machine, either_start):
     with gm.device(1, stream="s"):
         assert fill().device.index == 1
         kernels.run(kernels.noop())
@@ -198,7 +198,7 @@ def test_the_plain_errors_of_older_versions_are_read(message, code):
     assert recognise.cuda_code(RuntimeError(message)) == code
 
 
-def test_a_cublas_error_counts_only_in_a_dead_context():
+def test_a_cublas_error_counts_only_in_a_dead_context(cp):
     text = "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm()`"
     with pytest.raises(RuntimeError), gm.device(0):
         raise RuntimeError(text)
