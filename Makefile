@@ -1,5 +1,6 @@
 # make demo        run the quickstart in the terminal, on a GPU if there is one
 # make lab         open the quickstart in JupyterLab
+#                  with STAND_IN=2, either uses two simulated GPUs, which compute nothing
 # make test        run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
 # make test-all    also run them with PyTorch, Numba-CUDA, JAX and CUDA 13 (a download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
@@ -14,8 +15,10 @@ PYTEST_FLAGS ?=
 LAB_FLAGS ?=
 # cpu, cuda12 or cuda13. Left empty, the driver decides.
 BUILD ?=
+# How many GPUs to simulate for demo and lab. Left empty, none is.
+STAND_IN ?=
+NOTEBOOK ?= notebooks/quickstart.ipynb
 
-QUICKSTART := notebooks/quickstart.ipynb
 TOOLS := .venvs/test/bin
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -26,9 +29,14 @@ WIDGET_TEST := tests/test_panel.py::test_a_notebook_gets_the_widget_with_a_stati
 CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
+ifneq ($(STAND_IN),)
+DEMO := .venvs/demo-stand-in
+DEMO_PYTHON := $(DEMO)/bin/python tools/simulate.py $(STAND_IN)
+else
 DEMO := .venvs/demo-$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py))
 # The CPU build has no CuPy, so it must not see a GPU.
 DEMO_PYTHON := $(if $(filter %-cpu,$(DEMO)),CUDA_VISIBLE_DEVICES= )$(DEMO)/bin/python
+endif
 endif
 
 # Installs skip compiling, so the modules that are really used must be able to cache themselves.
@@ -39,11 +47,11 @@ unexport PYTHONDONTWRITEBYTECODE
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(DEMO)/.installed
-	$(DEMO_PYTHON) tools/run_notebook.py $(QUICKSTART)
+	$(DEMO_PYTHON) tools/run_notebook.py $(NOTEBOOK)
 
 lab: $(DEMO)/.installed
-	$(DEMO_PYTHON) $(INSTALL) jupyterlab
-	$(DEMO_PYTHON) -m jupyterlab --ServerApp.root_dir=. $(QUICKSTART) $(LAB_FLAGS)
+	$(DEMO)/bin/python $(INSTALL) jupyterlab
+	$(DEMO_PYTHON) -m jupyterlab --ServerApp.root_dir=. $(NOTEBOOK) $(LAB_FLAGS)
 
 test: test-newest test-ipython8 test-ipython7
 

@@ -8,6 +8,7 @@ import nbformat
 import pytest
 
 from notebook import Notebook
+from stand_in import demo
 
 pytestmark = pytest.mark.unforked
 
@@ -79,6 +80,46 @@ def test_demo_stops_at_a_failed_launch_that_is_not_tagged(child_env, tmp_path):
     assert done.returncode == 1
     assert "LaunchError" in done.stdout
     assert "too far" not in done.stdout
+
+
+def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp, child_env):
+    runner = ROOT / "tools" / "run_notebook.py"
+    done = run_tool("simulate.py", "2", runner, QUICKSTART, env=child_env(gpus=0))
+    assert done.returncode == 0, done.stderr
+    before, _, rest = done.stdout.partition("In [1]")
+    cells, _, after = rest.partition("(That cell is meant to fail.)")
+    assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
+    assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
+    assert "GPUs: 2" in cells and "cupy on cuda:0" in cells
+    assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
+
+
+def test_a_simulated_gpus_readings_follow_its_work(machine, cp):
+    with Notebook(demo.environment(2)) as notebook:
+        first = notebook.run("%load_ext gpumagic\nimport gpumagic, kernels, time")
+        assert demo.NOTICE in first.displays[0]["text/html"]
+        notebook.run("%%device 1 --stream s --async\nkernels.run(kernels.spin(600_000))")
+        assert notebook.run("while not gpumagic.status().gpus[1].utilization: time.sleep(0.05)").ok
+        assert notebook.eval("gpumagic.status().gpus[0].utilization") == 0
+
+
+def test_the_simulation_passes_a_failure_on_and_refuses_a_wrong_count(machine, child_env):
+    env = child_env(gpus=0)
+    assert run_tool("simulate.py", "1", "-c", "raise SystemExit(3)", env=env).returncode == 3
+    refused = run_tool("simulate.py", "0", "-c", "print('ran')", env=env)
+    assert not refused.stdout and "STAND_IN: invalid choice" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "program"), [("demo", "tools/run_notebook.py"), ("lab", "-m jupyterlab")]
+)
+def test_make_simulates_gpus_only_when_asked(target, program):
+    def recipe(*settings):
+        command = ["make", "--dry-run", target, "BUILD=cpu", *settings]
+        return subprocess.check_output(command, cwd=ROOT, text=True)
+
+    assert f"demo-stand-in/bin/python tools/simulate.py 2 {program}" in recipe("STAND_IN=2")
+    assert "simulate" not in recipe("STAND_IN=")
 
 
 def test_demo_picks_the_cpu_without_a_driver_and_says_so(child_env):
