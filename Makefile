@@ -26,6 +26,7 @@ CELL_TESTS := $(wildcard tests/test_cells_*.py)
 ISOLATE_TESTS := $(wildcard tests/test_isolate*.py)
 ISOLATE_CPU_TESTS := $(wildcard tests/test_isolate_cpu.py)
 WIDGET_TEST := tests/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
+QUIRK_TESTS = $(CUPY_TESTS) $(wildcard tests/test_blame*.py) tests/test_reports.py tests/test_hold.py
 CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
@@ -42,7 +43,7 @@ endif
 # Installs skip compiling, so the modules that are really used must be able to cache themselves.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-newest test-ipython8 test-ipython7 check bench environments
+.PHONY: demo lab test test-newest test-quirks test-ipython8 test-ipython7 check bench environments
 .PHONY: test-all test-libraries test-wheel stress
 .PRECIOUS: .venvs/%/.installed
 
@@ -53,12 +54,16 @@ lab: $(DEMO)/.installed
 	$(DEMO)/bin/python $(INSTALL) jupyterlab
 	$(DEMO_PYTHON) -m jupyterlab --ServerApp.root_dir=. $(NOTEBOOK) $(LAB_FLAGS)
 
-test: test-newest test-ipython8 test-ipython7
+test: test-newest test-quirks test-ipython8 test-ipython7
 
 test-all: test test-libraries
 
 test-newest: .venvs/test/.installed
 	$(TOOLS)/python $(PYTEST)
+
+# The fault and guard tests again, on a stand-in that gives every inconvenient answer.
+test-quirks: .venvs/test/.installed
+	STAND_IN_QUIRKS=all $(TOOLS)/python $(PYTEST) $(QUIRK_TESTS)
 
 test-ipython8: .venvs/ipython8/.installed
 	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS) $(ISOLATE_TESTS)
@@ -69,7 +74,7 @@ test-ipython7: .venvs/ipython7/.installed
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
-	.venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
+	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
 
 test-wheel: .venvs/test/.installed
 	$(TOOLS)/python tools/check_wheel.py

@@ -402,3 +402,11 @@ def test_the_kernels_assemble(tmp_path, gpu):
     subprocess.run([str(ptxas), f"-arch={gpu}", str(source), "-o", tmp_path / "out"], check=True)
     built = (tmp_path / "out").read_bytes()
     assert all(name in built for name in (b"fault_700", b"fault_710", b"fault_719"))
+
+
+@needs_bindings
+def test_marks_that_go_on_after_an_assert_are_a_limit_and_no_failure(setup):
+    status, text = doctor(setup(STAND_IN_QUIRKS="marks_after_assert"), "--check")
+    assert status == 0
+    assert "assert limited: marks do not stop at an assert on this driver" in text
+    assert "default stream ok:" in text and "trap ok:" in text
