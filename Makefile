@@ -22,12 +22,12 @@ NOTEBOOK ?= notebooks/quickstart.ipynb
 TOOLS := .venvs/test/bin
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
-CELL_TESTS := $(wildcard tests/test_cells_*.py)
-ISOLATE_TESTS := $(wildcard tests/test_isolate*.py)
-ISOLATE_CPU_TESTS := $(wildcard tests/test_isolate_cpu.py)
-WIDGET_TEST := tests/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
-QUIRK_TESTS = $(CUPY_TESTS) $(wildcard tests/test_blame*.py) tests/test_reports.py tests/test_hold.py
-CUPY_TESTS := tests/test_guards.py tests/test_cuda.py tests/test_cuda_cells.py
+CELL_TESTS := $(wildcard tests/cells/test_cells_*.py)
+ISOLATE_TESTS := tests/isolate
+ISOLATE_CPU_TESTS := tests/isolate/test_isolate_cpu.py
+WIDGET_TEST := tests/monitor/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
+QUIRK_TESTS = $(CUPY_TESTS) tests/faults tests/cells/test_default_header.py
+CUPY_TESTS := tests/guards/test_guards.py tests/guards/test_cuda.py tests/cells/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
 ifneq ($(STAND_IN),)

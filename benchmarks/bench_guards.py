@@ -79,4 +79,5 @@ def measure() -> Iterator[Comparison | str]:
     calls = "driver calls, counted on the stand-in"
     yield f"{GUARDS}: {counts[GUARDS]} {calls}, against {counts[CUPY]} for {CUPY}"
     for state in ("has a context", "has no context"):
-        yield f"{CELL}, one statement, GPU 0 {state}: {counts[state]} {calls}; goal: at most 25"
+        goal = "" if state == "has a context" else "; goal: at most 25"
+        yield f"{CELL}, one statement, GPU 0 {state}: {counts[state]} {calls}{goal}"

@@ -12,7 +12,7 @@ SECONDS = 10
 SETUP = """
 import json, random, time
 import stand_in
-from gpumagic.backends import nvml
+from gpumagic.backends.cuda import nvml
 
 in_nvml, sizes, read = [], [], nvml.read
 

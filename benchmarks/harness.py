@@ -19,7 +19,8 @@ from traitlets.config import Config
 import gpumagic
 
 # For the stand-in driver, and the tests' kernels.
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+TESTS = Path(__file__).resolve().parent.parent / "tests"
+sys.path += [str(TESTS), str(TESTS / "support")]
 
 
 class NotMeasuredError(Exception):

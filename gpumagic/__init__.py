@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import backends as _backends  # noqa: F401  (registers the device types)
+from .libraries import recognise as _recognise  # noqa: F401  (and the libraries' devices)
 
 if TYPE_CHECKING:
     from . import collectives as collectives
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from .core.guards import StreamGuard as StreamGuard
     from .core.stream import Stream as Stream
     from .faults.history import last_error as last_error
-    from .monitor.snapshot import status as status
+    from .monitor.reading import status as status
     from .panel.dashboard import Dashboard as Dashboard
     from .runtime.annotating import annotate as annotate
     from .runtime.block import device as device
@@ -40,7 +41,7 @@ _EXPORTS = {
     "core.guards": ["DeviceGuard", "MultiStreamGuard", "StreamGuard"],
     "core.stream": ["Stream"],
     "faults.history": ["last_error"],
-    "monitor.snapshot": ["status"],
+    "monitor.reading": ["status"],
     "panel.dashboard": ["Dashboard"],
     "runtime.annotating": ["annotate"],
     "runtime.block": ["device"],

@@ -15,7 +15,7 @@ from _pytest.runner import runtestprotocol
 from hypothesis import settings
 
 import stand_in
-from gpumagic.backends import packages
+from gpumagic.backends.cuda import packages
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -246,7 +246,7 @@ def child_env(pytestconfig):
         if not gpus:
             real["CUDA_VISIBLE_DEVICES"] = ""
         real |= env
-        folders = filter(None, [str(Path(__file__).parent), real.get("PYTHONPATH")])
+        folders = filter(None, [str(Path(__file__).parent / "support"), real.get("PYTHONPATH")])
         return real | {"PYTHONPATH": os.pathsep.join(folders)}
 
     return on_hardware if pytestconfig.getoption("--gpu") else on_stand_in

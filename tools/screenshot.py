@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 
 import stand_in  # noqa: E402
 from lab import Tab, running_lab, whats_missing  # noqa: E402
@@ -19,11 +19,11 @@ SETUP = """\
 import threading, time
 import cupy as cp
 import gpumagic, kernels, stand_in
-from gpumagic.faults.lanes import lanes
+from gpumagic.marks.stream_marks import all_marks
 
 def imitate_sensors():
     while True:
-        busy = [lane.device.index for lane in lanes() if lane.queued()]
+        busy = [marks.device.index for marks in all_marks() if marks.queued()]
         for index, gpu in enumerate(stand_in.machine.gpus):
             goal = min(busy.count(index) * 88, 98)
             gpu.utilization += int((goal - gpu.utilization) * 0.4)

@@ -20,7 +20,7 @@ _ON_TRUTH_VALUES = {"sum": "max", "prod": "min"}  # NumPy's "or" and "and"
 
 
 class _Wire(NamedTuple):
-    """Buffers hold `stored`, and NCCL treats them as elements of type `seen`, with `op`."""
+    """How data goes through NCCL: buffers hold `stored`, and it sees `seen`, with `op`."""
 
     stored: np.dtype[Any]
     seen: np.dtype[Any]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backends import packages
+from ..backends.cuda import packages
 from ..core.device import Device
 from ..core.errors import UsageError
 

@@ -1,4 +1,4 @@
-"""Checks a collective's arguments, by the same rules for GPUs and the CPU."""
+"""A collective's arguments, checked by the same rules for GPUs and the CPU."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ OPS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 class Kind(enum.StrEnum):
+    """A kind of collective."""
+
     ALL_REDUCE = "all_reduce"
     REDUCE = "reduce"
     BROADCAST = "broadcast"

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from .device import Device, DeviceType
+from .errors import LaunchError, UsageError
 
 if TYPE_CHECKING:
     from .stream import Stream
@@ -99,11 +102,35 @@ class Backend(Protocol):
     def check(self, device: Device) -> None:
         """Raises a failure that is already known, without waiting."""
 
+    def in_use(self) -> list[Device]:
+        """The devices that may have work: for CUDA, those with a context. Starts nothing."""
+
+    def streams_in_use(self) -> list[Stream]:
+        """The named streams that have been current since their device's last wait."""
+        return []
+
+    def dead(self, device: Device) -> LaunchError | None:
+        """The error that has ended the device for this process. One not in use is not touched."""
+        return None
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether a graph capture forbids events and waits on the stream just now."""
+        return False
+
+    def adopt(self, handle: int, name: str | None, owner: object, home: Device | None) -> Stream:
+        """A library's stream as ours. A default stream has no device, so it gets `home`."""
+        raise UsageError(f"{owner!r} is not a stream of this device type.")
+
+    def reset(self) -> None:
+        """Puts this thread back as it was before the device type had started."""
+        return None
+
     def open_counter(self, stream: Stream) -> Counter:
         """A counter at 0. It holds no reference to the stream's owner."""
 
     def writes_counters(self, stream: Stream) -> bool:
         """False if no counter's write will ever be taken on this stream's device."""
+        return True
 
 
 class _Selection(threading.local):
@@ -114,16 +141,15 @@ class _Selection(threading.local):
 # The device that this thread's innermost guard chose. Its type is the current device's type.
 selection = _Selection()
 
-_factories: dict[DeviceType, Callable[[], Backend]] = {}
-_backends: dict[DeviceType, Backend] = {}
+_modules: dict[DeviceType, str] = {}
 
 
-def register(kind: DeviceType, factory: Callable[[], Backend]) -> None:
-    """The factory runs at first use, and must return the same backend if it runs again."""
-    _factories[kind] = factory
+def register(kind: DeviceType, module: str) -> None:
+    """The module is imported at first use, and its `backend` serves the type."""
+    _modules[kind] = module
 
 
+@functools.cache
 def backend_for(kind: DeviceType) -> Backend:
-    if kind not in _backends:
-        _backends[kind] = _factories[kind]()
-    return _backends[kind]
+    backend: Backend = importlib.import_module(_modules[kind]).backend
+    return backend

@@ -21,6 +21,8 @@ FATAL = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 9
 
 
 class Explanation(NamedTuple):
+    """An error code in words."""
+
     name: str
     meaning: str
     cause: str
@@ -41,6 +43,10 @@ def _table() -> dict[int, Explanation]:
 def explain(code: int) -> Explanation:
     unlisted = Explanation("", "CUDA error", "look the number up in CUDA's list of error codes")
     return _table().get(code, unlisted)
+
+
+def number_of(name: str) -> int | None:
+    return next((code for code, row in _table().items() if row.name == name), None)
 
 
 def headline(code: int) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,8 @@ _TYPED = re.compile(r"(?:(cpu|cuda|gpu)(?::([0-9]{1,9}))?|([0-9]{1,9}))", re.IGN
 
 
 class DeviceType(enum.StrEnum):
+    """A kind of device."""
+
     CPU = "cpu"
     CUDA = "cuda"
 
@@ -62,14 +66,16 @@ def _checked_index(index: Any) -> int | None:
     return None if index == -1 else operator.index(index)
 
 
-def library_device(value: Any) -> Device | None:
-    """Reads a torch.device or a cupy.cuda.Device, without importing either library."""
-    origin = type(value).__module__.partition(".")[0], type(value).__name__
-    if origin == ("torch", "device"):
-        return Device(value.type, value.index)
-    if origin == ("cupy", "Device"):
-        return Device(DeviceType.CUDA, value.id)
-    return None
+# Each reads a library's own device object, or gives None.
+readers: list[Callable[[Any], Device | None]] = []
+
+
+@functools.lru_cache(maxsize=64)
+def _typed(text: str) -> Device | None:
+    if not (match := _TYPED.fullmatch(text)):
+        return None
+    word, digits = (match[1] or "gpu").lower(), match[2] or match[3]
+    return Device("cuda" if word == "gpu" else word, int(digits) if digits else None)
 
 
 def as_device(value: Any) -> Device:
@@ -77,12 +83,9 @@ def as_device(value: Any) -> Device:
     if isinstance(value, Device):
         return value
     if isinstance(value, str):
-        if match := _TYPED.fullmatch(value):
-            word = (match[1] or "gpu").lower()
-            kind = DeviceType.CUDA if word == "gpu" else DeviceType(word)
-            digits = match[2] or match[3]
-            return Device(kind, int(digits) if digits else None)
-    elif device := library_device(value):
+        if device := _typed(value):
+            return device
+    elif device := next(filter(None, (read(value) for read in readers)), None):
         return device
     elif hasattr(value, "__index__"):
         return Device(DeviceType.CUDA, value)

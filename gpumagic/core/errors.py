@@ -47,7 +47,7 @@ class UsageError(Error, ValueError):
 
 
 class LaunchError(Error):
-    """Queued work failed, or could not be queued.
+    """The error of work that failed after it was queued, or that could not be queued.
 
     `code` is CUDA's error code, or None. `sticky` says that CUDA is lost until the process
     restarts. `stream` is the stream's name.
@@ -86,11 +86,20 @@ def shorten(error: BaseException) -> None:
         error.__traceback__ = None
 
 
-# Higher layers add a function here that fills in a bare LaunchError's report.
-explainers: list[Callable[[BaseException], object]] = []
+class _Reporting:
+    """The one way from an exception to its report. As a block, it reports what leaves it."""
+
+    explain: Callable[[BaseException], object] | None = None  # set by the faults package
+
+    def __call__(self, error: BaseException | None) -> None:
+        if error is not None and self.explain is not None:
+            self.explain(error)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self(error)
 
 
-def explained(error: LaunchError) -> LaunchError:
-    for explain in explainers:
-        explain(error)
-    return error
+reporting = _Reporting()

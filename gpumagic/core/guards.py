@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from .backend import backend_for, selection
 from .device import Device, as_device
-from .errors import UsageError
-from .statements import entering_frame, has_ended
+from .errors import UsageError, reporting
 from .stream import Stream
-from .undo import UndoStack, count_loans, return_loans
+from .undo import UndoStack, count_changes, revert_changes
+from .with_frames import entering_frame, has_ended
 
 
 class _Open(threading.local):
@@ -27,25 +27,27 @@ _open = _Open()
 
 def close_abandoned() -> None:
     """Leaves this thread's guards whose `with` statement is over, innermost first."""
-    return_loans(0)
+    revert_changes(0)
     for guard in _open.guards[::-1]:
-        if has_ended(guard._frame):
-            guard._abandon(None)
+        if has_ended(guard.frame):
+            guard.abandon(None)
 
 
 class Guard:
-    """Sets state on entering a `with` block, and puts it back on leaving, on one thread.
+    """A context manager that sets one thread's state, and puts it back on leaving.
 
     No Python code can catch an interrupt that comes as `__exit__` starts. A guard that is hit
     there stays open until the guard around it is left, or `close_abandoned` is called.
     """
 
+    reports = False  # whether a failure gets its report here, while the state is still set
+
     def __init__(self) -> None:
         self._undo = UndoStack()
-        self._thread: int | None = None
-        self._frame: FrameType | None = None
+        self.thread: int | None = None
+        self.frame: FrameType | None = None
         self._listed_in: list[Guard] = []
-        self._loans = 0
+        self._changes = 0
 
     def _apply(self) -> None:
         raise NotImplementedError
@@ -57,52 +59,60 @@ class Guard:
         """Drops what an earlier `with` block recorded."""
 
     def _require_entered(self) -> None:
-        if self._thread != threading.get_ident():
+        if self.thread != threading.get_ident():
             name = type(self).__name__
             raise UsageError(f"Change a {name} inside its `with` block, on the same thread.")
 
     def __enter__(self) -> Self:
-        if self._thread is not None:
+        if self.thread is not None:
             raise UsageError(f"This {type(self).__name__} is in use already. Make another.")
         try:
-            self._listed_in, self._loans = _open.guards, count_loans()
+            self._listed_in, self._changes = _open.guards, count_changes()
             self._listed_in.append(self)
-            self._frame = entering_frame(sys._getframe(1))
-            self._thread = threading.get_ident()
+            self.frame = entering_frame(sys._getframe(1))
+            self.thread = threading.get_ident()
             self._forget()
             self._apply()
             return self
         except BaseException as error:
-            self._leave(error)
+            self._report(error)
+            self.leave(error)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._close_inner(error)
+            self._report(error)
             self._finish(error)
-            self._leave(error)
+            self.leave(error)
         except BaseException as raised:
-            self._abandon(raised)
+            self._report(raised)
+            self.abandon(raised)
             raise
 
-    def _abandon(self, error: BaseException | None) -> None:
+    def _report(self, error: BaseException | None) -> None:
+        if self.reports and isinstance(error, Exception):
+            reporting(error)
+
+    def abandon(self, error: BaseException | None) -> None:
         """Leaves a block whose `__exit__` was cut short, or never ran. It may run twice."""
-        self._leave(error)
+        self.leave(error)
 
     def _close_inner(self, error: BaseException | None) -> None:
         listed = self._listed_in
         if listed and listed[-1] is not self and self in listed:
             for inner in listed[: listed.index(self) : -1]:
-                if inner._frame and (inner._frame is self._frame or has_ended(inner._frame)):
-                    inner._abandon(error)
+                if inner.frame and (inner.frame is self.frame or has_ended(inner.frame)):
+                    inner.abandon(error)
 
-    def _leave(self, error: BaseException | None) -> None:
+    def leave(self, error: BaseException | None) -> None:
+        """Puts the state back, and does no more. It may run twice."""
         if self not in self._listed_in:
             return
-        self._thread = None
+        self.thread = None
         self._close_inner(error)
-        if count_loans() > self._loans:
-            self._undo.push("the CUDA context", functools.partial(return_loans, self._loans))
+        if count_changes() > self._changes:
+            self._undo.push("the CUDA context", functools.partial(revert_changes, self._changes))
         try:
             self._undo.unwind(error)
         except Exception:  # unlike an interrupt, this comes only after the last step
@@ -111,12 +121,12 @@ class Guard:
         self._unlist()
 
     def _unlist(self) -> None:
-        self._frame = None
+        self.frame = None
         self._listed_in.remove(self)
 
 
 class DeviceGuard(Guard):
-    """Makes a device current, and goes back to the original whatever the body switched.
+    """A guard that makes a device current, and goes back whatever the body switched.
 
     With no device it sets nothing, and restores nothing, until `set_device` is called.
     """
@@ -165,7 +175,7 @@ class DeviceGuard(Guard):
 
 
 class StreamGuard(Guard):
-    """Makes a stream and its device current. With no stream it waits for `reset_stream`."""
+    """A guard that makes a stream and its device current. With none, see `reset_stream`."""
 
     def __init__(self, stream: Stream | None = None) -> None:
         super().__init__()
@@ -178,7 +188,7 @@ class StreamGuard(Guard):
         self._device_guard = DeviceGuard()
 
     def _apply(self) -> None:
-        self._undo.push("the current device", lambda: self._device_guard._leave(None))
+        self._undo.push("the current device", lambda: self._device_guard.leave(None))
         self._device_guard.__enter__()
         if self._wanted is not None:
             self.reset_stream(self._wanted)
@@ -210,7 +220,7 @@ class StreamGuard(Guard):
 
 
 class MultiStreamGuard(Guard):
-    """Makes each stream current on its own device. It never changes the current device."""
+    """A guard that sets each stream on its own device, and keeps the current device."""
 
     def __init__(self, streams: Iterable[Stream]) -> None:
         super().__init__()

@@ -96,3 +96,12 @@ def _try_lock(file: int, slot: int) -> bool:
             raise
         return False
     return True
+
+
+def host_and_rank() -> str | None:
+    """The last line of a worker's message stacks, such as `on host node3, rank 2`."""
+    try:
+        own = rank()
+    except UsageError:
+        return f"on host {socket.gethostname()}"
+    return None if own is None else f"on host {socket.gethostname()}, rank {own}"

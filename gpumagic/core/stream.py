@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from .backend import backend_for
 from .device import Device, DeviceType
-from .errors import LaunchError, UsageError, explained
+from .errors import UsageError, reporting
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Stream:
-    """Get one from `gpumagic.stream` or `gpumagic.current_stream`.
+    """A queue of work on one device, from `gpumagic.stream` or `gpumagic.current_stream`.
 
     A Stream never destroys its handle. `owner` keeps alive the library object that would.
     """
@@ -25,19 +25,13 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for the stream's work, interruptibly, and raises its failure."""
-        try:
+        with reporting:
             backend_for(self.device.type).finish(self.device, [self], everything=False)
-        except LaunchError as error:
-            explained(error)
-            raise
 
     def query(self) -> bool:
         """Whether all its work has ended. Raises its failure, if one is known."""
-        try:
+        with reporting:
             return backend_for(self.device.type).query(self)
-        except LaunchError as error:
-            explained(error)
-            raise
 
     def wait(self, other: Stream) -> None:
         """Holds this stream's later work behind what `other` has queued. The host goes on."""
@@ -46,12 +40,9 @@ class Stream:
                 f"{self!r} can wait only for a {self.device.type} Stream, not for {other!r}. "
                 "gpumagic.stream(x) converts a library's stream."
             )
-        try:
+        with reporting:
             backend = backend_for(self.device.type)
             backend.wait_event(self, backend.record(other))
-        except LaunchError as error:
-            explained(error)
-            raise
 
     def __cuda_stream__(self) -> tuple[int, int]:
         if self.device.type is not DeviceType.CUDA:

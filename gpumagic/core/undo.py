@@ -1,4 +1,4 @@
-"""Puts state back in reverse order, whatever goes wrong on the way."""
+"""Undo stacks and temporary changes, which put state back whatever goes wrong on the way."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ def call_once(results: list[Any], function: Callable[..., object], *args: object
 
 
 class UndoStack:
+    """Steps that put state back, to be run in reverse order."""
+
     def __init__(self) -> None:
         self._steps: list[tuple[str, Callable[[], object]]] = []
 
@@ -30,11 +32,11 @@ class UndoStack:
         that fails is added as a note to the earliest exception, which stays the one raised.
         """
         first, interrupt, attempts = in_flight, None, 0
-        lent = count_loans()
+        before = count_changes()
         while len(self._steps) > keep:
             what, undo = self._steps[-1]
             try:
-                return_loans(lent)  # of an attempt that was interrupted
+                revert_changes(before)  # of an attempt that was interrupted
                 undo()
             except KeyboardInterrupt as error:
                 interrupt, attempts = error, attempts + 1
@@ -53,59 +55,59 @@ class UndoStack:
             raise first
 
 
-class _Loans(threading.local):
+class _Changes(threading.local):
     def __init__(self) -> None:
-        self.open: list[Loan] = []
+        self.open: list[TemporaryChange] = []
 
 
-_loans = _Loans()
+_changes = _Changes()
 
 
-class Loan:
-    """Changes the thread's state for a few calls, with none of the user's code among them.
+class TemporaryChange:
+    """A change of the thread's state for a few calls, with none of the user's code among them.
 
     If an interrupt keeps it from ending, the guard around it ends it.
     """
 
-    def _take(self) -> None:
+    def _make(self) -> None:
         raise NotImplementedError
 
-    def _return(self) -> None:
-        """May run twice, and after a `_take` that was cut short."""
+    def _revert(self) -> None:
+        """May run twice, and after a `_make` that was cut short."""
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        self._depth = len(_loans.open)
+        self._depth = len(_changes.open)
         try:
-            _loans.open.append(self)
-            self._take()
+            _changes.open.append(self)
+            self._make()
         except BaseException:
-            return_loans(self._depth)
+            revert_changes(self._depth)
             raise
 
     def __exit__(self, *exception: object) -> None:
         try:
-            return_loans(self._depth)
+            revert_changes(self._depth)
         except KeyboardInterrupt:
-            return_loans(self._depth)
+            revert_changes(self._depth)
             raise
 
 
-def count_loans() -> int:
-    return len(_loans.open)
+def count_changes() -> int:
+    return len(_changes.open)
 
 
-def return_loans(keep: int) -> None:
-    """A loan that fails gets a second try, since callers that only poll would hide its error."""
-    loans = _loans.open
-    while len(loans) > keep:
+def revert_changes(keep: int) -> None:
+    """A change that fails gets a second try, since callers that only poll would hide its error."""
+    changes = _changes.open
+    while len(changes) > keep:
         try:
-            loans[-1]._return()
+            changes[-1]._revert()
         except Exception:
             try:
-                loans.pop()._return()
+                changes.pop()._revert()
             except Exception as error:
                 error.add_note("gpumagic could not put back this thread's CUDA context or mode")
                 raise
         else:
-            loans.pop()
+            changes.pop()

@@ -1,9 +1,9 @@
-"""Describes the machine and the installed packages, and gives the fix for what is wrong."""
+"""The doctor: the machine, the installed packages, and the fix for what is wrong."""
 
 from __future__ import annotations
 
 from . import installs, machine, trial
-from .report import Section, show_findings, show_rows
+from .findings import Section, show_findings, show_rows
 
 __all__ = ["run"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 import sys
 
-from ..backends import packages
-from ..backends.packages import numbers, version
+from ..backends.cuda import packages
+from ..backends.cuda.packages import numbers, version
 from . import toolkit
+from .findings import Section
 from .machine import driver_cuda, newer_driver
-from .report import Section
 
 _ABSENT = "not installed"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from ..backends import inventory, nvml, presence
-from .report import Section
+from ..backends.cuda import detect, inventory, nvml
+from ..core.sizes import size_text
+from .findings import Section
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _BLOCKING = "CUDA_LAUNCH_BLOCKING"
@@ -17,7 +18,7 @@ _FIRST_DRIVERS = {12: 525, 13: 580}
 
 def driver_cuda() -> tuple[int, int] | None:
     """The newest CUDA that the driver runs, as major and minor."""
-    number = presence.driver_cuda_version()
+    number = detect.driver_cuda_version()
     return (number // 1000, number % 1000 // 10) if number else None
 
 
@@ -62,7 +63,7 @@ def hardware() -> Section:
 
 
 def _no_driver(section: Section) -> None:
-    text = f"no NVIDIA driver was found: {presence.LIBRARY} does not load."
+    text = f"no NVIDIA driver was found: {detect.LIBRARY} does not load."
     fallback = _setting_command("GPUMAGIC_FALLBACK", "cpu")
     if sys.platform == "darwin":
         section.problem(text, "macOS has none. To run GPU cells on the CPU:", fallback)
@@ -99,7 +100,7 @@ def _describe(name: str | None, uuid: str | None, card: nvml.Card | None) -> str
     reading = nvml.read(card) if card else nvml.Reading()
     memory = "memory n/a"
     if reading.memory_total and reading.memory_free is not None:
-        memory = f"{reading.memory_free / 2**30:.1f} of {reading.memory_total / 2**30:.1f} GiB free"
+        memory = f"{size_text(reading.memory_free, of=reading.memory_total)} free"
     return f"{name or 'n/a'}, {memory}, {uuid[:12] if uuid else 'UUID n/a'}"
 
 
@@ -127,7 +128,7 @@ def settings() -> Section:
 def _check_visible(section: Section, setting: str) -> None:
     words = [word.strip() for word in setting.rstrip(", ").split(",")]
     count = inventory.count()
-    late = " It has no effect if it was set after CUDA started." if presence.cuda_started() else ""
+    late = " It has no effect if it was set after CUDA started." if detect.cuda_started() else ""
     if not count:
         repeats = " It names one twice." if len(set(words)) < len(words) else ""
         section.problem(

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..backends import contexts, driver, inventory
-from ..backends.cuda import backend
+from ..backends.cuda import contexts, driver, inventory
+from ..backends.cuda.backend import backend
 from ..core.device import Device
 from ..core.errors import LaunchError
 from ..core.guards import StreamGuard
 from ..faults.history import last_error
-from ..faults.sites import Site
+from ..marks.sites import Site
 from ..runtime.block import device as guard
 from ..runtime.launching import launch
 from ..runtime.request import Request
@@ -46,7 +46,7 @@ _FAULTS = {
 
 
 class _Kernel:
-    """Launches one thread on the current stream."""
+    """A kernel, which launches one thread on the current stream."""
 
     def __init__(self, module: object, name: str) -> None:
         self.__name__ = name
@@ -91,11 +91,11 @@ class _Steps:
     def overlap(self) -> Result:
         start = backend.record(self.first, timed=True)
         ends = []
-        for lane, kernel in ((self.first, self.long), (self.second, self.short)):
-            with StreamGuard(lane):
+        for queue, kernel in ((self.first, self.long), (self.second, self.short)):
+            with StreamGuard(queue):
                 launch(kernel)
-            ends.append(backend.record(lane, timed=True))
-            lane.query()  # Windows holds launches back until it is asked
+            ends.append(backend.record(queue, timed=True))
+            queue.query()  # Windows holds launches back until it is asked
         self.second.synchronize()
         self.first.synchronize()
         if ends[1].seconds_since(start) >= ends[0].seconds_since(start):
@@ -108,13 +108,13 @@ class _Steps:
             yield _UNDER_MPS
             yield from [(NOT_TRIED, "it needs the fault")] * 2
             return
-        lane = stream(self._fault.stream, self.gpu)
-        earlier, later = backend.open_counter(lane), backend.open_counter(lane)
+        queue = stream(self._fault.stream, self.gpu)
+        earlier, later = backend.open_counter(queue), backend.open_counter(queue)
         marks = not stepping and earlier.write(1) and later.write(1)
-        lane.synchronize()
+        queue.synchronize()
         both_queued, code = False, None
         try:
-            with Scope(Request((self.gpu,), (lane,), step=not marks), Site(None, __file__)):
+            with Scope(Request((self.gpu,), (queue,), step=not marks), Site(None, __file__)):
                 launch(self.long)  # holds the fault back until the rest is queued
                 earlier.write(2)
                 launch(self.faulty)

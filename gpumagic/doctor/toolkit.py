@@ -1,4 +1,4 @@
-"""Finds a CUDA toolkit and NVRTC on the system, and loads neither into this process."""
+"""The system's CUDA toolkit and NVRTC. Neither is loaded into this process."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 
 class Toolkit(NamedTuple):
+    """A CUDA toolkit on the system."""
+
     folder: Path
     version: tuple[int, int]
 

@@ -1,4 +1,4 @@
-"""Runs the check's steps in child processes, since each fault ends CUDA in its process."""
+"""The check's child processes. Each fault ends CUDA in one of them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..backends import inventory, packages
+from ..backends.cuda import inventory, packages
 from ..core.device import DeviceType
 from ..core.errors import Error
 from ..runtime.devices import current_device
-from .report import Section, say, show_row
+from .findings import Section, say, show_row
 from .verdicts import FAILED, FURTHER_FAULTS, LIMITED, NOT_TRIED, PASSED, PREFIX, STEPS, Result
 
 TIMEOUT_SECONDS = 60.0

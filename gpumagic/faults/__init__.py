@@ -1,1 +1,1 @@
-"""From a failure to its report: marks, blame, explanations and checks."""
+"""From an exception to its report: blame, evidence and history."""

@@ -1,4 +1,4 @@
-"""Reads the marks after a fatal fault, and says what they prove and what they leave open."""
+"""Blame: what the marks prove after a fatal fault, and what they leave open."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from ..core import codes
 from ..core.device import Device, DeviceType
-from . import suspects, trail
-from .lanes import Lane, lanes
-from .sites import Site
+from ..marks import tracker
+from ..marks.sites import Site
+from ..marks.stream_marks import StreamMarks, all_marks
+from . import suspects
 
 _USE_STEP = "help: --step waits after each statement, and names the cause"
 
@@ -34,21 +35,21 @@ def at_site(site: Site, verb: str, device: Device | None, stream: str | None) ->
 
 def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
     """None if no guard was open and no mark was on its way, so that nothing is known."""
-    around = trail.current()
+    around = tracker.current()
     if around is not None and around.streams[0].device.type is not DeviceType.CUDA:
         around = None
     if around is not None and around.stepping and (stepped := _from_step(around, dead)):
         return stepped
-    own = [lane for lane in lanes() if lane.device in dead]
-    if code == codes.ASSERT and own and not any(lane.queued() for lane in own):
+    own = [marks for marks in all_marks() if marks.device in dead]
+    if code == codes.ASSERT and own and not any(marks.queued() for marks in own):
         return _unplaced(around, dead)
-    unfinished = [(lane, site) for lane in own if (site := lane.unfinished())]
+    unfinished = [(marks, site) for marks in own if (site := marks.unfinished())]
     if around is None and not unfinished:
         return None
     return _from_marks(unfinished, around, dead)
 
 
-def _unplaced(around: trail.Trail | None, dead: Collection[Device]) -> Finding:
+def _unplaced(around: tracker.Tracker | None, dead: Collection[Device]) -> Finding:
     """A driver may go on writing marks after a failed assert, so only a missing one is proof."""
     doubt = "no mark is missing, so the marks cannot place it"
     site = around.since_last_wait() if around and around.site else None
@@ -64,13 +65,13 @@ def _unplaced(around: trail.Trail | None, dead: Collection[Device]) -> Finding:
     return finding
 
 
-def _from_step(around: trail.Trail, dead: Collection[Device]) -> Finding | None:
+def _from_step(around: tracker.Tracker, dead: Collection[Device]) -> Finding | None:
     site = around.since_last_step()
     if site is None or site.blurred:
         return None
     if site.lines is None:
         return _older(site)
-    others = suspects.beside(site, [(s.device, s.handle) for s in around.streams], len(dead))
+    others = suspects.beside([(s.device, s.handle) for s in around.streams], dead)
     # The wait proves the statement, but not which stream or GPU it used.
     stream = around.streams[0] if len(around.streams) == 1 and not others.gpus else None
     stream = stream if stream and stream.device in dead else None
@@ -85,25 +86,26 @@ def _from_step(around: trail.Trail, dead: Collection[Device]) -> Finding | None:
 
 
 def _from_marks(
-    unfinished: list[tuple[Lane, Site]], around: trail.Trail | None, dead: Collection[Device]
+    unfinished: list[tuple[StreamMarks, Site]],
+    around: tracker.Tracker | None,
+    dead: Collection[Device],
 ) -> Finding:
-    started = [(lane, site) for lane, site in unfinished if site.lines is not None]
-    waiting = [(lane, site) for lane, site in unfinished if site.lines is None]
+    started = [(marks, site) for marks, site in unfinished if site.lines is not None]
+    waiting = [(marks, site) for marks, site in unfinished if site.lines is None]
     marked = [(s.device, s.handle) for s in around.streams] if around else []
-    marked += [(lane.device, lane.handle) for lane, _ in unfinished]
-    nearest = started[0][1] if started else around.entry if around else None
-    others = [name for kind in suspects.beside(nearest, marked, len(dead)) for name in kind]
+    marked += [(marks.device, marks.handle) for marks, _ in unfinished]
+    others = [name for kind in suspects.beside(marked, dead) for name in kind]
     if started:
         finding = _running(started)
-        others += [f"another thread on {_name(lane)}" for lane, _ in started if lane.shared]
-        others += [f"older work on {_name(lane)}" for lane, site in started if site.blurred]
+        others += [f"another thread on {_name(marks)}" for marks, _ in started if marks.shared]
+        others += [f"older work on {_name(marks)}" for marks, site in started if site.blurred]
         # A stream that never started was still on older work, or waiting for one that had.
-        others += [f"older work on {_name(lane)}" for lane, _ in waiting if not lane.kept]
-    elif any(lane.first_refused is site for lane, site in waiting):
+        others += [f"older work on {_name(marks)}" for marks, _ in waiting if not marks.kept]
+    elif any(marks.first_refused is site for marks, site in waiting):
         return _older(waiting[0][1])
     elif waiting:
-        lane, entry = waiting[0]
-        finding = Finding([f"before {_block(entry)} had started on {_name(lane)}"])
+        marks, entry = waiting[0]
+        finding = Finding([f"before {_block(entry)} had started on {_name(marks)}"])
         finding.messages.append("so the fault is older, or came from work without marks")
     else:
         finding = Finding(["no marked work was unfinished, so it came from work without marks"])
@@ -116,11 +118,11 @@ def _from_marks(
     return finding
 
 
-def _running(started: list[tuple[Lane, Site]]) -> Finding:
+def _running(started: list[tuple[StreamMarks, Site]]) -> Finding:
     if len(started) == 1:
-        lane, site = started[0]
-        return at_site(site, "queued", lane.device, lane.name)
-    listed = [f"  {_name(lane)}: {site.describe()}" for lane, site in started]
+        marks, site = started[0]
+        return at_site(site, "queued", marks.device, marks.name)
+    listed = [f"  {_name(marks)}: {site.describe()}" for marks, site in started]
     return Finding(["while several streams had unfinished work:", *listed])
 
 
@@ -141,5 +143,5 @@ def _block(entry: Site) -> str:
     return entry.place() if entry.cell is not None else "the guarded block"
 
 
-def _name(lane: Lane) -> str:
-    return f'stream "{lane.name}" of {lane.device}'
+def _name(marks: StreamMarks) -> str:
+    return f'stream "{marks.name}" of {marks.device}'

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends import contexts, driver, presence
+from ..backends.cuda import contexts, detect, driver
 from ..core import codes
 from ..core.device import Device
 from ..core.errors import LaunchError
@@ -15,9 +15,7 @@ from . import output
 
 _LOG_BYTES = 25_600
 _MOST_LOG_LINES = 3
-_MOST_COMPILE_ERRORS = 5
 _RETURNING = re.compile(r"Returning (\d+)\b")
-_COMPILE_ERROR = re.compile(r"^(.*?)\((\d+)\): (?:catastrophic )?error[^:\n]*: (.*)$", re.MULTILINE)
 
 _log_cursor: Any = None
 
@@ -27,7 +25,7 @@ def driver_log(code: int) -> list[str]:
     global _log_cursor
     if not driver.ready():
         return []
-    if (presence.driver_cuda_version() or 0) < 12090 or not hasattr(driver.api(), "cuLogsCurrent"):
+    if (detect.driver_cuda_version() or 0) < 12090 or not hasattr(driver.api(), "cuLogsCurrent"):
         return []
     api, buffer = driver.api(), bytes(_LOG_BYTES)
     status, _, size = api.cuLogsDumpToMemory(_log_cursor, buffer, len(buffer), 0)
@@ -63,15 +61,3 @@ def asserts(code: int | None, dead: Sequence[Device]) -> list[str]:
             driver.attempt("cuCtxSynchronize")
     output.flush()
     return [f"note: {line}" for line in output.take_asserts()]
-
-
-def compile_errors(error: Any) -> list[str]:
-    """Each of the compiler's errors, with the kernel's source line."""
-    source = str(error.source).splitlines()
-    notes = []
-    for file, number, text in _COMPILE_ERROR.findall(error.get_message())[:_MOST_COMPILE_ERRORS]:
-        if file.endswith(".cu") and 0 < int(number) <= len(source):
-            notes.append(f"note: {text}\n    line {number} | {source[int(number) - 1].strip()}")
-        else:
-            notes.append(f"note: {text}, in {file}, line {number}")
-    return notes

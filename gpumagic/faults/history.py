@@ -17,9 +17,9 @@ KEPT = 100
 
 @dataclass(frozen=True)
 class ErrorRecord:
-    """`messages` is the stack, innermost first. `notes` are its `note:` and `help:` lines.
+    """One error. `messages` is its stack, innermost first, and `notes` the lines beneath that.
 
-    `repeats` counts the later errors that only echoed a fatal one.
+    `repeats` counts the later errors that only repeated a fatal one.
     """
 
     messages: list[str]
@@ -38,7 +38,7 @@ class ErrorRecord:
         return render(self.messages, self.notes)
 
 
-_lock = threading.RLock()  # a destructor's echo may come in the middle of anything
+_lock = threading.RLock()  # a destructor's repeat may come in the middle of anything
 _records: collections.deque[ErrorRecord] = collections.deque(maxlen=KEPT)
 _fatal: ErrorRecord | None = None
 _fatal_cleared = False
@@ -63,12 +63,7 @@ def fatal(device: Device | None = None) -> ErrorRecord | None:
     return _dead.get(device, _fatal) if device else _fatal
 
 
-def dead() -> set[Device]:
-    """The GPUs that a recorded error has killed. A driver may leave the others alive."""
-    return set(_dead)
-
-
-def count_echo(again_in_sight: bool) -> None:
+def count_repeat(again_in_sight: bool) -> None:
     """With `again_in_sight`, the fatal error is listed again even if it was cleared."""
     global _fatal, _fatal_cleared
     with _lock:
@@ -85,7 +80,7 @@ def errors() -> list[ErrorRecord]:
 
 
 def last_error() -> ErrorRecord | None:
-    """The latest failure, or None. A fatal one stays, since all later ones may be its echoes."""
+    """The latest failure, or None. A fatal one stays, since all later ones may only repeat it."""
     return next(iter(errors()), None)
 
 

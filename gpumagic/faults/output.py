@@ -17,10 +17,11 @@ import sys
 import threading
 from collections.abc import Callable
 
-from . import notebook
+from ..session import session
 
 _ASSERT = re.compile(r"(.*?): block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .*failed\.?)\s*")
 _MOST_ASSERTS = 3
+_LONGEST_JOIN = 0.2  # seconds
 _PIPE_SIZE = 1 << 20  # a writer that holds the GIL must not fill it
 
 _lock = threading.RLock()
@@ -43,7 +44,18 @@ class _Tap:
         self._partial = ""
         self._deliver: Callable[[str], object] = self._pass_on
         self.users: set[object] = set()
-        threading.Thread(target=self._pump, name="gpumagic-output", daemon=True).start()
+        self._thread = threading.Thread(target=self._pump, name="gpumagic-output", daemon=True)
+        self._thread.start()
+        session.undo.callback(self._close)
+
+    def _close(self) -> None:
+        """The thread ends with the last child that has the pipe."""
+        if _taps.get(self._descriptor) is self:  # and not in a forked child
+            for user in list(self.users):
+                detach(user)
+            del _taps[self._descriptor]
+            os.close(self._writer)
+            self._thread.join(_LONGEST_JOIN)
 
     def attach(self, user: object, deliver: Callable[[str], object] | None) -> None:
         if not self.users:
@@ -66,8 +78,10 @@ class _Tap:
     def _pump(self) -> None:
         poller = select.poll()
         poller.register(self._reader, select.POLLIN)
-        while poller.poll():
+        while poller.poll()[0][1] & select.POLLIN:
             self.drain()
+        os.close(self._reader)
+        os.close(self._original)
 
     def drain(self) -> None:
         with _lock, contextlib.suppress(OSError, ValueError):
@@ -115,7 +129,7 @@ def flush() -> None:
 
 def in_notebook() -> bool:
     """Whether `sys.stdout` goes to a notebook, and so never to the descriptors."""
-    return notebook.isolated or getattr(sys.stdout, "_original_stdstream_copy", None) is not None
+    return session.isolated or getattr(sys.stdout, "_original_stdstream_copy", None) is not None
 
 
 def attach(user: object) -> None:

@@ -1,35 +1,47 @@
-"""What may have had work on the GPU without marks, as far as the notebook shows."""
+"""Suspects: what was seen to be able to run work on the GPU without marks."""
 
-from __future__ import annotations
-
+import sys
+import threading
+import traceback
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..core.device import Device
-from . import hints, variables
-from .hints import Hint
-from .sites import Site
+from ..core.backend import backend_for
+from ..core.device import Device, DeviceType
+from ..marks import stream_variables
+from ..session import session
 
 _MOST_NAMED = 4
 
 
 class Suspects(NamedTuple):
+    """The streams, threads and GPUs that may have had work without marks, in words."""
+
     streams: list[str]
     threads: list[str]
     gpus: list[str]
 
 
-def beside(site: Site | None, marked: Collection[tuple[Device, int]], gpus: int) -> Suspects:
-    """`marked` holds the streams whose work the marks cover, and `gpus` counts those in use."""
-    names = [
-        name
-        for name, stream in variables.cuda_streams().items()
-        if (stream.device, stream.handle) not in marked
-    ]
-    streams = [f"the stream in {name}" for name in names[:_MOST_NAMED]]
-    hinted = hints.about(site)
-    if len(names) > _MOST_NAMED or (not names and Hint.STREAMS in hinted):
-        streams.append("other streams")
-    unmarked_gpus = gpus > len({device for device, _ in marked}) and Hint.GPUS in hinted
-    threads = ["other threads"] if Hint.THREADS in hinted else []
-    return Suspects(streams, threads, ["other GPUs"] if unmarked_gpus else [])
+def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> Suspects:
+    """`marked` holds the streams whose work the marks cover, and `gpus` are those in question."""
+    seen = {
+        (each.device, each.handle): f'stream "{each.name}"'
+        for each in backend_for(DeviceType.CUDA).streams_in_use()
+    }
+    for name, stream in stream_variables.cuda_streams(nested=True).items():
+        seen[stream.device, stream.handle] = f"the stream in {name}"
+    streams = [text for key, text in seen.items() if key not in marked and key[0] in gpus]
+    streams[_MOST_NAMED:] = ["other streams"] * (len(streams) > _MOST_NAMED)
+    others = [str(gpu) for gpu in gpus if all(gpu != device for device, _ in marked)]
+    return Suspects(streams, _threads(), [f"other GPUs ({', '.join(others)})"] if others else [])
+
+
+def _threads() -> list[str]:
+    """The other threads that are in the middle of the notebook's own code."""
+    frames = sys._current_frames()
+    return [
+        f'thread "{thread.name}"'
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread() and (top := frames.get(thread.ident or 0))
+        if any(frame.f_globals is session.namespace for frame, _ in traceback.walk_stack(top))
+    ][:_MOST_NAMED]

@@ -10,10 +10,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from ..backends import contexts, driver
+from ..backends.cuda import contexts, driver
 
 
 class Arena:
+    """A stretch of shared memory that can grow."""
+
     def __init__(self, token: str | None = None) -> None:
         """Makes one, or opens the one whose `token` the parent passed."""
         self._file = None

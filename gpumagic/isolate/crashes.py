@@ -10,7 +10,7 @@ from ..core.errors import LaunchError
 from ..faults import report
 from ..faults.blame import Finding
 from ..faults.history import ErrorRecord
-from ..faults.sites import Site
+from ..marks.sites import Site
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _CELL = ("<module>", "<cell")  # the second in older IPython

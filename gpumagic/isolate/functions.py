@@ -22,7 +22,7 @@ State = tuple[dict[str, Any], dict[int, object]]
 
 
 class EmptyCell:
-    """Stands for a closure's cell, which is filled later, as it may hold the function itself."""
+    """A closure's cell, which is filled later, as it may hold the function itself."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_cell, ()

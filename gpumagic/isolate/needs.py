@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..runtime.mentions import names_in_text
+from ..runtime.references import names_in_text
 
 _READ_BY_NAME = (
     *("run_line_magic", "run_cell_magic", "system", "getoutput"),
@@ -16,6 +16,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Needs(NamedTuple):
+    """The names that a cell reads."""
+
     certain: set[str]
     # Read after a conditional assignment, as a local, or in a text. Sent if they can travel.
     possible: set[str]

@@ -1,4 +1,4 @@
-"""Pickles variables without their arrays' bytes."""
+"""Pickles of variables, without their arrays' bytes."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from typing import Any
 import cloudpickle
 
 from ..core.stream import Stream
-from ..faults import notebook
 from ..libraries import recognise
-from ..runtime import mentions, streams
+from ..libraries.arrays import Layout
+from ..libraries.cupy import is_raw_kernel
+from ..runtime import references, streams
+from ..session import session
 from . import functions
-from .layouts import Layout, layout_of
+from .layouts import layout_of
 
 _NAMESPACE, _KNOWN, _ARRAY = "n", "k", "a"
-_CUPY_HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """`known` gives, by id, the position of each object that the other side has already."""
+    """A pickler. `known` gives, by id, the position of each object that the other side has."""
 
     def __init__(self, namespace: dict[str, Any], known: Mapping[int, int] | None = None) -> None:
         self._file = io.BytesIO()
@@ -76,16 +77,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if _can_be_mapped_again(value):
             mode, order = value.mode.replace("w", "r"), "C" if value.flags.c_contiguous else "F"
             return _map, (value.filename, value.dtype, mode, value.offset, value.shape, order)
-        if _is_a_handle(value):
+        if recognise.is_stream(value) or recognise.of(value).is_handle(value):
             raise TypeError(f"a {kind.__name__} holds a handle that only one process can use")
         if isinstance(value, types.ModuleType):
             self.modules.append(value)
-        elif recognise.is_raw_kernel(value) or (isinstance(value, type) and _is_notebooks(value)):
+        elif is_raw_kernel(value) or (isinstance(value, type) and _is_notebooks(value)):
             self.definitions.append(value)
         return super().reducer_override(value)
 
     def globals_used(self, since: int) -> set[str]:
-        return {n for f in self.functions[since:] for n in mentions.names_in(f.__code__)}
+        return {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
 
     def sources(self) -> dict[str, list[str]]:
         """So that tracebacks and reports can quote the functions."""
@@ -101,21 +102,16 @@ def _can_be_mapped_again(value: Any) -> bool:
     """A whole `numpy.memmap`. The worker may not write to the notebook's, so those are copied."""
     if type(value).__name__ != "memmap" or not isinstance(getattr(value, "base", 0), mmap.mmap):
         return False
-    return bool(value.filename) and (value.mode == "r" or (notebook.isolated and value.mode != "c"))
+    return bool(value.filename) and (value.mode == "r" or (session.isolated and value.mode != "c"))
 
 
 def _map(*arguments: Any) -> object:
     return importlib.import_module("numpy").memmap(*arguments)
 
 
-def _is_a_handle(value: object) -> bool:
-    """Some of these would pickle, and then use or destroy an address that means nothing."""
-    of_cupy = str(type(value).__module__).startswith(_CUPY_HANDLES)
-    of_numba = ("numba", "DeviceNDArrayBase") in recognise.lineage(value)
-    return recognise.is_stream(value) or of_numba or (of_cupy and not isinstance(value, Exception))
-
-
 class Unpacker(pickle.Unpickler):
+    """The unpickler for what a Packer wrote."""
+
     def __init__(
         self, data: bytes, namespace: dict[str, Any], arrays: Sequence[Any], known: Sequence[Any]
     ) -> None:

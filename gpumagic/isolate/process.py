@@ -14,18 +14,21 @@ import tempfile
 import threading
 from pathlib import Path
 
-from ..backends import inventory, presence
-from . import messages
+from ..backends.cuda import detect, inventory
+from ..session import session
+from . import protocol
 from .arena import Arena
 
 _WAKE = 0.1  # seconds
 _LAST_WORDS = 16_000  # bytes
 _START = (
-    "import sys; sys.path.append(sys.argv.pop(1)); from gpumagic.shell.worker import main; main()"
+    "import sys; sys.path.append(sys.argv.pop(1)); from gpumagic.isolate.worker import main; main()"
 )
 
 
 class Worker:
+    """A worker process, with its pipes and its shared memory."""
+
     def __init__(self, visible: str | None) -> None:
         self.visible = visible
         self.inbox, self.outbox = Arena(), Arena()
@@ -60,7 +63,7 @@ class Worker:
             self._spawned.set()
         assert process.stdout is not None
         with process.stdout:
-            while data := messages.receive(process.stdout):
+            while data := protocol.receive(process.stdout):
                 self._messages.put(data)
         self._messages.put(None)
         process.wait()
@@ -70,10 +73,10 @@ class Worker:
         self._spawned.wait()
         return self._parent == os.getpid() and bool(self._process and self._process.poll() is None)
 
-    def send(self, job: messages.Job) -> None:
+    def send(self, job: protocol.Job) -> None:
         if self.alive and self._process and self._process.stdin:
             with contextlib.suppress(OSError):  # `receive` reports its death
-                messages.send(job, self._process.stdin)
+                protocol.send(job, self._process.stdin)
 
     def receive(self) -> object:
         """The next message, or None if the worker has died."""
@@ -115,7 +118,7 @@ _worker: Worker | None = None
 
 def _visible_devices() -> str | None:
     """The worker must number the GPUs as this process does, whatever the variable says by now."""
-    if presence.cuda_started():
+    if detect.cuda_started():
         inventory.refresh()
         uuids = [gpu.uuid for gpu in inventory.gpus() if gpu.card and gpu.uuid]
         if uuids and len(uuids) == inventory.count():
@@ -129,7 +132,12 @@ def warm() -> Worker:
     if _worker is None or _worker.visible != visible or not _worker.alive:
         stop()
         _worker = Worker(visible)
+        session.once(_stop_at_unloading)
     return _worker
+
+
+def _stop_at_unloading() -> None:
+    session.undo.callback(stop)
 
 
 @atexit.register

@@ -10,22 +10,24 @@ import types
 from typing import Any
 
 from ..memory.walk import is_users
-from ..runtime.mentions import can_hold_data
-from . import arena, functions, messages, parcels, pickling, spans
+from ..runtime.references import can_hold_data
+from . import arena, functions, payloads, pickling, protocol, spans
 from .layouts import layout_of
-from .surroundings import Surroundings
+from .process_state import ProcessState
 
 _MOST_HASHED = 2**24  # a larger array counts as a change
 
 
 class Inputs:
-    """Making one puts the parcel's variables into the namespace."""
+    """The variables that came in. Making one puts them into the namespace."""
 
-    def __init__(self, parcel: parcels.Parcel, box: arena.Arena, namespace: dict[str, Any]) -> None:
+    def __init__(
+        self, payload: payloads.Payload, box: arena.Arena, namespace: dict[str, Any]
+    ) -> None:
         self._box = box
         self._namespace = namespace
-        self._sent_spans = parcel.spans
-        self._contents = contents = parcels.unpack(parcel, box, namespace)
+        self._sent_spans = payload.spans
+        self._contents = contents = payloads.unpack(payload, box, namespace)
         contents.update_in_place()
         namespace.update(contents.variables)
         self._layouts = [layout_of(array) for array in contents.arrays]
@@ -60,18 +62,18 @@ class Inputs:
             digest.update(ctypes.string_at(low, high - low) if on_host else os.urandom(16))
         return digest.digest()
 
-    def parcel_of_error(self, error: BaseException) -> parcels.Parcel | None:
+    def payload_of_error(self, error: BaseException) -> payloads.Payload | None:
         """None if it holds new arrays, since their GPU may be dead."""
-        packing = parcels.Packing(self._namespace, self._fixed)
+        packing = payloads.Packing(self._namespace, self._fixed)
         try:
-            packing.add(messages.ERROR, error)
+            packing.add(protocol.ERROR, error)
             packing.close()
         except Exception:
             return None
         borrowed = [block.span for block in self._contents.blocks]
-        return None if packing.packer.arrays else packing.parcel([], borrowed)
+        return None if packing.packer.arrays else packing.payload([], borrowed)
 
-    def outcome(self, value: object, box: arena.Arena) -> messages.Success:
+    def outcome(self, value: object, box: arena.Arena) -> protocol.Success:
         contents, namespace = self._contents, self._namespace
         before, fixed = contents.variables, len(contents.arrays) + len(contents.definitions)
         self._fixed = self._positions(fixed)
@@ -87,12 +89,12 @@ class Inputs:
         }
         outputs = {n: v for n, v in namespace.items() if is_users(n) and n not in kept & same}
         if value is not None:
-            outputs[messages.VALUE] = value
+            outputs[protocol.VALUE] = value
         why_not = functools.partial(pickling.why_not, known=known, objects=self._known)
         reasons = {name: why_not(output, namespace) for name, output in outputs.items()}
         changed = [f for f, now in self._states().items() if now != self._states_before[f]]
         states = {f: why_not(functions.state_of(f), namespace) for f in changed}
-        packing = parcels.Packing(namespace, known)
+        packing = payloads.Packing(namespace, known)
         for name in (name for name, why in reasons.items() if why is None):
             packing.add(name, outputs[name])
         packing.close(contents.arrays, [function for function in changed if not states[function]])
@@ -100,13 +102,13 @@ class Inputs:
 
         borrowed = [block.span for block in contents.blocks]
         written = spans.write([*borrowed, *packing.new_spans(borrowed)], box)
-        return messages.Success(
-            outputs=packing.parcel(written[len(borrowed) :], borrowed),
+        return protocol.Success(
+            outputs=packing.payload(written[len(borrowed) :], borrowed),
             changed=self._changed(written[: len(borrowed)], box),
             mutated=[name for name in packing.names if name in kept],
             deleted=[name for name in before if name not in namespace],
             left_behind={name: why for name, why in reasons.items() if why is not None},
-            surroundings=Surroundings.here(),
+            process_state=ProcessState.here(),
         )
 
     def _changed(self, written: list[spans.Span], box: arena.Arena) -> dict[int, spans.Span]:

@@ -1,12 +1,12 @@
-"""Moves arrays through an arena. Overlapping ones move as one span, and so stay views of it."""
+"""Spans of memory, in which arrays cross an arena. Overlapping arrays stay views of one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..libraries.arrays import Layout
 from . import arena, layouts
-from .layouts import Layout
 
 _ALIGNMENT = 64
 

@@ -13,15 +13,15 @@ from typing import Any
 from ..core.errors import LaunchError, render_as
 from ..core.notices import say
 from ..faults import report
-from ..faults.sites import Site
+from ..marks.sites import Site
 from ..memory import walk
 from ..runtime import pending
-from ..runtime.mentions import can_hold_data
+from ..runtime.references import can_hold_data
 from ..runtime.request import Request, portable
-from . import arena, crashes, messages, needs, parcels, pickling, process, spans
-from .messages import ERROR, VALUE
+from . import arena, crashes, needs, payloads, pickling, process, protocol, spans
+from .process_state import ProcessState
+from .protocol import ERROR, VALUE
 from .spans import Block
-from .surroundings import Surroundings
 
 _NEVER_SENT = ("get_ipython", "exit", "quit", "open")
 _one_at_a_time = threading.Lock()  # subshells share the worker
@@ -47,7 +47,7 @@ class _Transaction:
         self._namespace: dict[str, Any] = shell.user_ns
         self._request = request
         self._site = site
-        self._packing = parcels.Packing(self._namespace)
+        self._packing = payloads.Packing(self._namespace)
         self._sent: dict[str, Any] = {}
 
     def pack(self, wanted: needs.Needs) -> None:
@@ -69,7 +69,7 @@ class _Transaction:
                 try:
                     self._packing.add(name, self._sent[name])
                 except Exception as error:
-                    raise parcels.cannot_travel(name, pickling.reason(error)) from None
+                    raise payloads.cannot_travel(name, pickling.reason(error)) from None
                 left += sorted(packer.globals_used(since=functions))
                 left += packer.met
                 packer.met.clear()
@@ -94,42 +94,42 @@ class _Transaction:
         self._lent = [Block(s, [packer.arrays[i] for i in s.members]) for s in written]
         self._known = [*packer.arrays, *packer.definitions, *self._sent.values()]
         worker.send(
-            messages.Job(
+            protocol.Job(
                 text=text,
                 cell=self._site.cell,
                 request=self._request,
-                inputs=self._packing.parcel(written, []),
+                inputs=self._packing.payload(written, []),
                 submodules=self._submodules(wanted),
-                surroundings=Surroundings.here(),
+                process_state=ProcessState.here(),
                 future_flags=self._shell.compile.flags,
                 colors=self._shell.colors,
             )
         )
         outcome = self._relay(worker)
-        if isinstance(outcome, messages.Failure):
+        if isinstance(outcome, protocol.Failure):
             raise self._error_from(outcome, worker)
         value = self._commit(outcome, worker)
         for box in (worker.inbox, worker.outbox):
             box.resize(0)
         return value
 
-    def _relay(self, worker: process.Worker) -> messages.Success | messages.Failure:
+    def _relay(self, worker: process.Worker) -> protocol.Success | protocol.Failure:
         while True:
             match worker.receive():
-                case messages.Text(stream, text):
+                case protocol.Text(stream, text):
                     getattr(sys, stream).write(text)
-                case messages.Display(method, arguments):
+                case protocol.Display(method, arguments):
                     getattr(self._shell.display_pub, method)(**arguments)
-                case messages.Success() | messages.Failure() as outcome:
+                case protocol.Success() | protocol.Failure() as outcome:
                     return outcome
                 case _:
                     device = self._request.devices[0].device
                     raise crashes.error_for(*worker.post_mortem(), self._site, device)
 
-    def _unpack(self, parcel: parcels.Parcel, worker: process.Worker) -> parcels.Contents:
-        return parcels.unpack(parcel, worker.outbox, self._namespace, self._known, self._lent)
+    def _unpack(self, payload: payloads.Payload, worker: process.Worker) -> payloads.Contents:
+        return payloads.unpack(payload, worker.outbox, self._namespace, self._known, self._lent)
 
-    def _error_from(self, failure: messages.Failure, worker: process.Worker) -> BaseException:
+    def _error_from(self, failure: protocol.Failure, worker: process.Worker) -> BaseException:
         error: BaseException = failure.stand_by
         if failure.error is not None:
             with contextlib.suppress(Exception):
@@ -149,7 +149,7 @@ class _Transaction:
             render_as(error, lines)
         return error
 
-    def _commit(self, success: messages.Success, worker: process.Worker) -> object:
+    def _commit(self, success: protocol.Success, worker: process.Worker) -> object:
         # All that can fail comes first.
         contents = self._unpack(success.outputs, worker)
         value = contents.variables.pop(VALUE, None)
@@ -164,7 +164,7 @@ class _Transaction:
                 span = self._lent[position].span
                 arena.upload(start + changed.offset, span.gpu, span.address, span.size)
             contents.update_in_place()
-            success.surroundings.adopt()
+            success.process_state.adopt()
             self._namespace.update(rebound | contents.variables)
             for name in success.deleted:
                 self._namespace.pop(name, None)

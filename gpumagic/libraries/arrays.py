@@ -1,14 +1,6 @@
-"""The memory behind a library's GPU array, read past any subclass's own code."""
+"""Arrays and pools as addresses and sizes, whichever library they are from."""
 
-from __future__ import annotations
-
-import math
-import sys
 from typing import Any, NamedTuple
-
-from .recognise import lineage
-
-_TORCH_BLOCK = 512  # PyTorch's allocator rounds sizes up to this many bytes
 
 
 class Buffer(NamedTuple):
@@ -19,32 +11,30 @@ class Buffer(NamedTuple):
     size: int
 
 
-def buffer_of(array: Any) -> Buffer | None:
-    """None where it cannot be told, as for a sparse tensor."""
-    kinds = lineage(array)
-    if ("cupy", "_ndarray_base") in kinds:
-        base = sys.modules["cupy._core.core"]._ndarray_base
-        memory = base.data.__get__(array).mem
-        return Buffer(memory.device_id, memory.ptr, memory.size)
-    if ("cupy", "MemoryPointer") in kinds:
-        return Buffer(array.mem.device_id, array.mem.ptr, array.mem.size)
-    if ("torch", "Tensor") in kinds:
-        native = sys.modules["torch"]._C
-        try:
-            with native.DisableTorchFunction():
-                storage = native.TensorBase.untyped_storage(array)
-                size = math.ceil(storage.nbytes() / _TORCH_BLOCK) * _TORCH_BLOCK
-                return Buffer(storage.device.index, storage.data_ptr(), size)
-        except RuntimeError:
-            return None
-    return None
+class PoolUse(NamedTuple):
+    """What a library's pool holds on one GPU."""
+
+    live: int  # bytes that arrays use
+    cached: int  # bytes kept for later arrays
 
 
-def attached(array: Any) -> list[object]:
-    """The arrays that it keeps alive out of the garbage collector's sight: a tensor's gradient."""
-    if ("torch", "Tensor") not in lineage(array):
-        return []
-    native = sys.modules["torch"]._C
-    with native.DisableTorchFunction():
-        is_leaf = native.TensorBase.is_leaf.__get__(array)
-        return [native.TensorBase.grad.__get__(array)] if is_leaf else []
+class Layout(NamedTuple):
+    """Where an array's elements lie."""
+
+    library: str
+    gpu: int | None
+    address: int  # of the first element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: Any
+    itemsize: int
+    writable: bool = True
+    subclass: bool = False  # a memmap, or a Parameter
+
+    def extent(self) -> tuple[int, int]:
+        """The addresses between which all its elements lie."""
+        if 0 in self.shape:
+            return self.address, self.address
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.address + low, self.address + high + self.itemsize

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import collections
+import importlib
+import re
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core import codes
+from ..core.device import Device, DeviceType
 from ..core.stream import Stream
 from ..core.undo import call_once
-from .adapter import Adapter, Bind
+from . import error_text
+from .arrays import Buffer, Layout, PoolUse
+from .library import Adapter, Bind, Library, lineage
+
+_HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
+_MOST_COMPILE_ERRORS = 5
+_COMPILE_ERROR = r"(?m)^(.*?)\((\d+)\): (?:catastrophic )?error[^:\n]*: (.*)$"
 
 
 class _Entry:
@@ -33,7 +44,7 @@ class _Entered(threading.local):
         self.stacks: dict[int, list[_Entry]] = collections.defaultdict(list)  # by GPU
 
 
-class CuPy:
+class _Adapter:
     name = "CuPy"
 
     def __init__(self, cupy: Any, bind: Bind) -> None:
@@ -93,5 +104,99 @@ class CuPy:
         return self._cuda.Stream.ptds if per_thread else self._cuda.Stream.null
 
 
-def watch(cupy: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
-    wake(CuPy(cupy, bind))
+def is_raw_kernel(value: object) -> bool:
+    return type(value).__name__ == "RawKernel" and "cupy.RawKernel" in lineage(value)
+
+
+def _pools() -> list[Any]:
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not hasattr(cupy, "get_default_memory_pool"):
+        return []
+    default = cupy.get_default_memory_pool()
+    chosen = getattr(cupy.cuda.get_allocator(), "__self__", None)  # the pool of a bound `malloc`
+    is_another_pool = chosen is not default and hasattr(chosen, "used_bytes")
+    return [default, chosen] if is_another_pool else [default]
+
+
+class CuPy(Library):
+    """What is known about CuPy."""
+
+    name, module, packages = "CuPy", "cupy", ("cupy", "cupy_backends", "cupyx")
+    streams = ("cupy._BaseStream",)
+    tools = ("Kernel", "cupy.RawModule", "cupy.Function", "cupy.ufunc", "cupy.Device")
+
+    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+        wake(_Adapter(module, bind))
+
+    def device(self, value: Any) -> Device | None:
+        return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None
+
+    def stream_handle(self, stream: Any) -> int | None:
+        return getattr(stream, "ptr", None)
+
+    def borrows_handle(self, stream: Any) -> bool:
+        return type(stream).__name__ == "ExternalStream"
+
+    def kernel_name(self, function: Any) -> str | None:
+        return str(function.name) if is_raw_kernel(function) else None
+
+    def error_code(self, error: Any) -> int | None:
+        kinds = lineage(error)
+        if kinds & {"cupy_backends.CUDARuntimeError", "cupy_backends.CUDADriverError"}:
+            return int(error.status)
+        if "cupy.OutOfMemoryError" in kinds:
+            return codes.OUT_OF_MEMORY
+        return None if type(error) is RuntimeError else error_text.own_status(error)
+
+    def compile_errors(self, error: Any) -> list[str] | None:
+        if "cupy.CompileException" not in lineage(error):
+            return None
+        source, notes = str(error.source).splitlines(), []
+        for file, line, text in re.findall(_COMPILE_ERROR, error.get_message()):
+            if file.endswith(".cu") and 0 < int(line) <= len(source):
+                notes.append(f"note: {text}\n    line {line} | {source[int(line) - 1].strip()}")
+            else:
+                notes.append(f"note: {text}, in {file}, line {line}")
+        return notes[:_MOST_COMPILE_ERRORS]
+
+    def is_gpu_array(self, value: Any) -> bool | None:
+        return bool(lineage(value) & {"cupy._ndarray_base", "cupy.MemoryPointer"}) or None
+
+    def buffer(self, array: Any) -> Buffer | None:
+        if "cupy._ndarray_base" in lineage(array):
+            array = sys.modules["cupy._core.core"]._ndarray_base.data.__get__(array)
+        memory = array.mem if "cupy.MemoryPointer" in lineage(array) else None
+        return None if memory is None else Buffer(memory.device_id, memory.ptr, memory.size)
+
+    def pool_use(self, index: int) -> PoolUse | None:
+        pools = _pools()
+        return PoolUse(sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools))
+
+    def release(self, index: int) -> None:
+        if plans := sys.modules.get("cupy.fft._cache"):
+            plans.get_plan_cache().clear()  # FFT plans keep work areas in the pool
+        for pool in _pools():
+            pool.free_all_blocks()
+
+    def is_handle(self, value: Any) -> bool:
+        return str(type(value).__module__).startswith(_HANDLES) and not isinstance(value, Exception)
+
+    def layout(self, array: Any) -> Layout | None:
+        if (type(array).__module__, type(array).__name__) != ("cupy", "ndarray"):
+            return None
+        geometry = array.shape, array.strides, array.dtype, array.itemsize
+        return Layout("cupy", array.device.id, array.data.ptr, *geometry)
+
+    def empty(self, size: int, gpu: int | None) -> Any:
+        return importlib.import_module("cupy").empty(size, "u1")
+
+    def view(self, layout: Layout, owners: Sequence[Any]) -> Any:
+        cupy = importlib.import_module("cupy")
+        low, high = layout.extent()
+        if low == high:
+            return cupy.empty(layout.shape, layout.dtype)
+        own = [owner.data.mem for owner in owners if isinstance(owner, cupy.ndarray)]
+        memory = next((m for m in own if m.ptr <= low and high <= m.ptr + m.size), None)
+        memory = memory or cupy.cuda.UnownedMemory(low, high - low, owners, layout.gpu)
+        pointer = cupy.cuda.MemoryPointer(memory, layout.address - memory.ptr)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)

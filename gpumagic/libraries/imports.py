@@ -1,4 +1,4 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""An import hook, which calls a function once a module has been imported by someone else."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ..session import session
 
 Callback = Callable[[ModuleType], object]
 
@@ -18,12 +20,20 @@ def when_imported(name: str, callback: Callback) -> None:
         callback(module)
         return
     _waiting.setdefault(name, []).append(callback)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    session.once(_install)
+
+
+def _install() -> None:
+    def remove() -> None:
+        _waiting.clear()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _finder]
+
+    sys.meta_path.insert(0, _finder)
+    session.undo.callback(remove)
 
 
 class _Loader:
-    """Stands in for the real loader until the module's code runs."""
+    """A stand-in for the real loader, until the module's code runs."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec

@@ -11,7 +11,10 @@ from typing import Any
 from ..core.backend import Undo
 from ..core.device import DeviceType
 from ..core.notices import say_once
+from ..session import session
+from . import error_text
 from .imports import when_imported
+from .library import Library, lineage
 
 _TYPES = {"cpu": DeviceType.CPU, "gpu": DeviceType.CUDA, "cuda": DeviceType.CUDA}
 
@@ -27,8 +30,8 @@ _thread = _Thread()
 keeping_context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
-class _Jax:
-    """JAX's public `with` block cannot begin halfway through a guard, so this uses its setting."""
+class _DefaultDevice:
+    """JAX's setting. Its public `with` block cannot begin halfway through a guard."""
 
     def __init__(self, jax: Any) -> None:
         self._bridge = jax._src.xla_bridge
@@ -41,35 +44,30 @@ class _Jax:
         self.initial = self._unset, self._setting.get_global()
         if self._hooked:
             self._bridge.register_backend_initialization_hook(self._started)
-        if not self._bridge._backends:
-            self._start_before_reading(jax._src.interpreters.pxla)
-            self._keep_context_while_starting()
+        self._executor = jax._src.interpreters.pxla
 
-    def _keep_context_while_starting(self) -> None:
-        """XLA opens each GPU in turn, and leaves the last one's context current."""
-        start = self._bridge.backends
+    def watch_start(self) -> None:
+        start, read = self._bridge.backends, self._executor.get_default_device
 
         @functools.wraps(start)
         def backends() -> Any:
+            """XLA opens each GPU in turn, and leaves the last one's context current."""
             if _thread.wanted is None or self._bridge._backends:
                 return start()
             with keeping_context():
                 return start()
 
-        self._bridge.backends = backends
-
-    def _start_before_reading(self, module: Any) -> None:
-        """JAX's first call reads the default device and then starts, which is too late for it."""
-        read = module.get_default_device
-
         @functools.wraps(read)
         def get_default_device() -> Any:
+            """JAX's first call reads the default device and then starts, which is too late."""
             if _thread.wanted is not None and not self._devices:
-                self._bridge.backends()  # `read` is about to do the same
+                backends()  # `read` is about to do the same
                 self.catch_up()
             return read()
 
-        module.get_default_device = get_default_device
+        if not self._bridge._backends:
+            session.replace(self._bridge, "backends", backends)
+            session.replace(self._executor, "get_default_device", get_default_device)
 
     def _learn(self, client: Any) -> None:
         kind = _TYPES.get(client.platform)
@@ -128,7 +126,7 @@ class _Jax:
             self._setting._set(shared)
 
 
-_jax: _Jax | None = None
+_jax: _DefaultDevice | None = None
 
 
 def follow(kind: DeviceType, index: int) -> None:
@@ -145,6 +143,7 @@ def catch_up() -> None:
 
 
 def save() -> Undo:
+    session.once(_find)
     wanted, given = _thread.wanted, _thread.given
     saved = None if _jax is None else _jax.save()
 
@@ -162,9 +161,26 @@ def save() -> Undo:
 def _wake(jax: Any) -> None:
     global _jax
     try:
-        _jax = _Jax(jax)
+        _jax = _jax or _DefaultDevice(jax)
+        _jax.watch_start()
     except AttributeError:
         say_once("JAX's version", "this version of JAX does not follow the guards' device.")
 
 
-when_imported("jax", _wake)
+def _find() -> None:
+    when_imported("jax", _wake)
+
+
+class Jax(Library):
+    """What is known about JAX, apart from its default device."""
+
+    name, module, packages = "JAX", "jax", ("jax", "jaxlib")
+
+    def error_code(self, error: Any) -> int | None:
+        own = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
+        return error_text.code_by_name(error) if own else None
+
+    def is_gpu_array(self, value: Any) -> bool | None:
+        if "jaxlib.ArrayImpl" not in lineage(value):
+            return False
+        return any(device.platform == "gpu" for device in value.sharding.device_set)

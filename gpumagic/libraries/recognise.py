@@ -1,75 +1,43 @@
-"""Reads the libraries' objects by their types' names, so that none has to be imported."""
+"""What a value is, whichever library it is from. None of the value's own code runs."""
 
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable
+import types
 from typing import Any
 
-from ..core import codes
+from ..core import codes, device
 from ..core.errors import LaunchError
-from . import messages
+from .library import Library, class_lineage
+from .registry import LIBRARIES, library_of
 
-_STREAM_HANDLES = {"cupy": "ptr", "torch": "cuda_stream"}
-_GPU_DATA = {("cupy", "_ndarray_base"), ("cupy", "MemoryPointer"), ("numba", "DeviceNDArrayBase")}
-_MATH_PACKAGES = {"cupy", "cupy_backends", "cupyx"}
+_ARRAY_PROTOCOL = "__cuda_array_interface__"
 
-# Each gives the error that has killed CUDA, or None. The backend adds one once it is loaded.
-fault_probes: list[Callable[[], int | None]] = []
+device.readers.append(lambda value: None if is_stream(value) else of(value).device(value))
 
 
-def lineage(value: object) -> frozenset[tuple[str, str]]:
-    """The package and the name of the value's class, and of each base class."""
+def of(value: object) -> Library:
     kind: type = type(value)
-    return _lineage(kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _lineage(kind: type) -> frozenset[tuple[str, str]]:
-    return frozenset((str(c.__module__).partition(".")[0], c.__name__) for c in kind.__mro__)
+    return library_of(kind)
 
 
 def cuda_code(error: BaseException) -> int | None:
-    """The CUDA error code behind an exception, or None if it is no CUDA error."""
+    """CUDA's code behind an exception. NO_CODE if only a probe can tell, as for cuBLAS's."""
     if isinstance(error, LaunchError):
         return error.code
-    kinds = lineage(error)
-    failure: Any = error
-    if kinds & {("cupy_backends", "CUDARuntimeError"), ("cupy_backends", "CUDADriverError")}:
-        return int(failure.status)
-    if kinds & {("cupy", "OutOfMemoryError"), ("torch", "OutOfMemoryError")}:
-        return codes.OUT_OF_MEMORY
-    if ("numba", "CudaAPIError") in kinds:
-        return _number(failure.code) or None
-    if ("torch", "AcceleratorError") in kinds and hasattr(error, "error_code"):
-        return int(failure.error_code)
-    return _code_in_message(error, kinds)
+    # Older versions raise a plain RuntimeError, which any of them may own.
+    asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
+    return next((c for each in asked if (c := each.error_code(error)) is not None), None)
 
 
-def _code_in_message(error: BaseException, kinds: frozenset[tuple[str, str]]) -> int | None:
-    message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
-    names, packages = {name for _, name in kinds}, {package for package, _ in kinds}
-    if ("cuda", "CUDAError") in kinds or names & {"JaxRuntimeError", "XlaRuntimeError"}:
-        code = messages.code_by_name(message)
-    elif "torch" in packages or (type(error) is RuntimeError and "torch" in sys.modules):
-        code = messages.code_by_words(message)
-    elif packages & _MATH_PACKAGES:
-        code = None
-    else:
-        return None
-    if code is None and messages.hides_its_code(message):
-        return next(filter(None, (probe() for probe in fault_probes)), None)
-    return code
-
-
-def _number(value: Any) -> int:
-    """Of an integer, an enum, a handle of cuda-bindings or a ctypes value."""
-    return int(getattr(value, "value", value) or 0)
+def may_be_failure(error: BaseException) -> bool:
+    """False for an exception that has nothing to do with a device."""
+    own = isinstance(error, LaunchError)
+    return own or cuda_code(error) is not None or of(error).compile_errors(error) is not None
 
 
 class unless_dead:
-    """Ends its block quietly if CUDA, asked by any library, answers with a fatal error."""
+    """A block that ends quietly if CUDA, asked by any library, answers with a fatal error."""
 
     def __enter__(self) -> None:
         pass
@@ -78,57 +46,51 @@ class unless_dead:
         return error is not None and cuda_code(error) in codes.FATAL
 
 
-def is_compile_error(error: BaseException) -> bool:
-    return ("cupy", "CompileException") in lineage(error)
-
-
-def is_failure(error: BaseException) -> bool:
-    """Whether it is a device's failure, as opposed to any other Python exception."""
-    return isinstance(error, LaunchError) or cuda_code(error) is not None or is_compile_error(error)
-
-
-def is_raw_kernel(value: object) -> bool:
-    return type(value).__name__ == "RawKernel" and ("cupy", "RawKernel") in lineage(value)
-
-
 def kernel_name(function: Any) -> str:
-    if is_raw_kernel(function):
-        return str(function.name)
-    if ("numba", "_LaunchConfiguration") in lineage(function):  # kernel[grid, block]
-        return kernel_name(function.dispatcher)
-    name = getattr(function, "__name__", None) or getattr(function, "name", None)
+    name = of(function).kernel_name(function) or getattr(function, "__name__", None)
+    name = name or getattr(function, "name", None)
     if not isinstance(name, str) and hasattr(function, "func"):  # functools.partial
         return kernel_name(function.func)
     return name if isinstance(name, str) else type(function).__name__
 
 
+@functools.lru_cache(maxsize=1024)
+def _from_class(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
 def is_gpu_array(value: object) -> bool:
-    """Runs none of the value's code, nor that of a tensor's subclass or of a PyTorch mode."""
-    kinds = lineage(value)
-    if ("torch", "Tensor") in kinds:
-        native = sys.modules["torch"]._C
-        with native.DisableTorchFunction():
-            return bool(native.TensorBase.is_cuda.__get__(value))
-    return not kinds.isdisjoint(_GPU_DATA)
+    kind: type = type(value)
+    if (known := library_of(kind).is_gpu_array(value)) is not None:
+        return known
+    if _from_class(kind, _ARRAY_PROTOCOL) is not None:
+        return True
+    attributes = _from_class(kind, "__dict__")
+    if type(attributes) is not types.GetSetDescriptorType or issubclass(kind, type):
+        return False
+    return dict.__contains__(attributes.__get__(value), _ARRAY_PROTOCOL)
 
 
 def is_stream(value: object) -> bool:
-    """Looks at the type alone, so it runs none of the value's code."""
     kind: type = type(value)
     return is_stream_type(kind)
 
 
 @functools.lru_cache(maxsize=1024)
 def is_stream_type(kind: type) -> bool:
-    if any("__cuda_stream__" in vars(base) for base in kind.__mro__):
-        return True
-    return bool(_lineage(kind) & {("cupy", "_BaseStream"), ("torch", "_CudaStreamBase")})
+    listed = not class_lineage(kind).isdisjoint(library_of(kind).streams)
+    return listed or _from_class(kind, "__cuda_stream__") is not None
 
 
 def stream_handle(stream: Any) -> int:
-    for package, _ in lineage(stream):
-        if package in _STREAM_HANDLES and hasattr(stream, _STREAM_HANDLES[package]):
-            return int(getattr(stream, _STREAM_HANDLES[package]))
-    protocol = stream.__cuda_stream__
-    _version, handle = protocol() if callable(protocol) else protocol
-    return _number(handle)
+    if (handle := of(stream).stream_handle(stream)) is None:
+        protocol = stream.__cuda_stream__
+        _version, handle = protocol() if callable(protocol) else protocol
+    return int(getattr(handle, "value", handle) or 0)  # it may be a ctypes value
+
+
+def is_tool(value: object) -> bool:
+    """Whether it is a library's stream, kernel, function, scalar or the like, and no data."""
+    kind: type = type(value)
+    endings = (*library_of(kind).tools, ".cython_function_or_method")
+    return is_stream_type(kind) or any(name.endswith(endings) for name in class_lineage(kind))

@@ -1,20 +1,24 @@
-"""The adapters of the libraries that the user has imported."""
-
-from __future__ import annotations
+"""The libraries that gpumagic knows."""
 
 import functools
-from collections.abc import Callable
 
-from . import cupy, torch
-from .adapter import Adapter, Bind
-from .imports import when_imported
+from .cupy import CuPy
+from .jax import Jax
+from .library import Library, class_lineage
+from .numba import Numba
+from .numpy import NumPy
+from .torch import PyTorch
+
+LIBRARIES: tuple[Library, ...] = (CuPy(), PyTorch(), Numba(), Jax(), NumPy())
+CUDA_MODULES = [library.module for library in LIBRARIES if library.module != "numpy"]
+_UNKNOWN = Library()
 
 
-def watch(wake: Callable[[Adapter], None], bind: Bind) -> None:
-    """Calls `wake` for each library, now or on the thread that first imports or starts it.
+@functools.lru_cache(maxsize=1024)
+def library_of(kind: type) -> Library:
+    packages = {name.partition(".")[0] for name in class_lineage(kind)}
+    return next((each for each in LIBRARIES if packages.intersection(each.packages)), _UNKNOWN)
 
-    Numba needs no adapter: it takes the driver's context, and has no current stream. JAX has
-    only a default device, which `jax.py` steers for both device types.
-    """
-    when_imported("cupy", functools.partial(cupy.watch, wake=wake, bind=bind))
-    when_imported("torch", functools.partial(torch.watch, wake=wake, bind=bind))
+
+def named(module: str) -> Library:
+    return next(library for library in LIBRARIES if library.module == module)

@@ -6,14 +6,26 @@ It puts off a return to a GPU that has no context, and only notes that GPU for t
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import importlib
+import math
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core import codes
+from ..core.device import Device, DeviceType
 from ..core.stream import Stream
-from .adapter import Adapter, Bind
+from . import error_text
+from .arrays import Buffer, Layout, PoolUse
+from .cupy import CuPy
+from .library import Adapter, Bind, Library, lineage
+from .numpy import NumPy
+
+_BLOCK = 512  # its allocator rounds sizes up to this many bytes
+_PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
 
 
-class PyTorch:
+class _Adapter:
     name = "PyTorch"
 
     def __init__(self, torch: Any, bind: Bind) -> None:
@@ -82,6 +94,105 @@ class PyTorch:
                 self._use(index, saved)
 
 
-def watch(torch: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
-    if torch.version.cuda is not None:  # None in builds for the CPU and for ROCm
-        torch.cuda._lazy_call(lambda: wake(PyTorch(torch, bind)))
+def _read(tensor: Any, attribute: str) -> Any:
+    """Past the code of a subclass or of a PyTorch mode."""
+    native = sys.modules["torch"]._C
+    with native.DisableTorchFunction():
+        found = getattr(native.TensorBase, attribute).__get__(tensor)
+        return found() if attribute == "untyped_storage" else found
+
+
+def _place(gpu: int | None) -> str:
+    return "cpu" if gpu is None else f"cuda:{gpu}"
+
+
+class PyTorch(Library):
+    """What is known about PyTorch."""
+
+    name, module, packages = "PyTorch", "torch", ("torch",)
+    streams = ("torch._CudaStreamBase",)
+    tools = ("torch.dtype", "torch.device", "torch.Function")
+
+    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+        if module.version.cuda is not None:  # None in builds for the CPU and for ROCm
+            module.cuda._lazy_call(lambda: wake(_Adapter(module, bind)))
+
+    def device(self, value: Any) -> Device | None:
+        if lineage(value).intersection(self.streams):
+            return Device(DeviceType.CUDA, value.device_index)
+        return (
+            Device(value.type, value.index) if type(value) is sys.modules["torch"].device else None
+        )
+
+    def stream_handle(self, stream: Any) -> int | None:
+        return getattr(stream, "cuda_stream", None)
+
+    def borrows_handle(self, stream: Any) -> bool:
+        return type(stream).__name__ == "ExternalStream"
+
+    def error_code(self, error: Any) -> int | None:
+        if "torch.OutOfMemoryError" in lineage(error):
+            return codes.OUT_OF_MEMORY
+        if "torch.AcceleratorError" in lineage(error) and hasattr(error, "error_code"):
+            return int(error.error_code)
+        prefix = "CUDA (?:driver )?error: "
+        return error_text.code_by_words(error, prefix) if "torch" in sys.modules else None
+
+    def is_gpu_array(self, value: Any) -> bool | None:
+        return _read(value, "is_cuda") if "torch.Tensor" in lineage(value) else None
+
+    def buffer(self, array: Any) -> Buffer | None:
+        try:
+            storage = _read(array, "untyped_storage")
+            size = math.ceil(storage.nbytes() / _BLOCK) * _BLOCK
+            return Buffer(storage.device.index, storage.data_ptr(), size)
+        except (RuntimeError, TypeError):  # as for a sparse tensor
+            return None
+
+    def attached(self, array: Any) -> list[object]:
+        is_leaf = "torch.Tensor" in lineage(array) and _read(array, "is_leaf")
+        return [_read(array, "grad")] if is_leaf else []
+
+    def pool_use(self, index: int) -> PoolUse | None:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if cuda is None or not cuda.is_initialized():
+            return None
+        try:
+            live = cuda.memory_allocated(index)
+        except RuntimeError:  # a pluggable allocator, such as RMM's, keeps no statistics
+            return None
+        return PoolUse(live, cuda.memory_reserved(index) - live)
+
+    def release(self, index: int) -> None:
+        if (use := self.pool_use(index)) and use.cached:
+            sys.modules["torch"].cuda.empty_cache()
+
+    def layout(self, array: Any) -> Layout | None:
+        kind = f"{type(array).__module__}.{type(array).__name__}"
+        if kind not in _PLAIN_TENSORS or array.layout is not sys.modules["torch"].strided:
+            return None
+        special = array.is_quantized or array.is_nested or array.is_conj() or array.is_neg()
+        if special or array.device.type not in ("cpu", "cuda"):
+            return None
+        size, gpu = array.element_size(), array.device.index if array.is_cuda else None
+        geometry = tuple(array.shape), tuple(s * size for s in array.stride()), array.dtype, size
+        return Layout("torch", gpu, array.data_ptr(), *geometry, True, kind != "torch.Tensor")
+
+    def empty(self, size: int, gpu: int | None) -> Any:
+        torch = importlib.import_module("torch")
+        return torch.empty(size, dtype=torch.uint8, device=_place(gpu))
+
+    def view(self, layout: Layout, owners: Sequence[Any]) -> Any:
+        torch = importlib.import_module("torch")
+        low, high = layout.extent()
+        shape = layout.shape if low == high else (0,)
+        tensor = torch.empty(shape, dtype=layout.dtype, device=_place(layout.gpu))
+        if low != high:
+            own = [owner.untyped_storage() for owner in owners if isinstance(owner, torch.Tensor)]
+            fits = [s for s in own if s.data_ptr() <= low and high <= s.data_ptr() + s.nbytes()]
+            lender = NumPy() if layout.gpu is None else CuPy()
+            raw = Layout(lender.module, layout.gpu, low, (high - low,), (1,), "u1", 1)
+            memory = (fits or [torch.from_dlpack(lender.view(raw, owners)).untyped_storage()])[0]
+            strides = [stride // layout.itemsize for stride in layout.strides]
+            tensor.set_(memory, (low - memory.data_ptr()) // layout.itemsize, layout.shape, strides)
+        return torch.nn.Parameter(tensor, requires_grad=False) if layout.subclass else tensor

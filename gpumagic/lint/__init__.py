@@ -1,1 +1,1 @@
-"""Finds kernel launches that no launch check follows. Standard library only."""
+"""The linter, which finds launches that no launch check follows. Standard library only."""

@@ -1,4 +1,4 @@
-"""Recognises launches and launch checks within one statement."""
+"""Launches and launch checks within one statement."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LONGEST_PREFIX = 8
 
 
 class Launch(NamedTuple):
-    """`start` and `end` are offsets in the source."""
+    """A launch, from offset `start` to `end` in the source."""
 
     start: int
     end: int
@@ -45,7 +45,7 @@ class Names:
 
 
 class Statement(NamedTuple):
-    """Token indices. `own` leaves out nested bodies. A condition's value is `tested`."""
+    """A statement's token indices. `own` leaves out nested bodies. A condition is `tested`."""
 
     own: list[int]
     block_end: int
@@ -54,6 +54,8 @@ class Statement(NamedTuple):
 
 
 class Code:
+    """The tokens of one unit, with their brackets matched."""
+
     def __init__(self, tokens: list[Token], names: Names) -> None:
         self.tokens = tokens
         self.names = names

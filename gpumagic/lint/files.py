@@ -1,4 +1,4 @@
-"""Finds the files to lint, reads them, and places each finding in its file."""
+"""The files to lint, and each finding's place in them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _SUFFIXES = (".cu", ".cuh", ".ipynb")
 
 
 class Report(NamedTuple):
+    """A finding at its place in a file."""
+
     line: int
     column: int
     message: str

@@ -1,4 +1,4 @@
-"""Finds the unchecked launches in one piece of CUDA source."""
+"""The unchecked launches in one piece of CUDA source."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _EARLIER_LAUNCH = Launch(-1, 0, "")
 
 
 class Finding(NamedTuple):
+    """An unchecked launch."""
+
     offset: int
     message: str
 

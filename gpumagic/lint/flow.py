@@ -1,4 +1,4 @@
-"""Follows each launch to the statement that runs next, on every path.
+"""The statement that runs after each launch, on every path.
 
 The walk carries the launches that are waiting for their check. A check clears them, control flow
 passes them on, and any other statement makes them findings.
@@ -38,6 +38,8 @@ def _merge(one: Waiting, other: Waiting) -> Waiting:
 
 
 class Flow:
+    """The paths from statement to statement."""
+
     def __init__(self, code: Code) -> None:
         self.code = code
         self.findings: dict[Launch, str] = {}

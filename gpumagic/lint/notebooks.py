@@ -1,4 +1,4 @@
-"""Reads a notebook's CUDA cells, and remembers where their text lies in the file."""
+"""A notebook's CUDA cells, and where their text lies in its file."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _PlacingDecoder(json.JSONDecoder):
 
 
 class CudaCell:
-    """`number` counts all cells from 1. In `source`, the magic's line is blank."""
+    """A cell of CUDA. `number` counts all cells from 1. In `source`, the magic's line is blank."""
 
     def __init__(self, number: int, source: str, pieces: list[_PlacedString]) -> None:
         self.number = number

@@ -1,4 +1,4 @@
-"""Separates macros from code, and keeps every `#if` branch that could be compiled.
+"""A preprocessor that separates macros from code, and keeps the `#if` branches.
 
 Branches that hold whole statements stay between `#if`, `#else` and `#endif` tokens, to be read as
 alternatives. Others are joined, since they are parts of one statement.
@@ -16,13 +16,15 @@ _STATEMENT_ENDS = {";", "}", ")", "#if", "#else", "#endif"}
 
 
 class Macro(NamedTuple):
+    """A `#define`."""
+
     name: str
     body: list[Token]
 
 
 @dataclass
 class Unit:
-    """`spares` are branches that repeat an earlier branch's unclosed brackets."""
+    """A run of code. `spares` are branches that repeat an earlier one's unclosed brackets."""
 
     code: list[Token] = field(default_factory=list)
     macros: list[Macro] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Splits CUDA C++ into tokens and directives. No pattern here backtracks over its input."""
+"""A tokenizer for CUDA C++. No pattern here backtracks."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _SILENCER = re.compile(r"gpumagic:\s*+ignore\b")
 
 
 class Token(NamedTuple):
+    """A word, a literal or a sign of the source."""
+
     text: str
     offset: int
 
@@ -48,7 +50,7 @@ class Silencer(NamedTuple):
 
 
 class Lines:
-    """Turns offsets into lines and columns, both counted from 1."""
+    """A map from offsets to lines and columns, both counted from 1."""
 
     def __init__(self, text: str) -> None:
         self._starts = [0, *(match.end() for match in re.finditer("\n", text))]

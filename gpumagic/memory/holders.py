@@ -6,9 +6,9 @@ import collections
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..libraries import arrays, recognise
+from ..libraries import recognise
 from ..libraries.arrays import Buffer
-from . import hidden, pools
+from . import kept_by_ipython, pools
 from .walk import Search, users_variables
 
 _MOST_ALIASES = 3
@@ -16,6 +16,8 @@ _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
 
 class Holder(NamedTuple):
+    """A variable, or anything else that holds memory on one GPU."""
+
     name: str
     size: int  # bytes
     device: int
@@ -23,26 +25,27 @@ class Holder(NamedTuple):
 
 
 class Census(NamedTuple):
+    """All the holders that a search found."""
+
     holders: list[Holder]
     unexplained: dict[int, int]  # by GPU: live bytes that the search did not reach
     complete: bool
 
 
-def size_text(size: int) -> str:
-    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= step:
-            return f"{size / step:.1f} {unit}"
-    return f"{size} B"
-
-
 def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -> Census:
     """`raising` is an error on its way to becoming the last traceback."""
-    shell = hidden.current_shell()
+    shell = kept_by_ipython.current_shell()
     search = Search(namespace)
-    variables = [*users_variables(namespace), *hidden.own_underscores(shell)]
+    variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
     owners = _buffers(search, variables)
-    frames = [*hidden.locals_of(hidden.last_exception()), *hidden.locals_of(raising)]
-    behind = [*hidden.outputs(shell), *((hidden.TRACEBACK, value) for value in frames)]
+    frames = [
+        *kept_by_ipython.locals_of(kept_by_ipython.last_exception()),
+        *kept_by_ipython.locals_of(raising),
+    ]
+    behind = [
+        *kept_by_ipython.outputs(shell),
+        *((kept_by_ipython.TRACEBACK, value) for value in frames),
+    ]
     rest = Search(namespace)
     unseen = {b: names[:1] for b, names in _buffers(rest, behind).items() if b not in owners}
 
@@ -68,7 +71,7 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
 def _buffers(search: Search, roots: list[tuple[str, Any]]) -> dict[Buffer, list[str]]:
     found: dict[Buffer, dict[str, None]] = {}
     for name, array in search.find(roots, recognise.is_gpu_array):
-        if buffer := arrays.buffer_of(array):
+        if buffer := recognise.of(array).buffer(array):
             found.setdefault(buffer, {})[name] = None
     return {buffer: list(names) for buffer, names in found.items()}
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .holders import Census, size_text
+from ..core.sizes import size_text
+from .holders import Census
 
 _MOST_ROWS = 25
 _MOST_IN_A_REPORT = 5
@@ -12,7 +13,7 @@ def table(found: Census) -> str:
     if not found.holders and not found.unexplained:
         return "No CuPy or PyTorch array holds GPU memory in this notebook."
     rows = [
-        (h.size, h.device, f"{h.name}  (hidden)" if h.releasable else h.name)
+        (h.size, h.device, f"{h.name}  (no variable)" if h.releasable else h.name)
         for h in found.holders[:_MOST_ROWS]
     ]
     lines = [f"{size_text(size):>10}  cuda:{device}  {name}" for size, device, name in rows]
@@ -24,7 +25,7 @@ def table(found: Census) -> str:
     if not found.complete:
         lines.append("The namespace is large, so the search stopped early.")
     if releasable := _releasable(found):
-        lines.append(f"%gpu free releases the hidden holders: {size_text(releasable)}.")
+        lines.append(f"%gpu free releases the {size_text(releasable)} that no variable holds.")
     return "\n".join(lines)
 
 

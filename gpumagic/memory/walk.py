@@ -1,4 +1,4 @@
-"""Finds objects inside the user's variables. It runs none of their code, and gives up in time."""
+"""A search inside the user's variables. It runs none of their code, and gives up in time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ..libraries import arrays, recognise
+from ..libraries import recognise
+from ..libraries.library import lineage
 
 _MOST_ITEMS = 50_000  # of one container
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|__\w+__|In|Out|exit|quit|get_ipython|open")
@@ -29,7 +30,7 @@ def users_variables(namespace: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 class Search:
-    """Breadth first, so that one huge variable hides no other. Each object is opened once."""
+    """One search. It goes breadth first, so that one huge variable hides no other."""
 
     def __init__(self, namespace: Mapping[str, Any], budget: int = 200_000) -> None:
         self.complete = True
@@ -50,14 +51,17 @@ class Search:
                 self.complete = False
             elif id(value) not in self._seen:
                 self._seen.add(id(value))
-                items = arrays.attached(value) if is_wanted else self._inside(value)
+                library = recognise.of(value)
+                # An array of an unknown kind may wrap a known one.
+                whole = is_wanted and library.is_gpu_array(value)
+                items = library.attached(value) if whole else self._inside(value)
                 kept = [(name, item) for item in items if type(item) not in _EMPTY]
                 self._budget -= 1 + len(kept) + len(items) // 20
                 queue.extend(kept)
 
     def _inside(self, value: Any) -> list[object]:
         kind = type(value)
-        if issubclass(kind, _OPAQUE) or ("IPython", "InteractiveShell") in recognise.lineage(value):
+        if issubclass(kind, _OPAQUE) or "IPython.InteractiveShell" in lineage(value):
             return []
         if kind is types.FunctionType:  # not its globals
             return [value.__closure__, value.__defaults__]
@@ -79,6 +83,8 @@ def names_holding_gpu_data(namespace: Mapping[str, Any], but_on: Collection[int]
     holders = {
         name
         for name, array in Search(namespace).find(variables, recognise.is_gpu_array)
-        if not (but_on and (buffer := arrays.buffer_of(array)) and buffer.device in but_on)
+        if not (
+            but_on and (buffer := recognise.of(array).buffer(array)) and buffer.device in but_on
+        )
     }
     return [name for name, _ in variables if name in holders]

@@ -1,4 +1,4 @@
-"""Keeps the latest reading of each engine, with at most one request to it under way."""
+"""The latest reading of each engine of a cluster, with at most one request to it under way."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Engine:
 
 
 class Watcher:
-    """Any thread may use it. It does not keep its client alive."""
+    """One client's readings. Any thread may use it, and it does not keep the client alive."""
 
     def __init__(self, client: Any) -> None:
         from .link import Link

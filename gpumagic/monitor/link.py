@@ -22,7 +22,7 @@ def engines_of(client: Any) -> dict[int, str] | None:
 
 
 class Link:
-    """For one thread at a time."""
+    """A connection to the engines, for one thread at a time."""
 
     def __init__(self, client: Any) -> None:
         self._session = client.session.clone()

@@ -1,24 +1,22 @@
-"""The guarded cells as bars, on a lane for each stream."""
+"""The guarded cells as bars, in a row for each stream."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ..faults.lanes import lanes
+from ..marks.stream_marks import all_marks
 from ..runtime import activity
-
-if TYPE_CHECKING:
-    from .snapshot import StreamStatus
+from .records import StreamStatus
 
 MOST_BARS = 40
 _LONGEST_UNSEEN_WAIT = 0.75  # seconds: a little over the time between two looks
 
 
 class Bar(NamedTuple):
-    """Times are the host's. From `queued` to `start` the cell was behind other work."""
+    """A cell on a stream, in the host's time. From `queued` to `start` it waited."""
 
-    lane: int  # a position in the list of streams
+    row: int  # a position in the list of streams
     cell: int | None
     queued: float
     start: float
@@ -30,7 +28,7 @@ def note_waiting(now: float) -> None:
     """Stamps the cells whose first mark has not arrived, since their work cannot have begun."""
     if not (unfinished := [run for run in list(activity.runs) if run.end is None]):
         return
-    sites = {(lane.device, lane.name): lane.queued() for lane in lanes()}
+    sites = {(marks.device, marks.name): marks.queued() for marks in all_marks()}
     for run in unfinished:
         own = [sites.get(stream) for stream in run.streams]
         if all(site and site.lines is None and site.cell == run.cell for site in own):
@@ -39,19 +37,19 @@ def note_waiting(now: float) -> None:
 
 def bars(streams: Sequence[StreamStatus], now: float) -> list[Bar]:
     """The newest bars, oldest first. One that is still running is the last to be left out."""
-    lane_of = {(stream.device, stream.name): lane for lane, stream in enumerate(streams)}
+    row_of = {(stream.device, stream.name): row for row, stream in enumerate(streams)}
     runs = list(activity.runs)
     runs = [run for run in runs[:-MOST_BARS] if run.end is None] + runs[-MOST_BARS:]
     found: list[Bar] = []
     latest: dict[int, Bar] = {}
     for run in runs:
         begun = _begun(run, runs)
-        for lane in (lane_of[stream] for stream in run.streams if stream in lane_of):
-            ahead = latest.get(lane)
+        for row in (row_of[stream] for stream in run.streams if stream in row_of):
+            ahead = latest.get(row)
             free = (ahead.end or now) if ahead and ahead.cell != run.cell else begun
             start = min(max(begun, free), run.end or now)
-            latest[lane] = Bar(lane, run.cell, run.start, start, run.end, run.failed)
-            found.append(latest[lane])
+            latest[row] = Bar(row, run.cell, run.start, start, run.end, run.failed)
+            found.append(latest[row])
     kept = set(sorted(found, key=lambda bar: bar.end is None)[-MOST_BARS:])
     return [bar for bar in found if bar in kept]
 

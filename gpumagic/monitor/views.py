@@ -76,8 +76,8 @@ def _bar_rows(words: StatusWords, bars: Sequence[Bar], now: float) -> Rows:
     rows = [
         (
             "" if bar.cell is None else f"In[{bar.cell}]",
-            words["streams"][bar.lane]["name"],
-            words["streams"][bar.lane]["device"],
+            words["streams"][bar.row]["name"],
+            words["streams"][bar.row]["device"],
             clock(bar.start),
             f"{(bar.end or now) - bar.start:.2f} s",
             "failed" if bar.failed else "running" if bar.end is None else "done",
@@ -127,7 +127,7 @@ def _gpu_rows(words: StatusWords) -> Rows:
 
 def _split_text(gpu: GpuWords) -> str:
     parts = [f"{name} {size}" for name, (size, _) in zip(SHARES, gpu["split"], strict=False)]
-    return f" ({', '.join(parts)})" if any(size != "0" for size, _ in gpu["split"][:2]) else ""
+    return f" ({', '.join(parts)})" if any(size != "0 B" for size, _ in gpu["split"][:2]) else ""
 
 
 def _stream_rows(words: StatusWords) -> Rows:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
-if TYPE_CHECKING:
-    from ..core.device import Device
-    from ..faults.history import ErrorRecord
-    from .snapshot import EngineStatus, GpuStatus, Status, StreamStatus
+from ..core.device import Device
+from ..core.sizes import size_text
+from ..faults.history import ErrorRecord
+from .records import EngineStatus, GpuStatus, Snapshot, StreamStatus
 
 MISSING = "n/a"
 SHARES = ("arrays", "cache", "other")
@@ -22,6 +22,7 @@ class GpuWords(TypedDict):
     index: str  # empty unless NVML counts this GPU differently
     current: bool
     memory: str
+    percent: float | None  # of its memory, in use
     split: list[Share]  # one for each of SHARES, or none if the pools were not sampled
     utilization: str
     temperature: str
@@ -66,7 +67,7 @@ class ClusterWords(TypedDict):
     engines: list[EngineWords]
 
 
-def describe(status: Status) -> StatusWords:
+def describe(status: Snapshot) -> StatusWords:
     return {
         "device": str(status.device or MISSING),
         "gpus": [_describe_gpu(gpu, status.device) for gpu in status.gpus],
@@ -120,7 +121,7 @@ def describe_error(record: ErrorRecord, title: str = "Last error") -> ErrorWords
     }
 
 
-def _gpu_note(status: Status) -> str:
+def _gpu_note(status: Snapshot) -> str:
     if not status.gpus:
         return "NVML shows no GPU to this process."
     if any(gpu.ordinal is None for gpu in status.gpus):
@@ -129,12 +130,14 @@ def _gpu_note(status: Status) -> str:
 
 
 def _describe_gpu(gpu: GpuStatus, current: Device | None) -> GpuWords:
+    used, total = gpu.memory_used, gpu.memory_total
     return {
         "device": str(gpu.device or f"cuda:{MISSING}"),
         "name": gpu.name or MISSING,
         "index": "" if gpu.nvml_index in (None, gpu.ordinal) else f"NVML {gpu.nvml_index}",
         "current": current is not None and gpu.device == current,
-        "memory": _memory(gpu.memory_used, gpu.memory_total),
+        "memory": MISSING if used is None or not total else size_text(used, of=total),
+        "percent": None if used is None or not total else round(100 * used / total, 1),
         "split": _split(gpu),
         "utilization": _measure(gpu.utilization, "%"),
         "temperature": _measure(gpu.temperature, " °C"),
@@ -146,12 +149,6 @@ def _measure(value: float | None, unit: str) -> str:
     return MISSING if value is None else f"{value:.0f}{unit}"
 
 
-def _memory(used: int | None, total: int | None) -> str:
-    if used is None or not total:
-        return MISSING
-    return f"{used / 2**30:.1f} / {total / 2**30:.1f} GiB"
-
-
 def _split(gpu: GpuStatus) -> list[Share]:
     if gpu.memory_live is None or gpu.memory_cached is None:
         return []
@@ -159,17 +156,9 @@ def _split(gpu: GpuStatus) -> list[Share]:
     # The pools' figures are older than NVML's, so they can exceed it.
     other = None if used is None else max(used - ours, 0)
     return [
-        (_size(part), round(100 * part / total, 1) if part and total else 0)
-        for part in (gpu.memory_live, gpu.memory_cached, other)
+        (MISSING if n is None else size_text(n), round(100 * n / total, 1) if n and total else 0)
+        for n in (gpu.memory_live, gpu.memory_cached, other)
     ]
-
-
-def _size(count: int | None) -> str:
-    if not count:
-        return MISSING if count is None else "0"
-    if count >= 1000 * 2**20:
-        return f"{count / 2**30:.1f} GiB"
-    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else "<1 MiB"
 
 
 def _describe_stream(stream: StreamStatus) -> StreamWords:

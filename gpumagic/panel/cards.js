@@ -44,13 +44,8 @@ function plot(parts) {
   );
 }
 
-function memoryPercent(gpu) {
-  const [used, total] = gpu.memory.split(" / ").map(parseFloat);
-  return total ? (100 * used) / total : null;
-}
-
 function readings(gpu, samples) {
-  const percent = memoryPercent(gpu);
+  const { percent } = gpu;
   const columns = [
     ["memory", "Mem", "Memory in use", percent === null ? "n/a" : `${percent.toFixed()}%`],
     ["utilization", "Util", "Utilization", gpu.utilization],
@@ -72,7 +67,7 @@ function readings(gpu, samples) {
 }
 
 function memorySplit(gpu) {
-  const percent = memoryPercent(gpu);
+  const { percent } = gpu;
   const piece = (kind, width) => element("span", `share ${kind}`, [], { style: `width:${width}%` });
   const pieces = gpu.split.length
     ? gpu.split.map(([, width], position) => piece(SHARES[position][0], width))

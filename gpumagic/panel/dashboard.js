@@ -5,7 +5,7 @@ const REPORT_INTERVAL = 10_000; // milliseconds
 const SLOW_ANSWER = 600;
 const BUTTONS = {
   sync: ["Sync", "Wait for all queued work, as %gpu sync does"],
-  free: ["Free memory", "Release caches and hidden holders, as %gpu free does"],
+  free: ["Free memory", "Release the memory that no variable holds, as %gpu free does"],
   clear: ["Clear error", "Forget the recorded errors"],
   freeze: ["Freeze", "Replace the panel with static HTML"],
 };
@@ -103,12 +103,12 @@ function engineBox({ title, place, state, problem, status }) {
 }
 
 function readingParts(state, samples, trackWidth) {
-  const streams = state.streams.map(([name, device, priority], lane) => {
-    const [doing, work] = state.work[lane] ?? ["idle", ""];
+  const streams = state.streams.map(([name, device, priority], row) => {
+    const [doing, work] = state.work[row] ?? ["idle", ""];
     return { name, device, priority, state: doing, work };
   });
-  const bars = state.bars.map(([lane, cell, queued, start, end, failed]) => {
-    return { lane, cell, queued, start, end: end ?? state.now, failed, running: end === null };
+  const bars = state.bars.map(([row, cell, queued, start, end, failed]) => {
+    return { row, cell, queued, start, end: end ?? state.now, failed, running: end === null };
   });
   const cluster = state.engines;
   return [

@@ -15,12 +15,12 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display, update_display
 
-from ..monitor import snapshot, timeline, views
+from ..monitor import reading, snapshot, timeline, views
 from ..monitor.cluster import watcher_of
 from ..monitor.wording import clock, describe, describe_cluster
 from ..runtime import activity
 from . import actions, frames, poller, shell_thread
-from .audience import Audience
+from .viewers import Viewers
 
 
 def _joined(*names: str) -> str:
@@ -70,12 +70,12 @@ class Dashboard(anywidget.AnyWidget):
     def __init__(self, *, cluster: Any = None, **kwargs: Any) -> None:
         self._cluster = cluster  # the watcher does not keep it alive
         self._watcher = None if cluster is None else watcher_of(cluster)
-        self._audience = Audience()
+        self._viewers = Viewers()
         self._sending = threading.RLock()
         self._display_id = uuid.uuid4().hex
         self._displayed = False
         self._frozen: dict[str, str] | None = None
-        engines = snapshot.status(cluster).engines
+        engines = reading.status(cluster).engines
         super().__init__(**frames.take(), _engines=describe_cluster(engines), **kwargs)
         self.on_msg(self._receive)
         shell = get_ipython()
@@ -86,7 +86,7 @@ class Dashboard(anywidget.AnyWidget):
             poller.add(self)
 
     def watched(self) -> bool:
-        return self._audience.present(shell_thread.cell_running)
+        return self._viewers.present(shell_thread.cell_running)
 
     def show(self, frame: frames.Frame) -> None:
         if _ends(frame["_bars"]) != _ends(self._bars) and not shell_thread.cell_running:
@@ -117,7 +117,7 @@ class Dashboard(anywidget.AnyWidget):
     def _receive(self, widget: Any, message: Any, buffers: Any) -> None:
         match message:
             case {"view": str(view), "state": str(state)}:
-                self._audience.report(view, state)
+                self._viewers.report(view, state)
                 poller.wake()
             case {"action": str(name), "press": str(press)}:
                 if name == "freeze" or name in actions.ACTIONS:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..faults import history
 from ..monitor import snapshot, timeline
+from ..monitor.records import GpuStatus
 from ..monitor.wording import ErrorWords, clock, describe, describe_error
 
 KEPT_SAMPLES = 180
@@ -42,12 +43,12 @@ def take() -> Frame:
         "_sample": samples[-1] if status.gpus else None,
         "_streams": [[each["name"], each["device"], each["priority"]] for each in words["streams"]],
         "_work": {
-            str(lane): [each["state"], each["work"]]
-            for lane, each in enumerate(words["streams"])
+            str(row): [each["state"], each["work"]]
+            for row, each in enumerate(words["streams"])
             if each["state"] != "idle"
         },
         "_bars": [
-            [bar.lane, bar.cell, *map(offset, (bar.queued, bar.start, bar.end)), int(bar.failed)]
+            [bar.row, bar.cell, *map(offset, (bar.queued, bar.start, bar.end)), int(bar.failed)]
             for bar in bars
         ],
         "_now": offset(now) if any(bar.end is None for bar in bars) else None,
@@ -62,12 +63,12 @@ def earlier_errors() -> list[ErrorWords]:
     return [describe_error(record, clock(record.time)) for record in records]
 
 
-def _key(gpu: snapshot.GpuStatus) -> str:
+def _key(gpu: GpuStatus) -> str:
     """Keeps a plot with its GPU when CUDA starts and puts the GPUs in its own order."""
     return (gpu.uuid or str(gpu.nvml_index))[-8:]
 
 
-def _plotted(gpu: snapshot.GpuStatus) -> list[int | None]:
+def _plotted(gpu: GpuStatus) -> list[int | None]:
     def percent(part: float | None, whole: float | None) -> int | None:
         return round(100 * part / whole) if part is not None and whole else None
 

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import Protocol
 
+from ..session import session
 from . import frames
 
 INTERVAL = 0.5  # seconds
@@ -14,6 +15,8 @@ _LONGEST_JOIN = 2.0  # NVML can hang on a GPU that has fallen off the bus
 
 
 class Panel(Protocol):
+    """What the poller needs of a panel."""
+
     def watched(self) -> bool:
         """Whether it may be in sight. Call `wake` when that becomes true."""
 
@@ -68,7 +71,12 @@ def add(panel: Panel) -> None:
         if _poller is None or _poller.stopped or not _poller.is_alive():
             _poller = _Poller()
             _poller.start()
+    session.once(_stop_at_unloading)
     wake()
+
+
+def _stop_at_unloading() -> None:
+    session.undo.callback(stop)
 
 
 def remove(panel: Panel) -> None:

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..faults.notebook import inside_a_cell
 from ..memory import pools
 from ..runtime import activity, pending
+from ..session import inside_a_cell, session
 from . import poller
 
 cell_running = False
@@ -24,6 +24,7 @@ def attach(shell: Any) -> None:
         _shell, cell_running = shell, _on_it() and inside_a_cell()
         shell.events.register("pre_run_cell", _before)
         shell.events.register("post_run_cell", _after)
+        session.undo.callback(detach)
 
 
 def detach() -> None:

@@ -1,4 +1,4 @@
-// The streams, each with its lane of the timeline.
+// The streams, each with its row of the timeline.
 
 const NARROWEST_BURST = 50; // pixels: room for a cell's label
 const GAP = 7;
@@ -83,10 +83,10 @@ function barNodes(bar, burst) {
   ];
 }
 
-function track(lane, bursts) {
+function track(row, bursts) {
   const nodes = bursts.flatMap((burst) => [
     ...burst.overlaps.map((span) => element("span", "band", [], { style: burst.style(...span) })),
-    ...burst.bars.filter((bar) => bar.lane === lane).flatMap((bar) => barNodes(bar, burst)),
+    ...burst.bars.filter((bar) => bar.row === row).flatMap((bar) => barNodes(bar, burst)),
   ]);
   return element("div", "track", nodes, { role: "cell" });
 }
@@ -103,7 +103,7 @@ function axis(bursts) {
   return element("div", "axis", nodes.length ? nodes : "No guarded cell has run yet.", attributes);
 }
 
-function streamRow(stream, lane) {
+function streamRow(stream, bars) {
   const cell = (classes, content, more) => element("span", classes, content, { role: "cell", ...more });
   const state = element("span", "state", [element("span", "dot"), stream.state]);
   return element(
@@ -114,7 +114,7 @@ function streamRow(stream, lane) {
       cell("muted", stream.device),
       cell(`priority ${stream.priority}`, stream.priority, { title: `${stream.priority} priority` }),
       cell("doing", [state, element("span", "work", stream.work)], { title: stream.work }),
-      lane,
+      bars,
     ],
     { role: "row" },
   );
@@ -129,7 +129,7 @@ function streamSection(streams, bars, width) {
     element("span", position ? "label" : "heading", title, { role: "columnheader" }),
   );
   const head = element("div", "columns", [...titles, bursts && axis(bursts)], { role: "row" });
-  const rows = streams.map((stream, lane) => streamRow(stream, bursts && track(lane, bursts)));
+  const rows = streams.map((stream, row) => streamRow(stream, bursts && track(row, bursts)));
   const attributes = { role: "table", "aria-label": "Streams", tabindex: "0" };
   return element("div", bursts ? "streams timed" : "streams", [head, ...rows], attributes);
 }

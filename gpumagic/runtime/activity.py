@@ -6,7 +6,7 @@ import collections
 import time
 from dataclasses import dataclass, field
 
-from ..backends import inventory
+from ..backends.cuda import inventory
 from ..core.device import Device
 from ..core.errors import Error
 from .devices import current_device

@@ -7,26 +7,26 @@ import sys
 import threading
 from types import FrameType
 
-from ..backends import driver
+from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import Error
 from ..core.stream import Stream
-from ..faults import report, sites, trail
-from ..faults.sites import block_at
-from ..libraries import recognise
-from .aside import Aside
+from ..faults import report
+from ..marks import sites, tracker
+from ..marks.section import Section
+from ..marks.sites import block_at
 from .devices import current_device
 
 
-class _Annotation(Aside):
+class _Annotation(Section):
     def __init__(self, text: str, frame: FrameType) -> None:
         super().__init__()
         self._text = text
-        self._site = None if trail.current() else block_at(frame)
+        self._site = None if tracker.current() else block_at(frame)
 
     def _apply(self) -> None:
         self._before = sites.annotated.get()
-        if around := trail.current():
+        if around := tracker.current():
             self._pause(around)
             around.advance(None)
         self._undo.push("the annotations", functools.partial(sites.annotated.set, self._before))
@@ -34,12 +34,10 @@ class _Annotation(Aside):
         if around is not None:
             around.advance(self._statement)
         elif self._site is not None and (stream := _stream_in_use()):
-            self._open_own_trail(stream, self._site)
+            self._open_own_tracker(stream, self._site)
 
     def _finish(self, error: BaseException | None) -> None:
-        if error is not None and recognise.is_failure(error):
-            report.explain(error)
-        elif isinstance(error, Error):
+        if isinstance(error, Error) and not report.is_explained(error):
             error.append_message(self._text)
         if self._around is not None:
             self._statement = self._around.statement
@@ -48,7 +46,7 @@ class _Annotation(Aside):
 
 
 class annotate:
-    """Whatever fails in the block, or is launched in it and fails later, reports this text."""
+    """A block whose text is reported by whatever fails in it, or is launched in it and fails."""
 
     def __init__(self, text: str) -> None:
         self._text = str(text)
@@ -60,7 +58,7 @@ class annotate:
             self._open.append(block)
             block.__enter__()
         except BaseException as error:
-            block._leave(error)
+            block.leave(error)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -69,7 +67,7 @@ class annotate:
             block = self._innermost()
             block.__exit__(kind, error, traceback)
         except KeyboardInterrupt as interrupt:
-            (block or self._innermost())._abandon(interrupt)
+            (block or self._innermost()).abandon(interrupt)
             raise
         finally:
             if block in self._open:
@@ -77,16 +75,12 @@ class annotate:
 
     def _innermost(self) -> _Annotation:
         """This thread's, since threads may share the object."""
-        own = [block for block in self._open[:] if block._thread == threading.get_ident()]
+        own = [block for block in self._open[:] if block.thread == threading.get_ident()]
         return (own or self._open)[-1]
 
 
 def _stream_in_use() -> Stream | None:
     """Where a library's own launches go, on a GPU that is in use already."""
-    if not driver.ready():
-        return None
-    from ..backends.cuda import backend
-
-    device = current_device()
-    in_use = device.type is DeviceType.CUDA and backend.in_use(device)
-    return backend.get_stream(device) if in_use else None
+    cuda = backend_for(DeviceType.CUDA)
+    in_use = cuda.in_use()
+    return cuda.get_stream(device) if in_use and (device := current_device()) in in_use else None

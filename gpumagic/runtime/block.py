@@ -11,8 +11,8 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..core.errors import Error, UsageError, shorten
-from ..core.statements import has_ended
-from ..faults.sites import Site, block_at, site_of
+from ..core.with_frames import has_ended
+from ..marks.sites import Site, block_at, site_of
 from .request import Request
 from .scope import Scope, open_scopes
 
@@ -23,7 +23,7 @@ _entered: contextvars.ContextVar[tuple[Scope, ...]] = contextvars.ContextVar("bl
 
 
 def _still_open() -> tuple[Scope, ...]:
-    return tuple(scope for scope in _entered.get() if scope._thread is not None)
+    return tuple(scope for scope in _entered.get() if scope.thread is not None)
 
 
 def _several(value: Any) -> tuple[Any, ...]:
@@ -42,7 +42,7 @@ def _refuse_interleaving(own: tuple[Scope, ...]) -> None:
 
 
 class device:
-    """Runs a block, or a decorated function, on a device and a stream.
+    """A block, or a decorator, that runs on a device and a stream.
 
     It takes the devices, streams and priority that `%%device` takes. On leaving it waits, raises
     any failure of the block's work, and puts every library's device and stream back.
@@ -59,7 +59,7 @@ class device:
             _entered.set((*before, scope))
             scope.__enter__()
         except BaseException as error:
-            scope._leave(error)
+            scope.leave(error)
             _entered.set(before)
             shorten(error)
             raise
@@ -70,7 +70,7 @@ class device:
             scope = self._innermost()
             scope.__exit__(kind, error, traceback)
         except KeyboardInterrupt as interrupt:
-            (scope or self._innermost())._abandon(interrupt)
+            (scope or self._innermost()).abandon(interrupt)
             raise
         except Error as failure:
             shorten(failure)
@@ -83,7 +83,7 @@ class device:
 
     def _innermost(self) -> Scope:
         own = [scope for scope in _still_open() if scope.request is self._request]
-        return [scope for scope in own if not has_ended(scope._frame)][-1]
+        return [scope for scope in own if not has_ended(scope.frame)][-1]
 
     def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -98,7 +98,7 @@ class device:
                 with block:
                     return function(*args, **kwargs)
             except KeyboardInterrupt as interrupt:  # it may have come as `__exit__` started
-                block.scope._abandon(interrupt)
+                block.scope.abandon(interrupt)
                 raise
 
         @functools.wraps(function)
@@ -108,7 +108,7 @@ class device:
                 with block:
                     return await function(*args, **kwargs)
             except KeyboardInterrupt as interrupt:  # it may have come as `__exit__` started
-                block.scope._abandon(interrupt)
+                block.scope.abandon(interrupt)
                 raise
 
         return cast(F, guarded_coroutine if inspect.iscoroutinefunction(function) else guarded)

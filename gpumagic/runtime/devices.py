@@ -7,24 +7,24 @@ import os
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..backends import inventory, packages
+from ..backends.cuda import inventory, packages
 from ..core.backend import backend_for, selection
 from ..core.device import Device, DeviceType, as_device
 from ..core.errors import UsageError
 from ..core.notices import say_once
+from ..session import session
 from . import placement
-
-# Set by `%config GPUMagic.fallback`. While it is None, the environment decides.
-configured_fallback: str | None = None
 
 
 class Choice(NamedTuple):
+    """A device that exists."""
+
     device: Device
     substitute: bool = False  # a CPU device that stands in for a GPU
 
 
 def falls_back() -> bool:
-    setting = configured_fallback
+    setting = session.fallback
     if setting is None:
         setting = os.environ.get("GPUMAGIC_FALLBACK", "")
     if setting.lower() not in ("", "none", "cpu"):

@@ -7,21 +7,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..checks import launches
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError, UsageError, shorten
 from ..core.stream import Stream
-from ..faults import blame, launch_checks, report, trail, waiting
-from ..faults.sites import Site, site_of
+from ..faults import blame, report
 from ..libraries import recognise
-from .aside import Aside
+from ..libraries.cupy import is_raw_kernel
+from ..marks import tracker, waiting
+from ..marks.section import Section
+from ..marks.sites import Site, site_of
 from .devices import choose, current_device
 from .scope import open_scopes
 from .streams import current_stream
 
 
-class _Launch(Aside):
-    """Sets the block's work apart on the current stream, under a site of its own."""
+class _Launch(Section):
+    """A launch, whose work has a site of its own on the current stream."""
 
     def __init__(self, device: Device, site: Site) -> None:
         super().__init__()
@@ -30,24 +33,18 @@ class _Launch(Aside):
 
     def _apply(self) -> None:
         self.stream = backend_for(self._device.type).get_stream(self._device)
-        around, site = trail.current(), self._site
+        around, site = tracker.current(), self._site
         if around is not None and self.stream in around.streams:
             self._pause(around)
             statement = around.statement
             around.advance(site._replace(iterations=statement.iterations) if statement else site)
-            return
-        try:
-            self._open_own_trail(self.stream, site)
-        except Exception as error:
-            report.explain(error)
-            raise
+        else:
+            self._open_own_tracker(self.stream, site)
 
     def _finish(self, error: BaseException | None) -> None:
-        if error is not None:
-            report.explain(error)
-        elif self._around is not None:
+        if error is None and self._around is not None:
             self._resume(step=True)
-        elif own := trail.current():
+        elif error is None and (own := tracker.current()):
             own.advance(None)
 
 
@@ -70,11 +67,11 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
     def submit() -> None:
         job = call
         if device.type is DeviceType.CPU:
-            open_trail = trail.current()
-            assert open_trail is not None and open_trail.site is not None
-            job = functools.partial(_run_on_host, call, open_trail.site, marked.stream)
-        elif recognise.is_raw_kernel(function):
-            launch_checks.check(function, device, args, kwargs)
+            active = tracker.current()
+            assert active is not None and active.site is not None
+            job = functools.partial(_run_on_host, call, active.site, marked.stream)
+        elif is_raw_kernel(function):
+            launches.check(function, device, args, kwargs)
         backend.submit(marked.stream, job)
 
     marked.run(submit)
@@ -115,11 +112,11 @@ def _wait_for_device() -> None:
     waiting.for_streams([stream, *others], None)
 
 
-class _Wait(Aside):
-    """A wait queues no work, so it must not count as an unfinished statement."""
+class _Wait(Section):
+    """A wait. It queues no work, so it must not count as an unfinished statement."""
 
     def _apply(self) -> None:
-        if around := trail.current():
+        if around := tracker.current():
             self._pause(around)
             around.advance(None)
 
@@ -129,7 +126,3 @@ class _Wait(Aside):
         except LaunchError as error:
             shorten(error)
             raise
-
-    def _finish(self, error: BaseException | None) -> None:
-        if isinstance(error, LaunchError):
-            report.explain(error, waited=True)

@@ -1,4 +1,4 @@
-"""Puts a cell behind the pending cells that it must not race with."""
+"""The order of cells: each goes behind the pending cells that it must not race with."""
 
 from __future__ import annotations
 
@@ -7,22 +7,21 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends import driver
+from ..backends.cuda import driver
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
 from ..core.stream import Stream
-from ..faults import hints, notebook, variables
-from ..faults.hints import Hint
-from ..faults.sites import Site
 from ..libraries import recognise
+from ..marks import stream_variables
 from ..memory.walk import Search
-from . import mentions, pending
+from ..session import session
+from . import pending, references
 
 _MOST_OBJECTS = 20_000
 
 
 class Ordering:
-    """`code` is the cell's, and tells which variables it mentions."""
+    """One cell's place behind the pending ones. Its `code` tells which variables it uses."""
 
     def __init__(self, code: types.CodeType | None = None) -> None:
         self._code = code
@@ -34,18 +33,18 @@ class Ordering:
 
     @functools.cached_property
     def _names(self) -> frozenset[str]:
-        return mentions.names_in(self._code) if self._code else frozenset()
+        return references.names_in(self._code) if self._code else frozenset()
 
     def mentioned(self) -> list[tuple[str, Any]]:
         """The data that the cell mentioned, as it was at the start and as it is now."""
-        now = mentions.data(self._names, notebook.namespace)
+        now = references.data(self._names, session.namespace)
         return [*self._at_start.items(), *now.items()]
 
     def streams(self) -> list[Stream]:
-        """The CUDA streams in the variables that the cell mentions."""
+        """The CUDA streams in the variables that the cell uses."""
         if not driver.ready():
             return []
-        return list(variables.cuda_streams(nested=True, names=self._names).values())
+        return list(stream_variables.cuda_streams(nested=True, names=self._names).values())
 
     def begin(
         self,
@@ -55,8 +54,8 @@ class Ordering:
     ) -> None:
         """`streams` are the cell's own, and are current. An unguarded cell has none."""
         if asynchronous:
-            self._at_start = mentions.data(self._names, notebook.namespace)
-            search = Search(notebook.namespace, _MOST_OBJECTS)
+            self._at_start = references.data(self._names, session.namespace)
+            search = Search(session.namespace, _MOST_OBJECTS)
             self.arrays = list(search.find(self._at_start.items(), recognise.is_gpu_array))
         if after is not None:
             self._behind_streams(streams, after)
@@ -94,12 +93,11 @@ class Ordering:
     def _may_escape(self, held_back: Sequence[Stream]) -> bool:
         """Whether the cell may use a stream, or a context, that it has yet to make."""
         current = backend_for(DeviceType.CUDA).get_device()
-        site = self._code and Site(notebook.running.cell, self._code.co_filename)
-        makes_streams = site is not None and Hint.STREAMS in hints.about(site)
-        return makes_streams or all(stream.device != current for stream in held_back)
+        makes_streams = self._code and references.may_make_streams(self._code, session.namespace)
+        return bool(makes_streams) or all(stream.device != current for stream in held_back)
 
     def _wait_if_shared(self, behind: Sequence[pending.Pending]) -> None:
-        data = mentions.data(self._names, notebook.namespace)
+        data = references.data(self._names, session.namespace)
         for each in behind:
             if data and each.shares(data):
                 each.wait_on_host(DeviceType.CUDA)

@@ -9,23 +9,23 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..backends import driver, inventory
-from ..backends.capture import is_capturing
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
-from ..core.errors import LaunchError
+from ..core.errors import LaunchError, reporting
 from ..core.notices import say
 from ..core.stream import Stream
-from ..core.undo import count_loans, return_loans
-from ..faults import history, lanes, output, report, variables, waiting
+from ..core.undo import count_changes, revert_changes
+from ..faults import history, output, report
+from ..marks import stream_marks, stream_variables, waiting
 
 _WATCH_INTERVAL = 0.01  # seconds
 
 
 class Pending:
-    """`data` holds the variables that the cell mentioned, and is None after an interrupt.
+    """A cell that has returned, and whose work has not ended.
 
-    `kept` is whatever else must outlive the work.
+    `data` holds the variables that it used, and is None after an interrupt. `kept` is whatever
+    else must outlive the work.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Pending:
         for stream in streams:
             backend = backend_for(stream.device.type)
             with contextlib.suppress(LaunchError):  # a dead stream's fault is found on retiring
-                if not is_capturing(stream):
+                if not backend.is_capturing(stream):
                     self.events.append((stream, backend.record(stream)))
                     if stream.device.type is DeviceType.CUDA:
                         backend.query(stream)  # Windows holds launches back until then
@@ -125,11 +125,11 @@ def _watch() -> None:
 
 def retire() -> None:
     """Lets go of the cells that have ended. A failure is recorded, and kept for `check`."""
-    lent = count_loans()
+    before = count_changes()
     try:
         _retire()
     finally:
-        return_loans(lent)  # between cells, no guard would end one that an interrupt left
+        revert_changes(before)  # between cells, no guard would end one that an interrupt left
 
 
 def _retire() -> None:
@@ -141,7 +141,7 @@ def _retire() -> None:
                     backend_for(stream.device.type).query(stream)
         except LaunchError as error:
             if not report.is_repeat(error):
-                report.explain(error, waited=True)
+                reporting(error)
                 _unraised.append(error)
         if ended and _remove(each):
             for callback in each.when_retired:
@@ -186,7 +186,7 @@ def hold_back(streams: Iterable[Stream], behind: Iterable[Pending]) -> None:
     events = [pair for each in behind for pair in each.events]
     for stream in dict.fromkeys(streams) if events else ():
         backend = backend_for(stream.device.type)
-        if not is_capturing(stream):
+        if not backend.is_capturing(stream):
             for source, event in events:
                 if source.device.type is stream.device.type and source != stream:
                     backend.wait_event(stream, event)
@@ -196,34 +196,23 @@ def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
     """The current stream of each GPU in use, if any of those cells ran on a GPU."""
     if not any(s.device.type is DeviceType.CUDA for each in behind for s in each.streams):
         return []
-    from ..backends.cuda import backend
-
-    alive = [device for device in inventory.devices() if device not in history.dead()]
-    return [backend.get_stream(device) for device in alive if backend.in_use(device)]
+    cuda = backend_for(DeviceType.CUDA)
+    return [cuda.get_stream(device) for device in cuda.in_use() if device not in stream_marks.dead]
 
 
 def finish_all(dead_too: bool = True) -> None:
     """Waits for every device that is in use, and raises the first failure."""
-    devices = {lane.device for lane in lanes.lanes() if lane.device.type is DeviceType.CPU}
-    if on_gpus := driver.ready():
-        devices |= set(inventory.devices())
-    dead = history.dead()
-    # The live ones first, since a dead one ends the wait.
-    order = sorted(devices if dead_too else devices - dead, key=lambda d: (d in dead, str(d)))
-    user = object()
-    try:
-        if on_gpus:
+    gpus, user = backend_for(DeviceType.CUDA).in_use(), object()
+    dead = [gpu for gpu in gpus if gpu in stream_marks.dead]  # last, since they end the wait
+    devices = [*backend_for(DeviceType.CPU).in_use(), *(gpu for gpu in gpus if gpu not in dead)]
+    with contextlib.ExitStack() as cleanup, reporting:
+        if gpus:
+            cleanup.callback(output.detach, user)
             output.attach(user)  # a synchronize is when kernels' printf comes out
         check()
         for each in running():
             for _, event in each.events:
                 event.wait()
         check()
-        streams = variables.cuda_streams().values() if on_gpus else ()
-        waiting.for_devices(order, list(streams), whole_cpu=True)
-    except LaunchError as error:
-        report.explain(error, waited=True)
-        raise
-    finally:
-        if on_gpus:
-            output.detach(user)
+        streams = stream_variables.cuda_streams().values() if gpus else ()
+        waiting.for_devices(devices + dead * dead_too, list(streams), whole_cpu=True)

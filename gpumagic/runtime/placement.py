@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 
-from ..backends import inventory, nvml
+from ..backends.cuda import inventory, nvml
+from ..core import ranks
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import UsageError
 from ..core.notices import say, say_once
-from .workers import local_rank
+from ..core.sizes import size_text
 
 
 def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
@@ -28,7 +29,7 @@ def auto() -> Device:
     free = {gpu: nvml.read(gpu.card).memory_free if gpu.card else None for gpu in _numbered_gpus()}
     best = max(free, key=lambda gpu: free[gpu] or 0)
     room = free[best]
-    why = "free memory is n/a" if room is None else f"{room / 2**30:.1f} GiB free"
+    why = "free memory is n/a" if room is None else f"{size_text(room)} free"
     say(f"auto is cuda:{best.ordinal} ({best.name}, {why}), until the kernel restarts.")
     return Device(DeviceType.CUDA, best.ordinal)
 
@@ -63,3 +64,15 @@ def unknown_uuid(prefix: str) -> UsageError:
 
 def _listing(gpus: list[inventory.Gpu]) -> str:
     return ", ".join(f"{gpu.uuid} (cuda:{gpu.ordinal})" for gpu in gpus)
+
+
+def local_rank() -> int:
+    """This process's position among its host's workers, from 0. It never changes."""
+    rank = ranks.rank()
+    if rank is None:
+        raise UsageError(
+            '"local" is a worker\'s own GPU, but this process is no ipyparallel engine, and no '
+            "launcher (torchrun, srun, mpirun) gave it a rank. Put %%px above %%device local, "
+            "set LOCAL_RANK, or name a GPU, as in %%device 0."
+        )
+    return rank

@@ -1,13 +1,13 @@
-"""`%gpu free`: releases the hidden holders and the caches, and no variable of the user's."""
+"""`%gpu free`: the release of what IPython and the caches hold, and of no variable."""
 
 from __future__ import annotations
 
 import gc
 
 from ..core.device import DeviceType
+from ..core.sizes import size_text
 from ..faults import history, report
-from ..memory import hidden, pools
-from ..memory.holders import size_text
+from ..memory import kept_by_ipython, pools
 from . import pending
 
 
@@ -24,10 +24,10 @@ def free() -> str:
             if stream.device.type is DeviceType.CUDA:
                 event.wait()
     pending.retire()
-    before, shell = _reserved(), hidden.current_shell()
+    before, shell = _reserved(), kept_by_ipython.current_shell()
     if shell is not None:
-        hidden.drop_outputs(shell)
-    had_traceback = hidden.drop_traceback(shell)
+        kept_by_ipython.drop_outputs(shell)
+    had_traceback = kept_by_ipython.drop_traceback(shell)
     gc.collect()
     pools.release()
     after = _reserved()

@@ -20,6 +20,8 @@ class Variable(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A header's words, or the arguments of `device`."""
+
     devices: Sequence[Any] = ()
     streams: Sequence[Any] = ()  # names, stream objects or Variables
     priority: str | None = None
@@ -32,6 +34,8 @@ class Request(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The devices and streams that a request means."""
+
     devices: list[Device]
     streams: list[Stream] | None  # None keeps each device's current stream
     substitute: bool

@@ -7,18 +7,20 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from ..backends import driver, presence
+from ..backends.cuda import detect, driver
 from ..core import ranks
 from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
-from ..core.errors import LaunchError
+from ..core.errors import LaunchError, reporting
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import notebook, output, report, waiting
-from ..faults.lanes import lane_of
-from ..faults.sites import Site
-from ..faults.trail import Trail
+from ..faults import output, report
+from ..marks import waiting
+from ..marks.sites import Site
+from ..marks.stream_marks import marks_of
+from ..marks.tracker import Tracker
+from ..session import session
 from . import activity, pending
 from .ordering import Ordering
 from .request import Plan, Request, resolve
@@ -51,7 +53,9 @@ def close_leaked() -> None:
 
 
 class Scope(Guard):
-    """`site` is where the block begins. A cell, which has an `ordering`, waits for whole CPUs."""
+    """A guarded block that begins at `site`. A cell has an `ordering`, and waits for more."""
+
+    reports = True
 
     def __init__(self, request: Request, site: Site, ordering: Ordering | None = None) -> None:
         super().__init__()
@@ -67,15 +71,9 @@ class Scope(Guard):
         self._owes_wait = False  # the body's work has been neither waited for nor handed over
 
     def _apply(self) -> None:
-        try:
-            if pending.exists() and not _open.scopes:
-                pending.check()
-            self._enter(resolve(self.request))
-        except Exception as error:
-            report.explain(error, waited=True)
-            raise
-
-    def _enter(self, plan: Plan) -> None:
+        if pending.exists() and not _open.scopes:
+            pending.check()
+        plan = resolve(self.request)
         outer = _open.scopes[-1] if _open.scopes else None
         self.substitute = plan.substitute or (outer is not None and outer.substitute)
         self._on_gpu = any(device.type is DeviceType.CUDA for device in plan.devices)
@@ -93,7 +91,7 @@ class Scope(Guard):
             self._undo.push("the output", functools.partial(output.detach, self))
             if output.in_notebook():
                 output.attach(self)
-        self._open_trail()
+        self._open_tracker()
         if self.request.time:
             self.stopwatch = Stopwatch(self.streams)
         self._owes_wait = True
@@ -107,9 +105,9 @@ class Scope(Guard):
         if device.type is DeviceType.CPU:
             self._save_cuda()
         guard = DeviceGuard(device)
-        self._undo.push("the current device", functools.partial(guard._leave, None))
+        self._undo.push("the current device", functools.partial(guard.leave, None))
         guard.__enter__()
-        if notebook.running.cell is not None or ranks.engine() is not None:
+        if session.running.cell is not None or ranks.engine() is not None:
             shown = functools.partial(setattr, activity, "device", activity.device)
             self._undo.push("the panel's device", shown)
             activity.device = device
@@ -120,7 +118,7 @@ class Scope(Guard):
             cuda = backend_for(DeviceType.CUDA)
             self._undo.push("the current GPU", cuda.save_device())
             self._undo.push("the GPUs' streams", cuda.save_streams(None))
-        elif not presence.cuda_started():
+        elif not detect.cuda_started():
             self._undo.push("the current GPU", _reset_cuda)
 
     def _set_streams(self, plan: Plan) -> None:
@@ -142,36 +140,34 @@ class Scope(Guard):
             return False
         return any(previous in each.streams for each in pending.running())
 
-    def _open_trail(self) -> None:
-        self._trail = trail = Trail(self.streams, self.request.step)
-        self._undo.push("the marks", trail.close)
-        trail.open(self.site._replace(lines=None))
+    def _open_tracker(self) -> None:
+        self._tracker = tracker = Tracker(self.streams, self.request.step)
+        self._undo.push("the marks", tracker.close)
+        tracker.open(self.site._replace(lines=None))
         if self.request.trace and not all(
             backend_for(stream.device.type).writes_counters(stream) for stream in self.streams
         ):
             say_once("no marks", "this driver cannot write marks, so --trace runs as --step.")
-            trail.stepping = True
-            trail.step()
+            tracker.stepping = True
+            tracker.step()
         if self.site.lines:
-            trail.advance(self.site)
+            tracker.advance(self.site)
 
-    def _abandon(self, error: BaseException | None) -> None:
+    def abandon(self, error: BaseException | None) -> None:
         try:
             if self._owes_wait and not isinstance(error, Exception):
                 self._hand_over()
         finally:
-            self._leave(error)
+            self.leave(error)
 
-    def _leave(self, error: BaseException | None) -> None:
+    def leave(self, error: BaseException | None) -> None:
         self._owes_wait = False
-        super()._leave(error)
+        super().leave(error)
 
     def _finish(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, Exception):
             self._hand_over()
             return
-        if error is not None:
-            report.explain(error)
         if self.request.asynchronous:
             self._leave_running()
         elif error is None:
@@ -180,7 +176,7 @@ class Scope(Guard):
             self._wait_despite(error)
 
     def _leave_running(self) -> None:
-        self._trail.advance(None, step=False)
+        self._tracker.advance(None, step=False)
         with contextlib.suppress(LaunchError):  # the fault is reported at the next chance
             if self.stopwatch is not None:
                 self.stopwatch.stop()
@@ -192,42 +188,40 @@ class Scope(Guard):
     def _wait_despite(self, error: Exception) -> None:
         """The next cell must not race with this one's work, and its fault belongs here."""
         try:
-            self.wait(report_echo=False)
+            self.wait(report_repeat=False)
         except LaunchError as also:
             if report.is_explained(also) and also.code != getattr(error, "code", object()):
                 error.add_note(f"Work queued before this error failed too: {also}")
 
     def _hand_over(self) -> None:
         """After an interrupt the work goes on, so whatever comes next must wait for it."""
-        self._trail.advance(None, step=False)
+        self._tracker.advance(None, step=False)
         for stream, previous in zip(self.streams, self._previous, strict=True):
             with contextlib.suppress(LaunchError):
                 backend_for(stream.device.type).order(previous, stream)
         pending.add(pending.Pending(self.streams, None))
-        sites = [lane_of(stream).queued() for stream in self.streams] if self.is_cell else []
+        sites = [marks_of(stream).queued() for stream in self.streams] if self.is_cell else []
         if busy := next((site for site in sites if site and site.lines), None):
             say(f"{busy.place()} is still running. Later guarded cells will wait for it.")
 
-    def wait(self, report_echo: bool = True) -> None:
+    def wait(self, report_repeat: bool = True) -> None:
         """Waits for the block's work so far, interruptibly, and raises its failure."""
-        self._trail.advance(None, step=report_echo)
+        self._tracker.advance(None, step=report_repeat)
         try:
             if self.stopwatch is not None:
                 self.stopwatch.stop()
             if self._on_gpu:
                 output.attach(self)
-            if waiting.for_streams(self.streams, self.site, self.is_cell):
-                self._trail.settle()
+            if waiting.for_streams(self.streams, self.site, self.is_cell, all_gpus=self.is_cell):
+                self._tracker.settle()
             if self._on_gpu:
                 output.flush()
         except LaunchError as error:
-            if report_echo or not report.is_repeat(error):
-                report.explain(error, waited=True)
+            if report_repeat or not report.is_repeat(error):
+                reporting(error)
             raise
 
 
 def _reset_cuda() -> None:
-    if driver.ready():
-        from ..backends.cuda import backend
-
-        backend.reset()
+    if detect.cuda_started():
+        backend_for(DeviceType.CUDA).reset()

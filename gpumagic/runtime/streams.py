@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from ..backends import inventory
+from ..backends.cuda import inventory
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType, as_device
-from ..core.errors import LaunchError, UsageError
+from ..core.errors import UsageError, reporting
 from ..core.stream import Stream
-from ..faults import report
-from ..faults.lanes import lane_of
+from ..faults import report  # noqa: F401  (gives the streams' errors their reports)
 from ..libraries import recognise
+from ..marks.stream_marks import marks_of
 from .devices import choose, current_device
 
 _named: dict[tuple[Device, str], tuple[Stream, bool]] = {}
@@ -46,7 +46,7 @@ def named(name: str, device: Device, high: bool | None = None) -> Stream:
         with _lock:
             if (device, name) not in _named:
                 made = backend_for(device.type).create_stream(device, name, bool(high))
-                lane_of(made).kept = True
+                marks_of(made).kept = True
                 _named[device, name] = made, bool(high)
     found, was_high = _named[device, name]
     if high is not None and high != was_high:
@@ -63,12 +63,10 @@ def adopt(value: Any, name: str | None = None, home: Device | None = None) -> St
         return value
     if not recognise.is_stream(value):
         raise UsageError(f"{value!r} is not a stream. Give a name, or a library's CUDA stream.")
-    from ..backends.cuda import backend
-
+    backend = backend_for(DeviceType.CUDA)
     backend.require(None)
     on_gpu = home if home is not None and home.type is DeviceType.CUDA else None
-    if isinstance(index := getattr(value, "device_index", None), int):  # PyTorch's know theirs
-        on_gpu = Device(DeviceType.CUDA, index)
+    on_gpu = recognise.of(value).device(value) or on_gpu
     return backend.adopt(recognise.stream_handle(value), name, value, on_gpu)
 
 
@@ -91,14 +89,11 @@ def stream(name: Any, device: Any = None, *, priority: str | None = None) -> Str
 
     `priority` is "high" or "normal", and is fixed when the stream is made.
     """
-    try:
+    with reporting:
         if device is None and not isinstance(name, str):
             device = adopt(name).device
         chosen = choose(current_device() if device is None else device).device
         return on_device(name, chosen, is_high(priority))
-    except LaunchError as error:
-        report.explain(error, waited=True)
-        raise
 
 
 def current_stream(device: Any = None) -> Stream:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from ..backends.capture import is_capturing
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
 from ..core.stream import Stream
@@ -18,6 +17,8 @@ def _duration(seconds: float) -> str:
 
 
 class Stopwatch:
+    """The start and end of a block, on its streams and on the host."""
+
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._streams = streams
         self._starts = self._record()
@@ -27,7 +28,7 @@ class Stopwatch:
     def _record(self) -> list[Event | None]:
         """An event in a graph capture would join the graph, and has no time."""
         pairs = [(backend_for(stream.device.type), stream) for stream in self._streams]
-        return [None if is_capturing(s) else b.record(s, timed=True) for b, s in pairs]
+        return [None if b.is_capturing(s) else b.record(s, timed=True) for b, s in pairs]
 
     def stop(self) -> None:
         """The host has queued all its work."""

@@ -11,18 +11,20 @@ import threading
 from types import FrameType
 from typing import Any
 
-from ..core.errors import Error, UsageError, is_rendered
-from ..faults import notebook, report, trail
-from ..faults.sites import Site
+from ..core.errors import Error, UsageError, is_rendered, reporting
+from ..faults import report
 from ..libraries import recognise
+from ..libraries.cupy import is_raw_kernel
+from ..marks import tracker
+from ..marks.sites import Site
 from ..runtime import pending
 from ..runtime.request import Request
-from ..runtime.scope import open_scopes
+from ..runtime.scope import close_leaked, open_scopes
+from ..session import RUNNER, session
 from . import header, tracebacks
-from .guards import BehindPending, CellGuard
-from .hold import Hold
-from .marks import ONLY_LAUNCHES
-from .text import RUNNER
+from .cell_guard import BehindPending, CellGuard
+from .default_header import DefaultHeader
+from .statements import ONLY_LAUNCHES
 
 _WIDEST_VALUE = 40
 _MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
@@ -47,13 +49,16 @@ class _Running(threading.local):
 
 
 class Cells:
+    """The functions that rewritten cells call."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._running = _Running()
-        self.hold = Hold()
+        self.default_header = DefaultHeader()
 
-    def guard(self, line: str, deep: bool) -> CellGuard:
-        """`deep` says whether the statements inside blocks were marked too."""
+    def guard(self, given: tuple[str, bool]) -> CellGuard:
+        """Takes the header, and whether the statements inside blocks were marked too."""
+        line, deep = given
         frame = sys._getframe(1)
         try:
             request = self._parse(line, frame)
@@ -69,39 +74,39 @@ class Cells:
     def implicit(self) -> contextlib.AbstractContextManager[None]:
         """The guard of a cell that has no header."""
         code = sys._getframe(1).f_code
-        if self.hold.request is not None:
-            return CellGuard(self._shell, self.hold.request, code)
+        if self.default_header.request is not None:
+            return CellGuard(self._shell, self.default_header.request, code)
         return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
 
     def held(self) -> str | None:
         """The flags that shape the rewriting of a cell with no header. None if it needs none."""
-        request = self.hold.request
+        request = self.default_header.request
         if request is None:
             return "" if pending.exists() else None
         flags = {"--isolate": request.isolate, "--trace": request.trace or request.step}
         return " ".join(flag for flag, given in flags.items() if given)
 
     def isolating(self) -> bool:
-        return self.hold.request is not None and self.hold.request.isolate
+        return self.default_header.request is not None and self.default_header.request.isolate
 
     def isolate(self, line: str | None, first: int, last: int, code: str) -> object:
         """Runs those lines in the worker. `line` is the header: None if held, "" if several."""
         from ..isolate import transaction
 
         frame = sys._getframe(1)
-        site = Site(notebook.running.cell, frame.f_code.co_filename)
+        site = Site(session.running.cell, frame.f_code.co_filename)
         text = _as_written(site.file, first, last, code)
         try:
             if line == "":
                 raise UsageError("An isolated cell takes one header. Put all the flags in it.")
-            request = self.hold.request if line is None else self._parse(line, frame)
+            request = self.default_header.request if line is None else self._parse(line, frame)
             assert request is not None
             return transaction.run(self._shell, request, text, site)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 error.add_note(report.ISOLATED)
             if not is_rendered(error):
-                report.explain(error, waited=True)
+                reporting(error)
                 tracebacks.from_outside_the_body(error, self._shell)
             else:
                 error.__traceback__ = None
@@ -110,17 +115,18 @@ class Cells:
     def _parse(self, line: str, frame: FrameType) -> Request:
         return header.parse(line[len("%%device") :], self._shell.user_ns, frame.f_locals)
 
-    def at(self, first: int, last: int, callee: str | None, loops: tuple[int, ...]) -> None:
-        """A statement begins, inside the loops at those lines."""
-        if (open_trail := trail.current()) is None:
+    def at(self, place: tuple[int, int, str | None, tuple[int, ...]]) -> None:
+        """A statement begins: its lines, what it calls, and the lines of the loops around it."""
+        first, last, callee, loops = place
+        if (active := tracker.current()) is None:
             return
         if (scopes := open_scopes()) and scopes[0].ordering.owed and callee != ONLY_LAUNCHES:
             scopes[0].ordering.catch_up()
-        called = notebook.namespace.get(callee) if callee else None
-        kernel = recognise.kernel_name(called) if recognise.is_raw_kernel(called) else None
+        called = session.namespace.get(callee) if callee else None
+        kernel = recognise.kernel_name(called) if is_raw_kernel(called) else None
         file = sys._getframe(1).f_code.co_filename
         laps = tuple(self._running.laps[file, line] for line in loops) if loops else ()
-        open_trail.advance(Site(notebook.running.cell, file, (first, last), kernel, (), None, laps))
+        active.advance(Site(session.running.cell, file, (first, last), kernel, (), (), laps))
 
     def loop(self, line: int) -> None:
         self._running.laps[sys._getframe(1).f_code.co_filename, line] = line, -1, ""
@@ -137,15 +143,15 @@ class Cells:
         result = self._shell.displayhook.exec_result
         if value is None or (result is not None and result.info.silent):
             return
-        open_trail = trail.current()
-        if open_trail is not None and open_scopes() and not open_scopes()[-1].request.asynchronous:
-            statement = open_trail.statement
+        active = tracker.current()
+        if active is not None and open_scopes() and not open_scopes()[-1].request.asynchronous:
+            statement = active.statement
             try:
                 open_scopes()[-1].wait()
             except Error as error:
                 tracebacks.frameless(error, self._shell)
                 raise
-            open_trail.advance(statement)
+            active.advance(statement)
         sys.displayhook(value)
 
     def keep(self, value: object) -> None:
@@ -157,8 +163,9 @@ class Cells:
         return value
 
     def after_cell(self) -> None:
+        close_leaked()
         self._running.laps.clear()
         self._running.value = None
         if pending.exists():
             pending.retire()
-        self.hold.after_cell()
+        self.default_header.after_cell()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,11 @@ from IPython.display import display
 
 from ..core.errors import UsageError
 from ..faults import history
+from ..runtime import pending
 
 
 def _status(shell: Any) -> None:
-    from ..monitor.snapshot import status
+    from ..monitor.reading import status
 
     display(status())
 
@@ -36,15 +36,11 @@ def _error(shell: Any) -> None:
 
 
 def _clear_error(shell: Any) -> None:
-    from ..runtime import pending
-
     if warning := pending.clear_errors():
         print(warning)
 
 
 def _sync(shell: Any) -> None:
-    from ..runtime import pending
-
     pending.finish_all()
 
 
@@ -86,8 +82,7 @@ def run(line: str, shell: Any) -> None:
         hint = f"Did you mean %gpu {close[0]}? " if close else ""
         known = ", ".join(name for name in COMMANDS if name)
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
-    if pending := sys.modules.get("gpumagic.runtime.pending"):
-        pending.retire()  # so that a fault of an --async cell shows
-        if command == "error":
-            pending.take_failures()  # the user has seen them now
+    pending.retire()  # so that a fault of an --async cell shows
+    if command == "error":
+        pending.take_failures()  # the user has seen them now
     COMMANDS[command](shell)

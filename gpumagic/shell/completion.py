@@ -10,6 +10,8 @@ _MAGICS = ("%%device", "%device", "%gpu")
 
 
 class Completion:
+    """The completers of one shell."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         for magic in _MAGICS:

@@ -3,58 +3,57 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
+from ..core import codes
+from ..core.errors import reporting
+from ..core.guards import close_abandoned
 from ..core.notices import say
-from ..faults import notebook
-from ..faults.notebook import inside_a_cell
+from ..faults import history
+from ..libraries import recognise
+from ..session import RUNNER, inside_a_cell, session
 from .completion import Completion
 from .magics import GPUMagic
 from .runner import Runner
-from .text import RUNNER, HeaderTransformer
+from .text import HeaderTransformer
 from .tree import BlockTransformer
 from .visibility import VisibilityWatch
 
-_loaded: dict[Any, Extension] = {}
-
 
 def load(shell: Any) -> None:
-    if shell not in _loaded:
-        _loaded[shell] = Extension(shell)
+    if session.shell is not shell:
+        unload(session.shell)
+        session.open(shell)
+        Extension(shell)
 
 
 def unload(shell: Any) -> None:
-    if shell in _loaded:
-        _loaded.pop(shell).undo.close()
+    if shell is not None and session.shell is shell:
+        session.close()
 
 
 class Extension:
+    """The hooks in one shell. The session takes them out again."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._runner = Runner(shell)
-        self._quiet = False
+        self._quiet: Any = None
         self._visibility = VisibilityWatch()
-        self.undo = contextlib.ExitStack()
         setattr(builtins, RUNNER, self._runner)
-        self.undo.callback(self._retire_runner)
-        notebook.namespace = shell.user_ns
-        self.undo.callback(setattr, notebook, "namespace", {})
+        session.undo.callback(self._retire)
 
         headers = HeaderTransformer(shell)
         self._put_first("input_transformers_cleanup", headers)
         self._put_first("ast_transformers", BlockTransformer(shell, self._held))
         magics = GPUMagic(shell, self._runner, headers)
         shell.register_magics(magics)
-        self.undo.callback(magics.unregister)
-        self.undo.callback(Completion(shell).remove)
+        session.undo.callback(magics.unregister)
+        session.undo.callback(Completion(shell).remove)
         for event, callback in (("pre_run_cell", self._before), ("post_run_cell", self._after)):
             shell.events.register(event, callback)
-            self.undo.callback(shell.events.unregister, event, callback)
-        self.undo.callback(_stop_panels)
+            session.undo.callback(shell.events.unregister, event, callback)
 
     def _put_first(self, attribute: str, transformer: Any) -> None:
         def remove() -> None:
@@ -62,21 +61,20 @@ class Extension:
                 getattr(self._shell, attribute).remove(transformer)
 
         getattr(self._shell, attribute).insert(0, transformer)
-        self.undo.callback(remove)
+        session.undo.callback(remove)
 
     def _held(self) -> str | None:
         return self._runner.cells.held() if self._runner.in_use else None
 
     def _before(self, info: Any) -> None:
-        running = notebook.running
+        running = session.running
         if running.cell is None or not inside_a_cell():
             running.cell = self._shell.displayhook.prompt_count
             running.info, running.tree_is_due = info, True
 
     def _after(self, result: Any) -> None:
-        if "gpumagic.core.guards" in sys.modules:
-            self._close_leaked()
-        running = notebook.running
+        close_abandoned()
+        running = session.running
         # Walking the stack is slow, and needless for the very cell that was announced.
         if getattr(result, "info", False) is not running.info and inside_a_cell():
             return
@@ -84,35 +82,29 @@ class Extension:
             _report_if_unguarded(error)
         self._visibility.after_cell(running.cell)
         running.cell, running.info, running.tree_is_due = None, None, False
-        self._quieten_after_fatal()
+        if self._quiet is None and history.fatal() is not None:
+            self._quieten()
         if self._runner.in_use:
             self._runner.cells.after_cell()
 
-    @functools.cached_property
-    def _close_leaked(self) -> Callable[[], None]:
-        """Imported once, since even a repeated import slows every cell."""
-        from ..runtime.scope import close_leaked
+    def _quieten(self) -> None:
+        """IPython puts the except hook back after each cell, so this is done between cells."""
+        from ..faults import repeats
 
-        return close_leaked
+        session.once(repeats.silence_destructors)
+        self._quiet = sys.excepthook = repeats.Quiet(sys.excepthook)
 
-    def _quieten_after_fatal(self) -> None:
-        """IPython puts its own except hook in place for each cell."""
-        echoes = sys.modules.get("gpumagic.faults.echoes")
-        if echoes is not None and not self._quiet and echoes.history.fatal() is not None:
-            self._quiet = True
-            self._shell.excepthook = echoes.Quiet(self._shell.excepthook)
-            sys.excepthook = echoes.Quiet(sys.excepthook)
-            self.undo.callback(vars(self._shell).pop, "excepthook", None)
-
-    def _retire_runner(self) -> None:
+    def _retire(self) -> None:
         """The cell that unloads the extension may itself call the runner until it ends."""
-        if self._runner.in_use and self._runner.cells.hold.text is not None:
+        if self._runner.in_use and self._runner.cells.default_header.text is not None:
             say("%device is off now. Run it again after loading.")
-            self._runner.cells.hold.stop()
+            self._runner.cells.default_header.stop()
 
         def retire() -> None:
+            if self._quiet and sys.excepthook is self._quiet:
+                sys.excepthook = vars(self._quiet)["hook"]
             if self._runner.in_use:
-                self._runner.cells.hold.apply()
+                self._runner.cells.default_header.apply()
             if vars(builtins).get(RUNNER) is self._runner:
                 del vars(builtins)[RUNNER]
 
@@ -128,19 +120,11 @@ class Extension:
 
 def _report_if_unguarded(error: BaseException) -> None:
     """Its traceback is out already, if no guard saw it."""
-    from ..libraries import recognise
-
-    if recognise.is_failure(error):  # an ordinary exception must not load the reporting code
-        from ..core import codes
+    if recognise.may_be_failure(error):  # an ordinary exception must not load the reporting code
         from ..faults import report
 
-        record = report.explain(error)
-        if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
-            say(str(record))
-
-
-def _stop_panels() -> None:
-    if poller := sys.modules.get("gpumagic.panel.poller"):
-        poller.stop()
-    if shell_thread := sys.modules.get("gpumagic.panel.shell_thread"):
-        shell_thread.detach()
+        if not report.is_explained(error):
+            reporting(error)
+            record = report.record_of(error)
+            if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
+                say(str(record))

@@ -1,9 +1,10 @@
-"""Reads the text after `%%device`."""
+"""The parser of the text after `%%device`."""
 
 from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -44,16 +45,8 @@ def parse(
     if len(text) > _LONGEST or "\0" in text:
         raise UsageError("That is no header. Write one like: %%device 0 --stream s")
     objects: list[Variable] = []
-    expanded = _expand(text, variables, scope, objects)
-    try:
-        words = expanded.split() if _PLAIN.fullmatch(expanded) else shlex.split(expanded)
-    except ValueError:
-        raise UsageError(f"A quote is not closed in: {text.strip()}") from None
-    devices, flags = _sort(_join_lists(words))
+    devices, flags = _read(_expand(text, variables, scope, objects))
     streams = [_stream(item, variables) for item in _items(flags.get("--stream"), objects)]
-    for pair, problem in _CLASHES.items():
-        if all(flag in flags for flag in pair):
-            raise UsageError(f"Choose {' or '.join(pair)}: {problem}.")
     after = None
     if "--after" in flags:
         if "--async" not in flags:
@@ -73,11 +66,24 @@ def parse(
     )
 
 
+@functools.lru_cache(maxsize=64)  # a notebook has few headers, and runs them again and again
+def _read(text: str) -> tuple[str | None, dict[str, str]]:
+    try:
+        words = text.split() if _PLAIN.fullmatch(text) else shlex.split(text)
+    except ValueError:
+        raise UsageError(f"A quote is not closed in: {_OBJECT.sub('...', text).strip()}") from None
+    devices, flags = _sort(_join_lists(words))
+    for pair, problem in _CLASHES.items():
+        if all(flag in flags for flag in pair):
+            raise UsageError(f"Choose {' or '.join(pair)}: {problem}.")
+    return devices, flags
+
+
 def _expand(
     text: str, variables: Any, scope: Mapping[str, Any] | None, objects: list[Variable]
 ) -> str:
     """Drops the comment, and expands `$name` and `{expr}`. An object leaves a placeholder."""
-    if not any(sign in text for sign in "#${"):
+    if "#" not in text and "$" not in text and "{" not in text:
         return text
     pieces, quote, at = [], "", 0
     while at < len(text):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,8 @@ from IPython.core.magic import (
 )
 from traitlets import CaselessStrEnum, observe
 
-from ..core.errors import Error
+from ..core.errors import Error, reporting
+from ..session import session
 from . import tree
 from .runner import Runner
 from .text import HeaderTransformer
@@ -26,7 +26,7 @@ from .tracebacks import frameless
 
 @magics_class
 class GPUMagic(Magics):
-    """Device and stream guards for cells."""
+    """The magics: device and stream guards for cells."""
 
     shell: Any
     fallback = CaselessStrEnum(
@@ -43,9 +43,7 @@ class GPUMagic(Magics):
 
     @observe("fallback")
     def _set_fallback(self, change: Any) -> None:
-        from ..runtime import devices
-
-        devices.configured_fallback = change.new
+        session.fallback = change.new
 
     def unregister(self) -> None:
         manager = self.shell.magics_manager
@@ -55,15 +53,12 @@ class GPUMagic(Magics):
         manager.registry.pop(type(self).__name__, None)
         if self in self.shell.configurables:
             self.shell.configurables.remove(self)
-        if worker := sys.modules.get("gpumagic.isolate.process"):
-            worker.stop()
-        if devices := sys.modules.get("gpumagic.runtime.devices"):
-            vars(devices)["configured_fallback"] = None
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
         try:
-            yield
+            with reporting:
+                yield
         except Error as error:
             frameless(error, self.shell)
             raise
@@ -131,14 +126,14 @@ class GPUMagic(Magics):
         """
         from . import header
 
-        hold, word = self._runner.cells.hold, line.partition("#")[0].strip().lower()
+        default, word = self._runner.cells.default_header, line.partition("#")[0].strip().lower()
         with self._plain_errors():
             if not word:
-                print(hold.describe())
+                print(default.describe())
             elif word == "off":
-                hold.stop()
+                default.stop()
             else:
-                hold.start(line.strip(), header.parse(line, self.shell.user_ns))
+                default.start(line.strip(), header.parse(line, self.shell.user_ns))
 
     @no_var_expand
     @line_magic

@@ -1,11 +1,11 @@
-"""Makes and recognises the few kinds of syntax node that the rewriting deals in."""
+"""The few kinds of syntax node that the rewriting deals in."""
 
 from __future__ import annotations
 
 import ast
 from typing import Any, NamedTuple
 
-from .text import RUNNER
+from ..session import RUNNER
 
 OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -33,13 +33,15 @@ def is_runner_call(node: ast.expr) -> bool:
 
 def header_of(statement: ast.stmt) -> str | None:
     """The header that a marker carries."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Name(name), [ast.Constant(str(header))])) if name == RUNNER:
-            return header
+    call = getattr(statement, "value", None)
+    if type(call) is ast.Call and getattr(call.func, "id", None) == RUNNER and call.args:
+        return getattr(call.args[0], "value", None)
     return None
 
 
 class Magic(NamedTuple):
+    """A call of a magic."""
+
     name: str
     line: str
     body: str | None = None
@@ -47,6 +49,8 @@ class Magic(NamedTuple):
 
 def magic_call(statement: ast.stmt) -> Magic | None:
     """Reads what IPython makes of a magic."""
+    if type(getattr(statement, "value", None)) is not ast.Call:
+        return None  # matching is slow
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(_, "run_line_magic" | "run_cell_magic"), args)):
             texts = [a.value for a in args if isinstance(a, ast.Constant) and type(a.value) is str]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Its other methods are those of `Cells`, which loads at first use to keep loading quick."""
+    """A front for `Cells`, which loads at first use to keep loading quick."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell

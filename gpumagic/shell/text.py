@@ -10,9 +10,7 @@ import ast
 import re
 from typing import Any
 
-from ..faults.notebook import inside_a_cell
-
-RUNNER = "__gpumagic__"
+from ..session import RUNNER, inside_a_cell
 
 _DOCSTRING = r"""[rRuU]?("{3}|'{3}|"|').*?\1"""
 
@@ -35,6 +33,8 @@ def _header_at(lines: list[str], index: int) -> str | None:
 
 
 class HeaderTransformer:
+    """The input transformer of one shell."""
+
     has_side_effects = True  # keeps it out of the terminal's test for complete input
 
     def __init__(self, shell: Any) -> None:

@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..faults import notebook
-from .marks import lines_of, marked
+from ..session import session
 from .nodes import (
     OWN_SCOPES,
     bodies,
@@ -21,6 +20,7 @@ from .nodes import (
     runner_call,
     runner_statement,
 )
+from .statements import lines_of, marked
 
 _DEEP = re.compile(r"--(trace|step)\b")
 _ISOLATE = re.compile(r"^[^#]*--isolate\b")
@@ -28,7 +28,7 @@ _EXTENSION_MAGICS = ("load_ext", "reload_ext", "unload_ext")
 
 
 class _Shown(ast.NodeTransformer):
-    """Displays each expression statement, as Python's interactive mode does."""
+    """A rewriting that displays each expression statement, as Python's interactive mode does."""
 
     def __init__(self, method: str) -> None:
         self._method = method
@@ -114,7 +114,7 @@ def guard_headers(module: ast.Module, interactivity: str, display: str = "show")
     body = marked(body, markers[-1], deep)
     _display_last(body, interactivity, display)
     for marker, header in zip(reversed(markers), reversed(headers), strict=True):
-        body = _within(body, marker, "guard", header, deep)
+        body = _within(body, marker, "guard", (header, deep))
     # IPython runs the last node interactively in some modes, and that must not be the block.
     module.body[start:] = [*body, ast.Pass(**place(markers[0]))]
     return True
@@ -154,7 +154,7 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
 
 
 class BlockTransformer(ast.NodeTransformer):
-    """`held` gives the header that cells without one get: None for no guard at all."""
+    """The transformer. `held` gives the flags of a cell with no header: None for no guard."""
 
     def __init__(self, shell: Any, held: Callable[[], str | None]) -> None:
         self._shell = shell
@@ -164,7 +164,7 @@ class BlockTransformer(ast.NodeTransformer):
         if not isinstance(node, ast.Module):
             return node
         # A silent execution announces no tree, and a nested one is under its cell's guard.
-        whole_cell, notebook.running.tree_is_due = notebook.running.tree_is_due, False
+        whole_cell, session.running.tree_is_due = session.running.tree_is_due, False
         held = self._held() if whole_cell else None
         calls = [s for s in node.body if type(s) is ast.Expr and type(s.value) is ast.Call]
         if calls or held is not None:
@@ -175,8 +175,4 @@ class BlockTransformer(ast.NodeTransformer):
                     starts = any((m := magic_call(s)) and m.name == "device" for s in calls)
                     if held is not None or starts:
                         guard_implicitly(node, interactivity, held or "")
-        if whole_cell and len(self._shell.ast_transformers) == 1:
-            # IPython reads only `.body` from here on, after a slow walk for nodes without a
-            # place. There are none, and this ends that walk at the root.
-            vars(node)["_fields"] = ()
         return node

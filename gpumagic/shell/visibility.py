@@ -1,20 +1,22 @@
-"""Warns of a change to CUDA_VISIBLE_DEVICES that comes too late. It starts nothing itself."""
+"""The warning about a change to CUDA_VISIBLE_DEVICES that comes too late."""
 
 from __future__ import annotations
 
 import os
 
-from ..backends import presence
+from ..backends.cuda import detect
 from ..core.notices import say
 
 
 class VisibilityWatch:
+    """A watch on the variable, from the cell that started CUDA on."""
+
     def __init__(self) -> None:
         self._started: str | None = None
         self._look("before gpumagic was loaded")
 
     def _look(self, when: str) -> None:
-        if presence.cuda_started():
+        if detect.cuda_started():
             self._started = when
             self._setting = self._in_force = os.environ.get("CUDA_VISIBLE_DEVICES")
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import gpumagic as gm
-from gpumagic.backends import driver, packages
+from gpumagic.backends.cuda import driver, packages
 
 HAS_PLUGIN = any(packages.version(f"jax-cuda{major}-plugin") for major in (12, 13))
 

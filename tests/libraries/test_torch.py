@@ -263,7 +263,7 @@ torch.empty(2**24, device="cuda");
 """)
     shell.ok("%gpu memory")
     rows = [line.split(maxsplit=3) for line in capsys.readouterr().out.splitlines()]
-    assert rows[0] == ["64.0", "MiB", "cuda:0", "PyTorch's cache  (hidden)"]
+    assert rows[0] == ["64.0", "MiB", "cuda:0", "PyTorch's cache  (no variable)"]
     assert rows[1] == ["32.0", "MiB", "cuda:0", "w"]
     shell.ok("%gpu free")
     assert "64.0 MiB came back" in capsys.readouterr().out

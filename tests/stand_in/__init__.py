@@ -84,5 +84,6 @@ def environment(gpus: int = 4, early: bool = False, **more_env: str) -> dict[str
     if not gpus and Path("/proc/driver/nvidia").exists():
         env["CUDA_VISIBLE_DEVICES"] = ""  # A real driver cannot be removed, only emptied.
     env |= more_env
-    folders = [str(package / "startup"), str(package.parent), env.get("PYTHONPATH")]
+    folders = [str(package / "startup"), str(package.parent), str(package.parent / "support")]
+    folders += [env.get("PYTHONPATH", "")]
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}

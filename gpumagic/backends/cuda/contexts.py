@@ -1,0 +1,145 @@
+"""The GPUs' primary contexts, which every library shares, and the thread's current one."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ...core import codes
+from ...core.errors import LaunchError
+from ...core.undo import TemporaryChange, call_once
+from . import driver
+
+LEGACY = 0
+_DEEPEST_STACK = 64
+
+_lock = threading.RLock()
+_primary: dict[int, int] = {}
+_active: set[int] = set()
+_ordinals: dict[int, int] = {}
+_followers: dict[int, int] = {}
+
+
+def primary(index: int) -> int:
+    """Creates the context if need be, and holds it for the life of the process."""
+    if index not in _primary:
+        with _lock:
+            if index not in _primary:
+                context = int(driver.call("cuDevicePrimaryCtxRetain", index))
+                _ordinals[context] = index
+                _primary[index] = context
+                _active.add(index)
+    return _primary[index]
+
+
+def is_active(index: int) -> bool:
+    if index not in _active and driver.call("cuDevicePrimaryCtxGetState", index):
+        _active.add(index)
+    return index in _active
+
+
+def several() -> bool:
+    """Whether more than one GPU has been seen to have a context."""
+    return len(_active) > 1
+
+
+def current() -> int:
+    """0 if there is none."""
+    return int(driver.call("cuCtxGetCurrent"))
+
+
+def ordinal_of(context: int) -> int:
+    if context in _ordinals:
+        return _ordinals[context]
+    try:
+        with _pushed(context):
+            index = int(driver.call("cuCtxGetDevice"))
+        if is_active(index):
+            primary(index)  # most likely this very context, which is then known next time
+    except LaunchError as error:
+        if not error.sticky:
+            raise
+        return _unknown_and_dead()
+    return index
+
+
+def _unknown_and_dead() -> int:
+    """A dead context may not say whose it is. It is that of a GPU which cannot be retained."""
+    for index in range(int(driver.call("cuDeviceGetCount"))):
+        try:
+            if is_active(index):
+                primary(index)
+        except LaunchError:
+            return index
+    return 0
+
+
+def make_current(context: int) -> None:
+    driver.call("cuCtxSetCurrent", context)
+    if not context:  # that popped one context, and Numba may have pushed more
+        for _ in range(_DEEPEST_STACK):
+            if not current():
+                break
+            driver.call("cuCtxSetCurrent", 0)
+
+
+class _pushed(TemporaryChange):
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._pushed: list[Any] = []
+        self._popped: list[Any] = []
+
+    def _make(self) -> None:
+        call_once(self._pushed, driver.api().cuCtxPushCurrent, self._context)
+        if code := int(self._pushed[0][0]):
+            raise driver.failure(code)
+
+    def _revert(self) -> None:
+        if self._pushed and not int(self._pushed[0][0]):
+            call_once(self._popped, driver.api().cuCtxPopCurrent)
+            if code := int(self._popped[0][0]):
+                self._popped = []
+                raise driver.failure(code)
+
+
+class bound(TemporaryChange):
+    """A block in which a GPU's context is current. No library is told."""
+
+    def __init__(self, index: int) -> None:
+        self._before = self._wanted = primary(index)
+
+    def _make(self) -> None:
+        self._before = current()
+        if self._before != self._wanted:
+            driver.call("cuCtxSetCurrent", self._wanted)
+
+    def _revert(self) -> None:
+        if self._before != self._wanted:
+            code, _ = driver.attempt("cuCtxSetCurrent", self._before)
+            if code and code not in codes.FATAL:  # there is no going back to a dead context
+                raise driver.failure(code)
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Makes the current context current again after a block."""
+    before = current()
+    try:
+        yield
+    finally:
+        make_current(before)
+
+
+def follower(index: int) -> int:
+    """A private blocking stream, which follows the legacy stream's work.
+
+    Events and marks go there: on the legacy stream itself they would be a barrier between the
+    user's blocking streams.
+    """
+    if index not in _followers:
+        with _lock, bound(index):
+            if index not in _followers:
+                _followers[index] = int(driver.call("cuStreamCreateWithPriority", 0, 0))
+    return _followers[index]

@@ -1,0 +1,99 @@
+"""The CUDA driver API through cuda-bindings, behind one status checker."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from ...core import codes
+from ...core.errors import LaunchError, UsageError
+from ...core.notices import say_once
+from ...core.undo import TemporaryChange, call_once
+from . import detect, packages
+
+
+@functools.cache
+def api() -> Any:
+    """The bindings. Importing them starts no CUDA."""
+    try:
+        module = importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise UsageError(
+            f"GPU cells need NVIDIA's cuda-bindings. Run: {packages.bindings_command()}"
+        ) from None
+    installed = packages.version("cuda-bindings")
+    if installed and (problem := packages.bindings_mismatch(installed)):
+        raise UsageError(f"{problem}. Run: {packages.bindings_command()}, and restart the kernel.")
+    if installed and (risk := packages.bindings_outdated(installed)):
+        fix = f"Run: {packages.bindings_command()}, and restart the kernel."
+        say_once("old bindings", f"{risk}. {fix}")
+    return module
+
+
+def ready() -> bool:
+    """Whether CUDA has started, and cuda-bindings is there to ask about it."""
+    return detect.cuda_started() and usable()
+
+
+@functools.cache
+def usable() -> bool:
+    try:
+        api()
+    except UsageError:
+        return False
+    return True
+
+
+def failure(code: int) -> LaunchError:
+    return LaunchError(codes.headline(code), code=code, sticky=code in codes.FATAL)
+
+
+def attempt(function: str, *args: object) -> tuple[int, Any]:
+    """The status and the last result."""
+    answer = getattr(api(), function)(*args)
+    return int(answer[0]), answer[-1]
+
+
+def call(function: str, *args: object) -> Any:
+    """The last result. Raises LaunchError for any status but success."""
+    code, result = attempt(function, *args)
+    if code:
+        raise failure(code)
+    return result
+
+
+def finished(query: str, handle: int) -> bool:
+    code, _ = attempt(query, handle)
+    if code not in (0, codes.NOT_READY):
+        raise failure(code)
+    return code == 0
+
+
+def capturing(stream: int) -> bool:
+    """Whether a graph capture forbids using the stream. Asking does the capture no harm."""
+    code, state = attempt("cuStreamIsCapturing", stream)
+    if code not in (0, codes.CAPTURE_IMPLICIT):
+        raise failure(code)
+    return bool(code or int(state))
+
+
+class relaxed(TemporaryChange):
+    """A block in which this thread's calls leave other streams' captures alone."""
+
+    def __init__(self) -> None:
+        self._answers: list[Any] = []
+
+    def _make(self) -> None:
+        mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call_once(self._answers, api().cuThreadExchangeStreamCaptureMode, mode)
+        code = int(self._answers[0][0])
+        # The dead context may be another than the one that the block is about.
+        if code and code not in codes.FATAL:
+            raise failure(code)
+
+    def _revert(self) -> None:
+        if self._answers and not int(self._answers[0][0]):
+            code, _ = attempt("cuThreadExchangeStreamCaptureMode", self._answers[0][-1])
+            if code and code not in codes.FATAL:
+                raise failure(code)

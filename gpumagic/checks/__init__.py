@@ -1,0 +1,1 @@
+"""Checks of a launch before it is made: limits, signatures and arguments."""

@@ -1,0 +1,240 @@
+"""A kernel's parameters, read from its source where that can be done with certainty."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class CType(NamedTuple):
+    """A C type: `width` numbers of `size` bytes. `kind` is NumPy's letter, or "V" for void."""
+
+    kind: str
+    size: int
+    width: int = 1
+
+
+class Parameter(NamedTuple):
+    """A kernel's parameter, as it is declared."""
+
+    name: str | None
+    spelling: str  # of the type, without qualifiers and stars
+    type: CType
+    stars: int
+
+    def __str__(self) -> str:
+        return f"{self.spelling}{'*' * self.stars} {self.name or ''}".rstrip()
+
+
+def _builtin_types() -> dict[tuple[str, ...], CType]:
+    """By their sorted words, since C takes those in any order."""
+    types = {"void": CType("V", 1), "bool": CType("b", 1)}
+    types |= {"float": CType("f", 4), "double": CType("f", 8)}
+    sizes = {"char": 1, "short": 2, "": 4, "long": struct.calcsize("l"), "long long": 8}
+    for sign, kind in (("", "i"), ("signed", "i"), ("unsigned", "u")):
+        for word, size in sizes.items():
+            for suffix in ("",) if word == "char" else ("", "int"):
+                types[f"{sign} {word} {suffix}"] = CType(kind, size)
+    return {tuple(sorted(words.split())): each for words, each in types.items() if words.strip()}
+
+
+def _library_types() -> dict[str, CType]:
+    types = {f"int{8 * size}_t": CType("i", size) for size in (1, 2, 4, 8)}
+    types |= {f"uint{8 * size}_t": CType("u", size) for size in (1, 2, 4, 8)}
+    types |= dict.fromkeys(("size_t", "uintptr_t"), CType("u", 8))
+    types |= dict.fromkeys(("ptrdiff_t", "intptr_t"), CType("i", 8))
+    types |= dict.fromkeys(("half", "__half", "float16"), CType("f", 2))
+    types |= dict.fromkeys(("half2", "__half2"), CType("f", 2, 2))
+    types |= dict.fromkeys(("complex<float>", "cuComplex", "cuFloatComplex"), CType("c", 8))
+    types |= dict.fromkeys(("complex<double>", "cuDoubleComplex"), CType("c", 16))
+    for width in (1, 2, 3, 4):
+        types |= {f"float{width}": CType("f", 4, width), f"double{width}": CType("f", 8, width)}
+        for word, size in (("char", 1), ("short", 2), ("int", 4), ("longlong", 8)):
+            types[f"{word}{width}"] = CType("i", size, width)
+            types[f"u{word}{width}"] = CType("u", size, width)
+    return types
+
+
+_BUILTIN = _builtin_types()
+_KEYWORDS = {word for words in _BUILTIN for word in words}
+_LIBRARY = _library_types()
+_LIBRARY_WORDS = {name.partition("<")[0] for name in _LIBRARY}
+_QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__"}
+_ATTRIBUTES = {"__launch_bounds__", "__maxnreg__", "__cluster_dims__"}
+_SPECIFIERS = {"extern", '"C"', "__global__", "void", "static", "inline", "__noinline__"}
+_DECLARERS = {"struct", "class", "union", "enum", "using"}
+
+# An unclosed comment or literal matches too, or each opener would scan the rest again.
+_TOKEN = re.compile(
+    r"""(?P<blank> [^\S\n]+ | //[^\n]* | /\*.*?(?:\*/|\Z) )
+    | (?:u8|[uUL])?R"(?P<fence>[^\s()\\]{0,16})\( .*? (?:\)(?P=fence)"|\Z)
+    | "(?:[^"\\\n]|\\.)*+"? | '(?:[^'\\\n]|\\.)*+'?
+    | \d(?:'?[\w.])*+ | \w+ | :: | .""",
+    re.VERBOSE | re.DOTALL,
+)
+# Headers of the toolkit, CuPy and C, which give no new meaning to the words read here.
+_KNOWN_HEADER = re.compile(
+    r"""[<"](?: (?:cupy|cub|cuda|thrust|cooperative_groups)/[\w/.]+
+    | (?:cuda|cuda_fp16|cuda_bf16|cuda_fp8|cuda_runtime|cuComplex|curand_kernel|mma|math_constants
+        |cooperative_groups|vector_types|device_launch_parameters)\.h
+    | (?:assert|float|limits|math|stddef|stdint|stdio|stdlib)\.h
+    | c(?:assert|float|limits|math|stddef|stdint|stdio|stdlib) | type_traits )[>"]""",
+    re.VERBOSE,
+)
+_INCLUDING_OPTION = re.compile(r"(?:^|[\s,=])(?:--pre-include|-include|--options-file|-optf)")
+_DEFINING_OPTION = re.compile(r"(?:^|\s)(?:-D|--define-macro)[\s=]*+(\S+)")
+
+
+class _UncertainError(Exception):
+    pass
+
+
+class _Source:
+    """The heads of a source's kernel definitions, and the words whose meaning it may change."""
+
+    def __init__(self, code: str, options: tuple[str, ...]) -> None:
+        self.heads: list[tuple[list[str], bool]] = []  # with whether an #if covers any of it
+        self.macros: set[str] = set()
+        self.in_macros: set[str] = set()
+        self.redeclared: set[str] = set()
+        self._open_conditions = 0
+        command = " ".join(options)
+        if _INCLUDING_OPTION.search(command):
+            raise _UncertainError
+        for definitions in _DEFINING_OPTION.findall(command):
+            self.macros.update(re.findall(r"(?:^|,)[\"']?(\w+)", definitions))
+            self.in_macros.update(re.findall(r"\w+", definitions))
+        self._scan(code)
+
+    def _scan(self, code: str) -> None:
+        statement: list[str] = []
+        conditional = typedef_seen = False
+        previous = ""
+        for line in _lines(code):
+            if line[0] == "#":
+                self._directive(line[1:])
+                continue
+            for token in line:
+                conditional |= self._open_conditions > 0
+                typedef_seen |= token == "typedef"
+                if previous in _DECLARERS:
+                    self.redeclared.add(token)
+                elif token in ("{", "=") or (typedef_seen and token in (";", ",", "[")):
+                    self.redeclared.add(previous)
+                previous = token
+                if token not in (";", "{", "}"):
+                    statement.append(token)
+                    continue
+                if token == "{" and "__global__" in statement:
+                    self.heads.append((statement, conditional))
+                statement, conditional = [], False
+
+    def _directive(self, tokens: list[str]) -> None:
+        word = tokens[0] if tokens else ""
+        if word in ("if", "ifdef", "ifndef"):
+            self._open_conditions += 1
+        elif word == "endif":
+            self._open_conditions -= 1
+        elif word == "define":
+            self.macros.update(tokens[1:2])
+            self.in_macros.update(tokens[1:])
+        elif word.startswith("include") and not _KNOWN_HEADER.fullmatch("".join(tokens[1:])):
+            raise _UncertainError
+
+    def doubtful_words(self) -> set[str]:
+        macros_declare = self.in_macros & {"typedef", *_DECLARERS}
+        return self.macros | (
+            _LIBRARY_WORDS if macros_declare else _LIBRARY_WORDS & self.redeclared
+        )
+
+
+def _lines(code: str) -> Iterator[list[str]]:
+    """The tokens of each line that has any."""
+    spliced = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff")).replace("\\\n", "")
+    line: list[str] = []
+    for match in _TOKEN.finditer(spliced):
+        if match[0] == "\n":
+            if line:
+                yield line
+            line = []
+        elif not match["blank"]:
+            line.append(match[0])
+    if line:
+        yield line
+
+
+def _without_asides(head: list[str]) -> list[str]:
+    """Drops attributes and array bounds, where a macro changes no type. A bound leaves "[]"."""
+    kept: list[str] = []
+    depth, previous = 0, ""
+    for token in head:
+        if depth:
+            depth += (token in ("(", "[")) - (token in (")", "]"))
+            if previous == token == "[" and kept[-1:] == ["[]"]:
+                kept.pop()  # [[an attribute]]
+        elif token == "[":
+            depth = 1
+            kept.append("[]")
+        elif token == "(" and previous in _ATTRIBUTES:
+            depth = 1
+        elif token not in _ATTRIBUTES:
+            kept.append(token)
+        previous = token
+    return kept
+
+
+def _parameter(tokens: list[str]) -> Parameter:
+    words = [token for token in tokens if token not in _QUALIFIERS]
+    stars, name = 0, None
+    while words[-1:] == ["[]"]:
+        words.pop()
+        stars = 1  # float x[][4] is one pointer, to floats
+    if len(words) > 1 and words[-1].isidentifier() and words[-1] not in _KEYWORDS:
+        name = words.pop() if words[-2] != "::" else None
+    while words[-1:] == ["*"]:
+        words.pop()
+        stars += 1
+    if builtin := _BUILTIN.get(tuple(sorted(words)) if len(words) <= 4 else ()):
+        if builtin.kind == "V" and not stars:
+            raise _UncertainError
+        return Parameter(name, " ".join(words), builtin, stars)
+    spelling = " ".join(words).replace(" :: ", "::").replace(" < ", "<").replace(" >", ">")
+    library = _LIBRARY.get(re.sub(r"^(?:cuda::std|std|thrust)::", "", spelling))
+    if library is None:
+        raise _UncertainError
+    return Parameter(name, spelling, library, stars)
+
+
+def _parameters(source: _Source, name: str) -> tuple[Parameter, ...]:
+    heads = [each for each in source.heads if name in each[0]]
+    heads = [each for each in heads if (name, "(") in zip(each[0], each[0][1:], strict=False)]
+    if len(heads) != 1 or heads[0][1] or source.in_macros & {name, "__global__"}:
+        raise _UncertainError
+    head = _without_asides(heads[0][0])
+    if name not in head or source.doubtful_words().intersection(head):
+        raise _UncertainError
+    start = head.index(name) + 1
+    if not _SPECIFIERS.issuperset(head[: start - 1]) or head[start:][:1] + head[-1:] != ["(", ")"]:
+        raise _UncertainError
+    inside = head[start + 1 : -1]
+    if inside in ([], ["void"]):
+        return ()
+    groups: list[list[str]] = [[]]
+    for token in inside:
+        if token == ",":
+            groups.append([])
+        else:
+            groups[-1].append(token)
+    return tuple(_parameter(group) for group in groups)
+
+
+@functools.lru_cache(maxsize=512)
+def read(code: str, name: str, options: tuple[str, ...] = ()) -> tuple[Parameter, ...] | None:
+    """The parameters of the kernel `name`, or None if the compiler might see others."""
+    try:
+        return _parameters(_Source(code, options), name)
+    except _UncertainError:
+        return None

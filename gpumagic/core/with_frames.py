@@ -1,0 +1,27 @@
+"""The frame whose `with` statement enters a guard, and whether it is past leaving it."""
+
+from __future__ import annotations
+
+import gc
+import opcode
+import sys
+from types import FrameType
+
+_BEFORE_WITH = opcode.opmap.get("BEFORE_WITH")
+_LOAD_SPECIAL = opcode.opmap.get("LOAD_SPECIAL")  # from Python 3.14, just before the call
+
+
+def entering_frame(caller: FrameType | None) -> FrameType | None:
+    """None if `__enter__` was called by hand, as ExitStack does: nobody knows when that ends."""
+    while caller is not None:
+        code, at = caller.f_code.co_code, caller.f_lasti
+        if code[at] == _BEFORE_WITH or code[at - 2] == _LOAD_SPECIAL:
+            return caller
+        own = caller.f_globals.get("__name__", "").startswith("gpumagic.")
+        caller = caller.f_back if own and caller.f_code.co_name == "__enter__" else None
+    return None
+
+
+def has_ended(frame: FrameType | None) -> bool:
+    """False while it runs or is suspended: CPython hands a frame to the collector at its end."""
+    return frame is not None and gc.is_tracked(frame) and not gc.is_tracked(sys._getframe())

@@ -1,0 +1,54 @@
+"""Repeats of a fatal error, as from each CUDA object's destructor. They are only counted."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from ..core import codes
+from ..libraries import recognise
+from ..libraries.error_text import NO_CODE
+from ..session import session
+from . import history
+
+ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
+
+
+def is_repeat(error: BaseException | None) -> bool:
+    """Whether it only repeats the fatal error, which has been reported."""
+    first = history.fatal()
+    if first is None or error is None:
+        return False
+    code = recognise.cuda_code(error)
+    return code is not None and (code in (first.code, NO_CODE) or code in codes.FATAL)
+
+
+class Quiet:
+    """An except hook that drops repeats. Cython passes a destructor's error to it too."""
+
+    def __init__(self, hook: ExceptHook) -> None:
+        self.hook: ExceptHook = hook.hook if isinstance(hook, Quiet) else hook
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        ends_the_program = sys._getframe().f_back is None and not sys.is_finalizing()
+        if ends_the_program or not is_repeat(error):
+            self.hook(kind, error, traceback)
+
+
+def silence_destructors() -> None:
+    previous = sys.unraisablehook
+
+    def unraisablehook(unraisable: Any) -> None:
+        if is_repeat(unraisable.exc_value):
+            history.count_repeat(again_in_sight=False)
+        else:
+            previous(unraisable)
+
+    session.replace(sys, "unraisablehook", unraisablehook)
+    session.replace(sys, "excepthook", Quiet(sys.excepthook))
+    if session.shell is not None:  # it puts its own hook in place for each cell
+        session.replace(session.shell, "excepthook", Quiet(session.shell.excepthook))

@@ -1,0 +1,77 @@
+"""What the notebook and its worker say to each other, over a pair of pipes."""
+
+from __future__ import annotations
+
+import pickle
+from typing import IO, Any, NamedTuple
+
+from ..core.errors import Error
+from ..faults.history import ErrorRecord
+from ..runtime.request import Request
+from .payloads import Payload
+from .process_state import ProcessState
+from .spans import Span
+
+# Names in a payload that no variable can have.
+VALUE, ERROR = "<value>", "<error>"
+
+
+class Job(NamedTuple):
+    """A cell to run."""
+
+    text: str
+    cell: int | None
+    request: Request
+    inputs: Payload
+    submodules: list[str]
+    process_state: ProcessState
+    future_flags: int
+    colors: str
+
+
+class Text(NamedTuple):
+    """Something that the cell printed."""
+
+    stream: str
+    text: str
+
+
+class Display(NamedTuple):
+    """A call of the display publisher."""
+
+    method: str
+    arguments: dict[str, Any]
+
+
+class Success(NamedTuple):
+    """What a cell that ended well has changed."""
+
+    outputs: Payload
+    changed: dict[int, Span]  # by position among the inputs' spans; the bytes are in the arena
+    mutated: list[str]  # outputs that the cell changed without assigning them
+    deleted: list[str]
+    left_behind: dict[str, str]  # by name, the reason
+    process_state: ProcessState
+
+
+class Failure(NamedTuple):
+    """The error that ended a cell."""
+
+    stand_by: Error  # raised if the error itself cannot come back
+    traceback: list[str]
+    error: Payload | None
+    record: ErrorRecord | None
+
+
+def send(message: object, pipe: IO[bytes]) -> None:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    pipe.write(len(data).to_bytes(8))
+    pipe.write(data)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes | None:
+    """A pickle, or None once the other side has gone."""
+    size = int.from_bytes(pipe.read(8))
+    data = pipe.read(size)
+    return data if size and len(data) == size else None

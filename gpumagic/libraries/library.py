@@ -1,0 +1,128 @@
+"""The questions that gpumagic asks about a library, each with the answer of one that has none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from ..core.device import Device
+from ..core.stream import Stream
+from .arrays import Buffer, Layout, PoolUse
+
+# Makes a GPU's context current for a block, and tells no library.
+Bind = Callable[[int], AbstractContextManager[object]]
+
+
+@functools.lru_cache(maxsize=1024)
+def class_lineage(kind: type) -> frozenset[str]:
+    """The class and its bases, each as `package.Name`."""
+    return frozenset(f"{str(c.__module__).partition('.')[0]}.{c.__name__}" for c in kind.__mro__)
+
+
+def lineage(value: object) -> frozenset[str]:
+    kind: type = type(value)
+    return class_lineage(kind)
+
+
+class Library:
+    """What is known about one library. It never imports or starts the library by itself.
+
+    It is asked only about values of its own classes, and runs no code of their subclasses.
+    """
+
+    name: str
+    module: str  # to wait for
+    packages: tuple[str, ...]  # where its classes come from
+    # Classes, as `lineage` names them.
+    streams: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()  # the endings of those that hold no data, such as kernels
+
+    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+        """Calls `wake` once its current device and stream can be set, if it has its own."""
+
+    def device(self, value: Any) -> Device | None:
+        """The device that a device object stands for, or that a stream says it is on."""
+        return None
+
+    def stream_handle(self, stream: Any) -> int | None:
+        """For a stream that may lack `__cuda_stream__`."""
+        return None
+
+    def borrows_handle(self, stream: Any) -> bool:
+        """Whether the stream owns nothing, so that its handle may dangle."""
+        return False
+
+    def kernel_name(self, function: Any) -> str | None:
+        return None
+
+    def error_code(self, error: Any) -> int | None:
+        """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
+        return None
+
+    def compile_errors(self, error: Any) -> list[str] | None:
+        """Notes for a report, if the error is its compiler's."""
+        return None
+
+    def is_gpu_array(self, value: Any) -> bool | None:
+        """None leaves it to `__cuda_array_interface__`."""
+        return None
+
+    def buffer(self, array: Any) -> Buffer | None:
+        """None where it cannot be told."""
+        return None
+
+    def attached(self, array: Any) -> list[object]:
+        """The arrays that it keeps alive out of the garbage collector's sight."""
+        return []
+
+    def pool_use(self, index: int) -> PoolUse | None:
+        """Called with that GPU's context current, as `release` is."""
+        return None
+
+    def release(self, index: int) -> None:
+        """Gives its cache back to the driver."""
+
+    def is_handle(self, value: Any) -> bool:
+        """Whether it would pickle, and then use an address that means nothing elsewhere."""
+        return False
+
+    def layout(self, array: Any) -> Layout | None:
+        """None for anything whose bytes are not the whole of it."""
+        return None
+
+    def empty(self, size: int, gpu: int | None) -> Any:
+        """An array of that many bytes. This and `view` import the library, on the right device."""
+        raise NotImplementedError
+
+    def view(self, layout: Layout, owners: Sequence[Any]) -> Any:
+        """An array at the layout's address, which lies in the memory of `owners`."""
+        raise NotImplementedError
+
+
+class Adapter(Protocol):
+    """A library's current device and streams on the calling thread, once CUDA has started."""
+
+    name: str
+
+    def get_device(self) -> int:
+        """The ordinal that the library would use now."""
+
+    def follow_device(self, index: int) -> None:
+        """Called after that GPU's context was made current."""
+
+    def restore_device(self, index: int) -> None:
+        """Called if the library is elsewhere after the old context came back."""
+
+    def get_stream(self, index: int) -> tuple[int, object]:
+        """The current stream's handle, and the library's object for it."""
+
+    def set_stream(self, stream: Stream) -> None:
+        """Called with the stream's context current."""
+
+    def save_stream(self, index: int) -> Any:
+        """Whatever `restore_stream` needs. Creates no context."""
+
+    def restore_stream(self, index: int, saved: Any) -> None:
+        """Puts back what was saved. None stands for the state just after the import."""

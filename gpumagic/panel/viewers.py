@@ -1,0 +1,31 @@
+"""Whether anyone is looking at a panel, from what its views report."""
+
+from __future__ import annotations
+
+import time
+
+LEASE = 30.0  # seconds. A view in sight reports every 10, and a page that crashes says nothing.
+_MOST_VIEWS = 32
+_UNHEARD = ""
+
+
+class Viewers:
+    """A panel's views. A new panel counts as in sight: its first report may be behind a cell."""
+
+    def __init__(self) -> None:
+        # When each view last said that it was in sight. None if it is out of sight.
+        self._views: dict[str, float | None] = {_UNHEARD: time.monotonic()}
+
+    def report(self, view: str, state: str) -> None:
+        """`state` is `visible`, `hidden` or `gone`."""
+        views = {name: seen for name, seen in self._views.items() if name not in (view, _UNHEARD)}
+        if state != "gone":
+            views[view] = time.monotonic() if state == "visible" else None
+        self._views = dict(list(views.items())[-_MOST_VIEWS:])
+
+    def present(self, cell_running: bool) -> bool:
+        """Reports wait behind a running cell, so until it ends any view may be in sight."""
+        if cell_running:
+            return bool(self._views)
+        now = time.monotonic()
+        return any(seen is not None and now - seen < LEASE for seen in self._views.values())

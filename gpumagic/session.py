@@ -1,0 +1,75 @@
+"""The session: what lives as long as the extension is loaded, and what unloading undoes.
+
+A script has one too, with no shell. Contexts, streams and the fatal error belong to the process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+RUNNER = "__gpumagic__"  # the name in builtins through which rewritten cells call gpumagic
+
+
+class _Running(threading.local):
+    """The cell that a thread is running. Subshells run cells side by side."""
+
+    cell: int | None = None
+    info: object = None  # IPython's description of it
+    tree_is_due = False  # the next tree that IPython transforms is that cell's own
+
+
+class Session:
+    """The shell, its settings, and a list of what to undo."""
+
+    def __init__(self) -> None:
+        self.running = _Running()
+        self.isolated = False  # whether this process is the worker of --isolate
+        self.undo = contextlib.ExitStack()
+        self._installed: set[Callable[[], object]] = set()
+        self.open(None)
+
+    def open(self, shell: Any) -> None:
+        self.shell = shell
+        self.namespace: dict[str, Any] = {} if shell is None else shell.user_ns
+        self.fallback: str | None = None  # while it is None, the environment decides
+
+    def close(self) -> None:
+        self._installed.clear()
+        self.undo.close()
+        self.open(None)
+
+    def once(self, install: Callable[[], object]) -> None:
+        """Calls it, unless this session has."""
+        if install not in self._installed:
+            self._installed.add(install)
+            install()
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        """Sets an attribute until the session ends. A later replacement by others stays."""
+        original = vars(owner).get(name, self)
+
+        def put_back() -> None:
+            if vars(owner).get(name) is value:
+                delattr(owner, name) if original is self else setattr(owner, name, original)
+
+        self.undo.callback(put_back)
+        setattr(owner, name, value)
+
+
+session = Session()
+
+
+def inside_a_cell() -> bool:
+    """Whether a cell's code is on this thread's stack, as under %%time or a nested run_cell."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "run_code" and code.co_filename.endswith("interactiveshell.py"):
+            return True
+        frame = frame.f_back
+    return False

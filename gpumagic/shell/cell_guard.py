@@ -1,0 +1,116 @@
+"""The context managers that rewritten cells run in."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from IPython.display import display
+
+from ..core.errors import Error, LaunchError, reporting
+from ..faults import history
+from ..marks.sites import Site
+from ..runtime import activity, pending
+from ..runtime.ordering import Ordering
+from ..runtime.request import Request
+from ..runtime.scope import Scope
+from ..runtime.timing import Stopwatch
+from ..session import session
+from . import tracebacks
+
+
+class CellGuard:
+    """A scope that publishes its run, and whose errors look like a cell's."""
+
+    def __init__(self, shell: Any, request: Request, code: CodeType) -> None:
+        self._shell = shell
+        self._scope = Scope(request, Site(session.running.cell, code.co_filename), Ordering(code))
+
+    def __enter__(self) -> None:
+        try:
+            self._scope.__enter__()
+        except BaseException as error:
+            tracebacks.from_outside_the_body(error, self._shell)
+            raise
+        streams = tuple((stream.device, stream.name) for stream in self._scope.streams)
+        self._run = activity.Run(self._scope.site.cell, streams)
+        activity.runs.append(self._run)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope = self._scope
+        try:
+            scope.__exit__(kind, error, traceback)
+        except BaseException as raised:
+            self._run.finish(failed=True)
+            tracebacks.from_outside_the_body(raised, self._shell)
+            raise
+        if scope.left_running is not None:
+            self._run.failed = error is not None
+            self._follow(scope.left_running)
+        else:
+            self._run.finish(failed=error is not None)
+            if scope.stopwatch is not None and error is None:
+                print(scope.stopwatch.text())
+        if error is not None:
+            tracebacks.from_the_body(error, self._shell)
+
+    def _follow(self, left: pending.Pending) -> None:
+        run, stopwatch = self._run, self._scope.stopwatch
+
+        def mark_failure() -> None:
+            run.failed |= any(record.cell == run.cell for record in history.errors())
+
+        left.when_ended.append(functools.partial(run.finish, failed=False))
+        left.when_retired.append(mark_failure)
+        if stopwatch is not None:
+            _show_time_later(self._shell, stopwatch, left, run.cell)
+        pending.add(left)
+
+
+def _show_time_later(shell: Any, watch: Stopwatch, left: pending.Pending, cell: int | None) -> None:
+    def text() -> str:
+        try:
+            return watch.text()
+        except (LaunchError, ValueError):
+            return "No time: the work failed."
+
+    if not hasattr(shell, "kernel"):  # a terminal cannot rewrite its output
+        left.when_retired.append(lambda: print(f"In[{cell}]: {text()}"))
+        return
+    handle = display({"text/plain": "Running..."}, raw=True, display_id=True)
+    # Twice, as some front ends take an update only while a cell runs.
+    for callbacks in (left.when_ended, left.when_retired):
+        callbacks.append(lambda: handle.update({"text/plain": text()}, raw=True))
+
+
+class BehindPending:
+    """The block around an unguarded cell, while the work of an --async cell is running."""
+
+    def __init__(self, shell: Any, code: CodeType) -> None:
+        self._shell = shell
+        self._code = code
+
+    def __enter__(self) -> None:
+        with self._reported():
+            pending.check()
+            Ordering(self._code).begin(())
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            reporting(error)
+            tracebacks.from_the_body(error, self._shell)
+            return
+        with self._reported():
+            pending.check()
+
+    @contextlib.contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            with reporting:
+                yield
+        except Error as error:
+            tracebacks.frameless(error, self._shell)
+            raise

@@ -1,0 +1,135 @@
+"""Every notebook runs unedited with no, one or several GPUs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from notebook import Notebook
+from stand_in import demo
+
+pytestmark = pytest.mark.unforked
+
+ROOT = Path(__file__).parents[2]
+QUICKSTART = ROOT / "notebooks" / "quickstart.ipynb"
+each_notebook = pytest.mark.parametrize(
+    "path", sorted(QUICKSTART.parent.glob("*.ipynb")), ids=lambda path: path.stem
+)
+each_machine = pytest.mark.parametrize(
+    "gpus", [0, *(pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 4))]
+)
+
+
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+
+
+def raises(cell):
+    return "raises-exception" in cell.metadata.get("tags", [])
+
+
+def run_tool(name, *arguments, env):
+    command = [sys.executable, ROOT / "tools" / name, *arguments]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+@each_notebook
+def test_notebook_is_valid_and_opens_with_the_panel(path):
+    nbformat.validate(nbformat.read(path, as_version=4))
+    cells = code_cells(path)
+    assert "%gpu panel" in cells[0].source
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+
+
+@each_notebook
+@each_machine
+def test_only_the_tagged_cells_fail(child_env, path, gpus):
+    with Notebook(child_env(gpus=gpus, STAND_IN_FAULTS="scale=700")) as notebook:
+        for cell in code_cells(path):
+            result = notebook.run(cell.source)
+            assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
+        if path.stem == "debugging":
+            assert f"In[{result.count}], line 5" in result.traceback
+            assert f"iteration 2 (stride = {2**34})" in result.traceback
+        if path == QUICKSTART:
+            assert result.ename == "LaunchError"
+            assert f"In[{result.count}]" in result.traceback
+            assert ("ILLEGAL_ADDRESS" if gpus else "IndexError") in result.traceback
+
+
+def test_demo_prints_each_cell_and_its_output(child_env):
+    done = run_tool("run_notebook.py", QUICKSTART, env=child_env(gpus=0))
+    assert done.returncode == 0, done.stderr
+    assert f"In [{len(code_cells(QUICKSTART))}]" in done.stdout
+    assert "%%device 1 --stream s" in done.stdout
+    assert '<Stream "s" on cpu:1>' in done.stdout
+    assert "LaunchError" in done.stdout
+
+
+def test_demo_stops_at_a_failed_launch_that_is_not_tagged(child_env, tmp_path):
+    sources = [
+        "%load_ext gpumagic\nimport gpumagic",
+        "%%device cpu\ngpumagic.launch(divmod, 1, 0)",
+        "print('too far')",
+    ]
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "failing.ipynb")
+    done = run_tool("run_notebook.py", tmp_path / "failing.ipynb", env=child_env(gpus=0))
+    assert done.returncode == 1
+    assert "LaunchError" in done.stdout
+    assert "too far" not in done.stdout
+
+
+def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp, child_env):
+    runner = ROOT / "tools" / "run_notebook.py"
+    done = run_tool("simulate.py", "2", runner, QUICKSTART, env=child_env(gpus=0))
+    assert done.returncode == 0, done.stderr
+    before, _, rest = done.stdout.partition("In [1]")
+    cells, _, after = rest.partition("(That cell is meant to fail.)")
+    assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
+    assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
+    assert "GPUs: 2" in cells and "cupy on cuda:0" in cells
+    assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
+
+
+def test_a_simulated_gpus_readings_follow_its_work(machine, cp):
+    with Notebook(demo.environment(2)) as notebook:
+        first = notebook.run("%load_ext gpumagic\nimport gpumagic, kernels, time")
+        assert demo.NOTICE in first.displays[0]["text/html"]
+        notebook.run("%%device 1 --stream s --async\nkernels.run(kernels.spin(600_000))")
+        assert notebook.run("while not gpumagic.status().gpus[1].utilization: time.sleep(0.05)").ok
+        assert notebook.eval("gpumagic.status().gpus[0].utilization") == 0
+
+
+def test_the_simulation_passes_a_failure_on_and_refuses_a_wrong_count(machine, child_env):
+    env = child_env(gpus=0)
+    assert run_tool("simulate.py", "1", "-c", "raise SystemExit(3)", env=env).returncode == 3
+    refused = run_tool("simulate.py", "0", "-c", "print('ran')", env=env)
+    assert not refused.stdout and "STAND_IN: invalid choice" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "program"), [("demo", "tools/run_notebook.py"), ("lab", "-m jupyterlab")]
+)
+def test_make_simulates_gpus_only_when_asked(target, program):
+    def recipe(*settings):
+        command = ["make", "--dry-run", target, "BUILD=cpu", *settings]
+        return subprocess.check_output(command, cwd=ROOT, text=True)
+
+    assert f"demo-stand-in/bin/python tools/simulate.py 2 {program}" in recipe("STAND_IN=2")
+    assert "simulate" not in recipe("STAND_IN=")
+
+
+def test_demo_picks_the_cpu_without_a_driver_and_says_so(child_env):
+    done = run_tool("pick_build.py", env=child_env(gpus=0))
+    assert done.stdout == "cpu\n"
+    assert "CPU" in done.stderr
+
+
+@pytest.mark.gpus(1)
+def test_demo_picks_a_cuda_build_with_a_driver(child_env):
+    done = run_tool("pick_build.py", env=child_env(gpus=1))
+    assert done.stdout in ("cuda12\n", "cuda13\n"), done.stderr
+    assert (ROOT / "requirements" / f"demo-{done.stdout.strip()}.txt").exists()
