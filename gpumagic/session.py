@@ -3,8 +3,6 @@
 A script has one too, with no shell. Contexts, streams and the fatal error belong to the process.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

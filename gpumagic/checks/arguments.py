@@ -4,8 +4,6 @@ CuPy never looks at the signature. It hands over an array's address, 8 bytes for
 float, and a NumPy scalar's own bytes. The kernel reads as many of those as its parameter has.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple

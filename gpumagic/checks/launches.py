@@ -1,7 +1,5 @@
 """What launch() checks before it launches a CuPy RawKernel."""
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

@@ -1,7 +1,5 @@
 """A kernel's parameters, read from its source where that can be done with certainty."""
 
-from __future__ import annotations
-
 import functools
 import re
 import struct

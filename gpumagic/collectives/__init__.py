@@ -4,8 +4,6 @@ CuPy arrays go through NCCL, queued on each GPU's current stream. A list of NumP
 for cpu:0, cpu:1 and so on, and the call waits for their current streams.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

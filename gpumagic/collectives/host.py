@@ -1,7 +1,5 @@
 """Collectives on CPU devices, through NumPy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """CuPy's NCCL binding: loading it, keeping communicators, and grouping calls."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

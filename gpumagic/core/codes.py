@@ -1,7 +1,5 @@
 """CUDA's error codes: each one's name, its meaning in plain words, and its likely cause."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +24,7 @@ class Explanation(NamedTuple):
     name: str
     meaning: str
     cause: str
+    printed: str = ""  # how CUDA itself says it, for the codes that libraries give only so
 
 
 @functools.cache
@@ -33,10 +32,10 @@ def _table() -> dict[int, Explanation]:
     """An empty cause in the file repeats the one above it."""
     table, cause = {}, ""
     for line in Path(__file__).with_name("codes.txt").read_text(encoding="utf-8").splitlines():
-        code, name, meaning, own_cause = (column.strip() for column in line.split("|"))
+        code, name, meaning, own_cause, *printed = (column.strip() for column in line.split("|"))
         cause = own_cause or cause
         prefix = "" if name.startswith("cuda") else "CUDA_ERROR_"
-        table[int(code)] = Explanation(prefix + name, meaning, cause)
+        table[int(code)] = Explanation(prefix + name, meaning, cause, *printed)
     return table
 
 
@@ -45,10 +44,12 @@ def explain(code: int) -> Explanation:
     return _table().get(code, unlisted)
 
 
-def number_of(name: str) -> int | None:
-    return next((code for code, row in _table().items() if row.name == name), None)
+def number_of(text: str) -> int | None:
+    """Of a code's name, or of a text that begins with what CUDA prints for it."""
+    rows = _table().items()
+    return next((c for c, r in rows if text == r.name or text.startswith(r.printed or "\0")), None)
 
 
 def headline(code: int) -> str:
-    name, meaning, _ = explain(code)
+    name, meaning, *_ = explain(code)
     return f"{meaning} ({name}, {code})" if name else f"{meaning} {code}"

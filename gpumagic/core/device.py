@@ -1,7 +1,5 @@
 """Device types and devices, as plain values."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import operator

@@ -1,7 +1,5 @@
 """Whether this process is one of its host's workers, and which one."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import itertools

@@ -1,7 +1,5 @@
 """The frame whose `with` statement enters a guard, and whether it is past leaving it."""
 
-from __future__ import annotations
-
 import gc
 import opcode
 import sys

@@ -1,7 +1,5 @@
 """The doctor: the machine, the installed packages, and the fix for what is wrong."""
 
-from __future__ import annotations
-
 from . import installs, machine, trial
 from .findings import Section, show_findings, show_rows
 

@@ -1,13 +1,12 @@
 """What the doctor found, and how it is printed."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..core.notices import encodable
+from ..memory.kept_by_ipython import current_shell
 
 _LABEL_WIDTH = 22
 
@@ -39,11 +38,6 @@ class Section:
         self.findings.append(Finding(False, text, advice, commands))
 
 
-def in_ipython() -> bool:
-    module = sys.modules.get("IPython")
-    return module is not None and module.get_ipython() is not None
-
-
 def say(text: str) -> None:
     print(encodable(text, sys.stdout), flush=True)
 
@@ -64,8 +58,8 @@ def show_findings(findings: Sequence[Finding]) -> None:
         if finding.advice:
             say(f"  {'fix' if finding.wrong else 'help'}: {finding.advice}")
         for command in finding.commands:
-            say(f"      {'%' if command.startswith('pip ') and in_ipython() else ''}{command}")
+            say(f"      {'%' if command.startswith('pip ') and current_shell() else ''}{command}")
     count = sum(finding.wrong for finding in findings)
     say(f"\n{count or 'No'} problem{'' if count == 1 else 's'} found.")
-    if count and in_ipython():
+    if count and current_shell():
         say("Restart the kernel after a fix.")

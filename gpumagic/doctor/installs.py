@@ -1,7 +1,5 @@
 """Each library's CUDA version, and whether the libraries fit the driver and one another."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 

@@ -1,7 +1,5 @@
 """The driver, the GPUs, and the environment variables that CUDA reads."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """The check's steps, which run in child processes and need no array library."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The system's CUDA toolkit and NVRTC. Neither is loaded into this process."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import re

@@ -1,7 +1,5 @@
 """Blame: what the marks prove after a fatal fault, and what they leave open."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -12,6 +10,7 @@ from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks, all_marks
 from . import suspects
 
+_OLDER = "before {} had started on the GPU: the fault is older"
 _USE_STEP = "help: --step waits after each statement, and names the cause"
 
 
@@ -70,7 +69,7 @@ def _from_step(around: tracker.Tracker, dead: Collection[Device]) -> Finding | N
     if site is None or site.blurred:
         return None
     if site.lines is None:
-        return _older(site)
+        return Finding([_OLDER.format(_block(site))])
     others = suspects.beside([(s.device, s.handle) for s in around.streams], dead)
     # The wait proves the statement, but not which stream or GPU it used.
     stream = around.streams[0] if len(around.streams) == 1 and not others.gpus else None
@@ -102,7 +101,7 @@ def _from_marks(
         # A stream that never started was still on older work, or waiting for one that had.
         others += [f"older work on {_name(marks)}" for marks, _ in waiting if not marks.kept]
     elif any(marks.first_refused is site for marks, site in waiting):
-        return _older(waiting[0][1])
+        return Finding([_OLDER.format(_block(waiting[0][1]))])
     elif waiting:
         marks, entry = waiting[0]
         finding = Finding([f"before {_block(entry)} had started on {_name(marks)}"])
@@ -133,10 +132,6 @@ def _doubt(finding: Finding, others: list[str]) -> None:
     if finding.site:
         lead = "that was running, but work without marks is a suspect too"
     finding.notes.append(f"note: {lead}: {', '.join(others)}")
-
-
-def _older(entry: Site) -> Finding:
-    return Finding([f"before {_block(entry)} had started on the GPU: the fault is older"])
 
 
 def _block(entry: Site) -> str:

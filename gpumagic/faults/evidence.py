@@ -1,7 +1,5 @@
 """What the driver and the compiler have to say about an error, as a report's notes."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The errors so far, as plain records that hold no frame and no array."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import threading

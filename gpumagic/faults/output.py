@@ -4,8 +4,6 @@ The driver writes both to the process's file descriptors. ipykernel forwards tho
 of its own, too late for the cell, and a failed assert comes once for each GPU thread.
 """
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import contextvars

@@ -1,7 +1,5 @@
 """Repeats of a fatal error, as from each CUDA object's destructor. They are only counted."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import TracebackType

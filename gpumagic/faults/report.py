@@ -1,7 +1,5 @@
 """Reports: from an exception to its record, whose lines the exception then carries."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import threading
@@ -140,10 +138,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
     elif code is not None:
         head, details = [codes.headline(code)], []
     else:
-        head, details = (
-            ["a kernel did not compile"],
-            recognise.of(error).compile_errors(error) or [],
-        )
+        head, details = ["a kernel did not compile"], recognise.compile_errors(error) or []
     device = (own and own.device) or finding.device or (dead[0] if len(dead) == 1 else None)
     stream = (own and own.stream) or finding.stream
     site = finding.site

@@ -1,7 +1,5 @@
 """Shared memory that has no name, so that nothing is left when both processes are gone."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

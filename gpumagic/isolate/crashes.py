@@ -1,7 +1,5 @@
 """The report for a worker that died without a word, from its exit status and Python's dump."""
 
-from __future__ import annotations
-
 import re
 import signal
 

@@ -3,8 +3,6 @@
 The other side's copy gets that side's namespace, so that it sees what the cell assigns.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import types

@@ -1,7 +1,5 @@
 """Which of the notebook's variables a cell needs."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Variables on their way from one process to the other."""
 
-from __future__ import annotations
-
 import linecache
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

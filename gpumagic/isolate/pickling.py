@@ -1,7 +1,5 @@
 """Pickles of variables, without their arrays' bytes."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import linecache

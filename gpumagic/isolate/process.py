@@ -132,12 +132,8 @@ def warm() -> Worker:
     if _worker is None or _worker.visible != visible or not _worker.alive:
         stop()
         _worker = Worker(visible)
-        session.once(_stop_at_unloading)
+        session.undo.callback(stop)
     return _worker
-
-
-def _stop_at_unloading() -> None:
-    session.undo.callback(stop)
 
 
 @atexit.register

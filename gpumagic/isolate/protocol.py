@@ -1,7 +1,5 @@
 """What the notebook and its worker say to each other, over a pair of pipes."""
 
-from __future__ import annotations
-
 import pickle
 from typing import IO, Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The worker's side of an isolated cell: what came in, and what of it has changed."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Spans of memory, in which arrays cross an arena. Overlapping arrays stay views of one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The notebook's side of an isolated cell: send, relay, and then commit all or nothing."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import signal

@@ -1,7 +1,5 @@
 """CuPy 13.6 and 14. Its device is the driver's current context, and its streams are its own."""
 
-from __future__ import annotations
-
 import collections
 import importlib
 import re

@@ -1,7 +1,5 @@
 """An import hook, which calls a function once a module has been imported by someone else."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -20,16 +18,14 @@ def when_imported(name: str, callback: Callback) -> None:
         callback(module)
         return
     _waiting.setdefault(name, []).append(callback)
-    session.once(_install)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+        session.undo.callback(_remove)
 
 
-def _install() -> None:
-    def remove() -> None:
-        _waiting.clear()
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _finder]
-
-    sys.meta_path.insert(0, _finder)
-    session.undo.callback(remove)
+def _remove() -> None:
+    _waiting.clear()
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _finder]
 
 
 class _Loader:

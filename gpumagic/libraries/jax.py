@@ -1,7 +1,5 @@
 """JAX's default device, which follows the guards of both device types. JAX is never started."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

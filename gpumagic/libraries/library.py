@@ -1,5 +1,7 @@
 """The questions that gpumagic asks about a library, each with the answer of one that has none."""
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
 import functools
@@ -44,11 +46,9 @@ class Library:
 
     def device(self, value: Any) -> Device | None:
         """The device that a device object stands for, or that a stream says it is on."""
-        return None
 
     def stream_handle(self, stream: Any) -> int | None:
         """For a stream that may lack `__cuda_stream__`."""
-        return None
 
     def borrows_handle(self, stream: Any) -> bool:
         """Whether the stream owns nothing, so that its handle may dangle."""
@@ -59,19 +59,15 @@ class Library:
 
     def error_code(self, error: Any) -> int | None:
         """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
-        return None
 
     def compile_errors(self, error: Any) -> list[str] | None:
         """Notes for a report, if the error is its compiler's."""
-        return None
 
     def is_gpu_array(self, value: Any) -> bool | None:
         """None leaves it to `__cuda_array_interface__`."""
-        return None
 
     def buffer(self, array: Any) -> Buffer | None:
         """None where it cannot be told."""
-        return None
 
     def attached(self, array: Any) -> list[object]:
         """The arrays that it keeps alive out of the garbage collector's sight."""
@@ -79,7 +75,6 @@ class Library:
 
     def pool_use(self, index: int) -> PoolUse | None:
         """Called with that GPU's context current, as `release` is."""
-        return None
 
     def release(self, index: int) -> None:
         """Gives its cache back to the driver."""
@@ -90,15 +85,12 @@ class Library:
 
     def layout(self, array: Any) -> Layout | None:
         """None for anything whose bytes are not the whole of it."""
-        return None
 
     def empty(self, size: int, gpu: int | None) -> Any:
         """An array of that many bytes. This and `view` import the library, on the right device."""
-        raise NotImplementedError
 
     def view(self, layout: Layout, owners: Sequence[Any]) -> Any:
         """An array at the layout's address, which lies in the memory of `owners`."""
-        raise NotImplementedError
 
 
 class Adapter(Protocol):

@@ -1,7 +1,5 @@
 """What a value is, whichever library it is from. None of the value's own code runs."""
 
-from __future__ import annotations
-
 import functools
 import types
 from typing import Any
@@ -30,10 +28,14 @@ def cuda_code(error: BaseException) -> int | None:
     return next((c for each in asked if (c := each.error_code(error)) is not None), None)
 
 
+def compile_errors(error: BaseException) -> list[str] | None:
+    return of(error).compile_errors(error)
+
+
 def may_be_failure(error: BaseException) -> bool:
     """False for an exception that has nothing to do with a device."""
     own = isinstance(error, LaunchError)
-    return own or cuda_code(error) is not None or of(error).compile_errors(error) is not None
+    return own or cuda_code(error) is not None or compile_errors(error) is not None
 
 
 class unless_dead:

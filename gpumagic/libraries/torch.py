@@ -3,8 +3,6 @@
 It puts off a return to a GPU that has no context, and only notes that GPU for the thread.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import math

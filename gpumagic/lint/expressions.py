@@ -1,7 +1,5 @@
 """Launches and launch checks within one statement."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The files to lint, and each finding's place in them."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """The unchecked launches in one piece of CUDA source."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ The walk carries the launches that are waiting for their check. A check clears t
 passes them on, and any other statement makes them findings.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 from ..core.errors import UsageError

@@ -1,7 +1,5 @@
 """A notebook's CUDA cells, and where their text lies in its file."""
 
-from __future__ import annotations
-
 import json
 import json.scanner
 import re

@@ -4,8 +4,6 @@ Branches that hold whole statements stay between `#if`, `#else` and `#endif` tok
 alternatives. Others are joined, since they are parts of one statement.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A tokenizer for CUDA C++. No pattern here backtracks."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_right
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Sections: launches, waits and annotations, whose work has a site of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ..core.guards import Guard

@@ -1,7 +1,5 @@
 """The marks of one stream: which site's work each number stands for, and which have arrived."""
 
-from __future__ import annotations
-
 import collections
 import threading
 

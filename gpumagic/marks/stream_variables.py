@@ -1,7 +1,5 @@
 """The CUDA streams that the notebook's variables hold."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Who holds GPU memory, largest first. The result holds only names and numbers."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What IPython keeps alive behind the user's back: displayed values, and the last traceback."""
 
-from __future__ import annotations
-
 import builtins
 import gc
 import sys

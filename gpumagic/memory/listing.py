@@ -1,7 +1,5 @@
 """A census in words."""
 
-from __future__ import annotations
-
 from ..core.sizes import size_text
 from .holders import Census
 
@@ -24,7 +22,7 @@ def table(found: Census) -> str:
         lines.append(f"{size_text(size):>10}  cuda:{device}  {why}")
     if not found.complete:
         lines.append("The namespace is large, so the search stopped early.")
-    if releasable := _releasable(found):
+    if releasable := sum(holder.size for holder in found.holders if holder.releasable):
         lines.append(f"%gpu free releases the {size_text(releasable)} that no variable holds.")
     return "\n".join(lines)
 
@@ -35,7 +33,3 @@ def notes(found: Census, device: int | None) -> list[str]:
     listed = "; ".join(f"{h.name} {size_text(h.size)}" for h in holders[:_MOST_IN_A_REPORT])
     help_line = "help: %gpu free releases what no variable holds, and %gpu memory lists the rest"
     return [f"note: the largest holders: {listed}", help_line] if listed else [help_line]
-
-
-def _releasable(found: Census) -> int:
-    return sum(holder.size for holder in found.holders if holder.releasable)

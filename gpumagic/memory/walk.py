@@ -1,7 +1,5 @@
 """A search inside the user's variables. It runs none of their code, and gives up in time."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import itertools

@@ -1,7 +1,5 @@
 """The latest reading of each engine of a cluster, with at most one request to it under way."""
 
-from __future__ import annotations
-
 import dataclasses
 import threading
 import time

@@ -3,8 +3,6 @@
 That channel has a thread of its own, so it answers during a cell, and the hub records none of it.
 """
 
-from __future__ import annotations
-
 import socket
 import time
 from typing import Any

@@ -3,8 +3,6 @@
 Going through the client would add to its history, and make its `wait()` wait for our requests.
 """
 
-from __future__ import annotations
-
 import uuid
 import weakref
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One frozen picture of the devices, the streams and the last error, behind every view."""
 
-from __future__ import annotations
-
 from ..backends.cuda import inventory, nvml
 from ..core.device import DeviceType
 from ..faults import history
@@ -52,12 +50,7 @@ def _read(gpu: inventory.Gpu) -> GpuStatus:
         nvml_index=gpu.card.index if gpu.card else None,
         name=gpu.name,
         uuid=gpu.uuid,
-        memory_used=reading.memory_used,
-        memory_total=reading.memory_total,
-        utilization=reading.utilization,
-        temperature=reading.temperature,
-        power=reading.power,
-        power_limit=reading.power_limit,
+        **{name: value for name, value in vars(reading).items() if name != "memory_free"},
         memory_live=live,
         memory_cached=cached,
     )

@@ -1,7 +1,5 @@
 """The guarded cells as bars, in a row for each stream."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

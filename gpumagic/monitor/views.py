@@ -1,7 +1,5 @@
 """Static views, as text for terminals and as HTML that needs no script and no style sheet."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from html import escape

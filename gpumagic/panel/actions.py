@@ -1,7 +1,5 @@
 """What the buttons do to the notebook. Each runs on the shell's thread, and says what happened."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from ..runtime import pending, reclaim
@@ -12,11 +10,11 @@ def _sync() -> str:
     return "All queued work has ended."
 
 
-def _clear() -> str:
-    return pending.clear_errors() or "The errors are cleared."
-
-
-ACTIONS: dict[str, Callable[[], str]] = {"sync": _sync, "free": reclaim.free, "clear": _clear}
+ACTIONS: dict[str, Callable[[], str]] = {
+    "sync": _sync,
+    "free": reclaim.free,
+    "clear": lambda: pending.clear_errors() or "The errors are cleared.",
+}
 
 
 def perform(name: str) -> tuple[str, bool]:

@@ -1,7 +1,5 @@
 """The live panel, as a widget."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import threading

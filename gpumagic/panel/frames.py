@@ -1,7 +1,5 @@
 """What a panel draws, in parts that change at different rates and so are sent separately."""
 
-from __future__ import annotations
-
 import collections
 import time
 from typing import Any

@@ -71,12 +71,8 @@ def add(panel: Panel) -> None:
         if _poller is None or _poller.stopped or not _poller.is_alive():
             _poller = _Poller()
             _poller.start()
-    session.once(_stop_at_unloading)
+            session.undo.callback(stop)
     wake()
-
-
-def _stop_at_unloading() -> None:
-    session.undo.callback(stop)
 
 
 def remove(panel: Panel) -> None:

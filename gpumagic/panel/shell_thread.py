@@ -1,7 +1,5 @@
 """The panel's work that may call CUDA. It runs on the shell's thread, and only between cells."""
 
-from __future__ import annotations
-
 import collections
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Whether anyone is looking at a panel, from what its views report."""
 
-from __future__ import annotations
-
 import time
 
 LEASE = 30.0  # seconds. A view in sight reports every 10, and a page that crashes says nothing.

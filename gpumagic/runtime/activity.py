@@ -1,7 +1,5 @@
 """What the shell's thread publishes, for views that may not ask CUDA themselves."""
 
-from __future__ import annotations
-
 import collections
 import time
 from dataclasses import dataclass, field

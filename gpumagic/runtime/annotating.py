@@ -1,7 +1,5 @@
 """`with annotate(...)`: a line of the user's in a failure's message stack."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import threading
@@ -75,8 +73,7 @@ class annotate:
 
     def _innermost(self) -> _Annotation:
         """This thread's, since threads may share the object."""
-        own = [block for block in self._open[:] if block.thread == threading.get_ident()]
-        return (own or self._open)[-1]
+        return ([b for b in self._open[:] if b.thread == threading.get_ident()] or self._open)[-1]
 
 
 def _stream_in_use() -> Stream | None:

@@ -1,7 +1,5 @@
 """`with device(...)`: the magic, for scripts and functions."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """From what the user asked for to a device that exists."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from types import ModuleType

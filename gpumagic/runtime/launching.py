@@ -1,7 +1,5 @@
 """Checked launches, and waits."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The order of cells: each goes behind the pending cells that it must not race with."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Sequence

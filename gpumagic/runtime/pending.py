@@ -1,7 +1,5 @@
 """Cells whose work is still running: what they keep alive, and who must wait for them."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading
@@ -143,16 +141,12 @@ def _retire() -> None:
             if not report.is_repeat(error):
                 reporting(error)
                 _unraised.append(error)
-        if ended and _remove(each):
-            for callback in each.when_retired:
-                callback()
-
-
-def _remove(pending: Pending) -> bool:
-    with _lock:
-        if found := pending in _pending:
-            _pending.remove(pending)
-    return found
+        with _lock:
+            if not ended or each not in _pending:
+                continue
+            _pending.remove(each)
+        for callback in each.when_retired:
+            callback()
 
 
 def check() -> None:

@@ -1,7 +1,5 @@
 """Devices that are named by a rule or a UUID, and not by an ordinal."""
 
-from __future__ import annotations
-
 import functools
 
 from ..backends.cuda import inventory, nvml

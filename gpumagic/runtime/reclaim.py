@@ -1,7 +1,5 @@
 """`%gpu free`: the release of what IPython and the caches hold, and of no variable."""
 
-from __future__ import annotations
-
 import gc
 
 from ..core.device import DeviceType

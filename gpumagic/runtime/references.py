@@ -1,7 +1,5 @@
 """The variables that a cell refers to, of those that can hold data."""
 
-from __future__ import annotations
-
 import dis
 import numbers
 import re

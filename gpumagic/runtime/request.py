@@ -1,7 +1,5 @@
 """What a header or a `with device(...)` asks for, and the devices and streams that it means."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -34,6 +34,7 @@ class _Open(threading.local):
 
 
 _open = _Open()
+_cuda = functools.partial(backend_for, DeviceType.CUDA)
 
 
 def open_scopes() -> Sequence[Scope]:
@@ -115,11 +116,10 @@ class Scope(Guard):
     def _save_cuda(self) -> None:
         """The body of a CPU block may switch GPUs too."""
         if driver.ready():
-            cuda = backend_for(DeviceType.CUDA)
-            self._undo.push("the current GPU", cuda.save_device())
-            self._undo.push("the GPUs' streams", cuda.save_streams(None))
+            self._undo.push("the current GPU", _cuda().save_device())
+            self._undo.push("the GPUs' streams", _cuda().save_streams(None))
         elif not detect.cuda_started():
-            self._undo.push("the current GPU", _reset_cuda)
+            self._undo.push("the current GPU", lambda: _cuda().reset() if driver.ready() else None)
 
     def _set_streams(self, plan: Plan) -> None:
         for kind in {device.type for device in plan.devices}:
@@ -220,8 +220,3 @@ class Scope(Guard):
             if report_repeat or not report.is_repeat(error):
                 reporting(error)
             raise
-
-
-def _reset_cuda() -> None:
-    if detect.cuda_started():
-        backend_for(DeviceType.CUDA).reset()

@@ -1,7 +1,5 @@
 """Streams by name, and the libraries' streams as ours."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

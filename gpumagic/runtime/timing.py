@@ -1,7 +1,5 @@
 """`--time`: the streams' time and the host's, from one run."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -1,16 +1,12 @@
 """The context managers that rewritten cells run in."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from IPython.display import display
 
-from ..core.errors import Error, LaunchError, reporting
+from ..core.errors import LaunchError, reporting
 from ..faults import history
 from ..marks.sites import Site
 from ..runtime import activity, pending
@@ -94,7 +90,7 @@ class BehindPending:
         self._code = code
 
     def __enter__(self) -> None:
-        with self._reported():
+        with tracebacks.plain_errors(self._shell):
             pending.check()
             Ordering(self._code).begin(())
 
@@ -103,14 +99,5 @@ class BehindPending:
             reporting(error)
             tracebacks.from_the_body(error, self._shell)
             return
-        with self._reported():
+        with tracebacks.plain_errors(self._shell):
             pending.check()
-
-    @contextlib.contextmanager
-    def _reported(self) -> Iterator[None]:
-        try:
-            with reporting:
-                yield
-        except Error as error:
-            tracebacks.frameless(error, self._shell)
-            raise

@@ -1,7 +1,5 @@
 """What a rewritten cell does at run time."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import linecache
@@ -146,11 +144,8 @@ class Cells:
         active = tracker.current()
         if active is not None and open_scopes() and not open_scopes()[-1].request.asynchronous:
             statement = active.statement
-            try:
+            with tracebacks.plain_errors(self._shell):
                 open_scopes()[-1].wait()
-            except Error as error:
-                tracebacks.frameless(error, self._shell)
-                raise
             active.advance(statement)
         sys.displayhook(value)
 

@@ -1,7 +1,5 @@
 """Tab completion on the magics' lines. It starts no CUDA."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from IPython.core.error import TryNext

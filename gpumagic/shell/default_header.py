@@ -1,7 +1,5 @@
 """`%device`: a header for every later cell, whose device is held between cells too."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 

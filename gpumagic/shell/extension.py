@@ -1,7 +1,5 @@
 """Loading and unloading, and the bookkeeping around every cell."""
 
-from __future__ import annotations
-
 import builtins
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The parser of the text after `%%device`."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import functools

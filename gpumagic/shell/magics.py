@@ -1,9 +1,5 @@
 """The magics, their help and their configuration."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.magic import (
@@ -16,12 +12,11 @@ from IPython.core.magic import (
 )
 from traitlets import CaselessStrEnum, observe
 
-from ..core.errors import Error, reporting
 from ..session import session
 from . import tree
 from .runner import Runner
 from .text import HeaderTransformer
-from .tracebacks import frameless
+from .tracebacks import plain_errors
 
 
 @magics_class
@@ -53,15 +48,6 @@ class GPUMagic(Magics):
         manager.registry.pop(type(self).__name__, None)
         if self in self.shell.configurables:
             self.shell.configurables.remove(self)
-
-    @contextlib.contextmanager
-    def _plain_errors(self) -> Iterator[None]:
-        try:
-            with reporting:
-                yield
-        except Error as error:
-            frameless(error, self.shell)
-            raise
 
     @no_var_expand
     @needs_local_scope
@@ -127,7 +113,7 @@ class GPUMagic(Magics):
         from . import header
 
         default, word = self._runner.cells.default_header, line.partition("#")[0].strip().lower()
-        with self._plain_errors():
+        with plain_errors(self.shell):
             if not word:
                 print(default.describe())
             elif word == "off":
@@ -153,5 +139,5 @@ class GPUMagic(Magics):
         """
         from . import commands
 
-        with self._plain_errors():
-            commands.run(line, self.shell)
+        with plain_errors(self.shell):
+            commands.run(line)

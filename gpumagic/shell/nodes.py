@@ -1,7 +1,5 @@
 """The few kinds of syntax node that the rewriting deals in."""
 
-from __future__ import annotations
-
 import ast
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The calls before a guarded cell's statements, which tell its tracker where it is."""
 
-from __future__ import annotations
-
 import ast
 
 from .nodes import OWN_SCOPES, bodies, magic_call, runner_statement

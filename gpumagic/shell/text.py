@@ -4,8 +4,6 @@ IPython then sees the real body, so `await`, semicolons, history and line number
 cell. The AST transformer turns each marker into a `with` block.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from typing import Any

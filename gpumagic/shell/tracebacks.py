@@ -1,14 +1,14 @@
 """How errors look in a cell: the user's frames, and none of gpumagic's."""
 
-from __future__ import annotations
-
+import contextlib
 import traceback
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
 import IPython
 
-from ..core.errors import Error, is_rendered, render_as
+from ..core.errors import Error, is_rendered, render_as, reporting
 
 E = TypeVar("E", bound=BaseException)
 
@@ -25,6 +25,17 @@ def frameless(error: E, shell: Any) -> E:
     notes = getattr(error, "__notes__", [])
     render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
     return error
+
+
+@contextlib.contextmanager
+def plain_errors(shell: Any) -> Iterator[None]:
+    """A block whose own errors get their report, and no traceback."""
+    try:
+        with reporting:
+            yield
+    except Error as error:
+        frameless(error, shell)
+        raise
 
 
 def from_outside_the_body(error: BaseException, shell: Any) -> None:

@@ -1,7 +1,5 @@
 """The AST transformer: a cell's body becomes a `with` block, under its header or `%device`'s."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """The warning about a change to CUDA_VISIBLE_DEVICES that comes too late."""
 
-from __future__ import annotations
-
 import os
 
 from ..backends.cuda import detect

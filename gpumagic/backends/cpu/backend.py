@@ -1,7 +1,5 @@
 """The host as a device type. Any index exists, and each stream is a worker thread."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import itertools

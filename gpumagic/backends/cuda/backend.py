@@ -1,7 +1,5 @@
 """NVIDIA GPUs as a device type, through the driver API."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -75,8 +73,7 @@ class CudaBackend(Backend):
         return self._switcher.save_device()
 
     def reset(self) -> None:
-        if driver.ready():
-            self._switcher.reset(range(inventory.count()))
+        self._switcher.reset(range(inventory.count()))
 
     def set_device(self, device: Device) -> None:
         try:

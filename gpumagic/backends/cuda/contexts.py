@@ -1,15 +1,12 @@
 """The GPUs' primary contexts, which every library shares, and the thread's current one."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from ...core import codes
 from ...core.errors import LaunchError
-from ...core.undo import TemporaryChange, call_once
+from ...core.undo import TemporaryChange
 from . import driver
 
 LEGACY = 0
@@ -54,7 +51,7 @@ def ordinal_of(context: int) -> int:
     if context in _ordinals:
         return _ordinals[context]
     try:
-        with _pushed(context):
+        with _made_current(context):
             index = int(driver.call("cuCtxGetDevice"))
         if is_active(index):
             primary(index)  # most likely this very context, which is then known next time
@@ -85,30 +82,9 @@ def make_current(context: int) -> None:
             driver.call("cuCtxSetCurrent", 0)
 
 
-class _pushed(TemporaryChange):
+class _made_current(TemporaryChange):
     def __init__(self, context: int) -> None:
-        self._context = context
-        self._pushed: list[Any] = []
-        self._popped: list[Any] = []
-
-    def _make(self) -> None:
-        call_once(self._pushed, driver.api().cuCtxPushCurrent, self._context)
-        if code := int(self._pushed[0][0]):
-            raise driver.failure(code)
-
-    def _revert(self) -> None:
-        if self._pushed and not int(self._pushed[0][0]):
-            call_once(self._popped, driver.api().cuCtxPopCurrent)
-            if code := int(self._popped[0][0]):
-                self._popped = []
-                raise driver.failure(code)
-
-
-class bound(TemporaryChange):
-    """A block in which a GPU's context is current. No library is told."""
-
-    def __init__(self, index: int) -> None:
-        self._before = self._wanted = primary(index)
+        self._before = self._wanted = context
 
     def _make(self) -> None:
         self._before = current()
@@ -120,6 +96,11 @@ class bound(TemporaryChange):
             code, _ = driver.attempt("cuCtxSetCurrent", self._before)
             if code and code not in codes.FATAL:  # there is no going back to a dead context
                 raise driver.failure(code)
+
+
+def bound(index: int) -> TemporaryChange:
+    """A block in which a GPU's context is current. No library is told."""
+    return _made_current(primary(index))
 
 
 @contextlib.contextmanager

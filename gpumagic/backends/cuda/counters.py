@@ -1,7 +1,5 @@
 """Counters in host memory, which a CUDA stream sets when its work gets that far."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

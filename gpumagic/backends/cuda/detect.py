@@ -1,7 +1,6 @@
 """Whether there is a driver, and whether CUDA has started. It needs no cuda-bindings."""
 
-from __future__ import annotations
-
+import ctypes
 import functools
 import sys
 from typing import Any
@@ -17,8 +16,6 @@ _started = False
 
 @functools.cache
 def _library() -> Any:
-    import ctypes
-
     try:
         return ctypes.CDLL(LIBRARY)
     except OSError:
@@ -26,8 +23,6 @@ def _library() -> Any:
 
 
 def _number(function: str) -> int | None:
-    import ctypes
-
     answer = ctypes.c_int()
     if _library() is None or getattr(_library(), function)(ctypes.byref(answer)) != 0:
         return None
@@ -49,7 +44,6 @@ def cuda_started() -> bool:
 
 def started_gpus() -> list[tuple[str, str]]:
     """Each ordinal's bare UUID and name. CUDA must have started."""
-    import ctypes
     import uuid
 
     library, found = _library(), []

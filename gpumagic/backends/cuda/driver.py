@@ -1,7 +1,5 @@
 """The CUDA driver API through cuda-bindings, behind one status checker."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from typing import Any

@@ -1,7 +1,5 @@
 """Which GPUs CUDA sees, or will see. NVML's list is joined to CUDA's by UUID."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which CUDA each installed package was built for. Imports none of them."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import re

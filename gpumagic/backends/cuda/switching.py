@@ -1,7 +1,5 @@
 """The switcher, which keeps the driver and every library on one CUDA device and stream."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Sequence
