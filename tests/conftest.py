@@ -168,6 +168,8 @@ def reports_from_fork(item):
 def pytest_runtest_protocol(item):
     if item.get_closest_marker("unforked") or not hasattr(os, "fork"):
         return None
+    # A test that ran in this process may have left another folder's fixtures set up.
+    item.session._setupstate.teardown_exact(item)
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for report in reports_from_fork(item):
         item.ihook.pytest_runtest_logreport(report=report)
