@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .runtime.launching import launch as launch
     from .runtime.launching import launch_check as launch_check
     from .runtime.launching import synchronize as synchronize
+    from .runtime.scripts import watch as watch
     from .runtime.streams import current_stream as current_stream
     from .runtime.streams import stream as stream
 
@@ -47,6 +48,7 @@ _EXPORTS = {
     "runtime.block": ["device"],
     "runtime.devices": ["array_module", "current_device", "device_count"],
     "runtime.launching": ["launch", "launch_check", "synchronize"],
+    "runtime.scripts": ["watch"],
     "runtime.streams": ["current_stream", "stream"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -1,6 +1,7 @@
 """The `gpumagic` command."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parser().parse_args(argv)
     except SystemExit as stop:
         return BAD_USAGE if stop.code else CLEAN
+    if arguments.run is _run:  # the program's interrupts and broken pipes are its own
+        return _run(arguments)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -38,6 +41,31 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpumagic")
     parser.add_argument("--version", action="version", version=f"gpumagic {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a script or a module, and report a GPU fault with its Python stack",
+        description="Runs a program as Python would, and watches its GPU calls. At its end it "
+        "waits for their work, and fails if that did. Any flag puts the program under a guard.",
+        usage="gpumagic run [flags] SCRIPT | -m MODULE [ARGS ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--device", metavar="D", help="as in a header: 1, cuda:1, 0,1, auto, local")
+    run.add_argument("--stream", metavar="NAMES", help="named streams, one for each device")
+    run.add_argument("--priority", choices=["high", "normal"], help="of those streams")
+    run.add_argument("--time", action="store_true", help="print the GPU's time and the host's")
+    finer = run.add_mutually_exclusive_group()
+    finer.add_argument("--trace", action="store_true", help="mark every watched call")
+    finer.add_argument("--step", action="store_true", help="wait after every watched call")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its arguments")
+    run.set_defaults(run=_run)
+
+    status = commands.add_parser(
+        "status", help="show the GPUs, as %%gpu does", description="Shows the GPUs, as %gpu does."
+    )
+    status.add_argument("--json", action="store_true", help="print it as JSON")
+    status.set_defaults(run=_status)
 
     lint = commands.add_parser(
         "lint",
@@ -82,6 +110,33 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.set_defaults(run=_doctor)
     return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from .run import run
+    from .runtime.request import Request
+
+    is_module = arguments.module is not None
+    words = [*(arguments.module or ()), *arguments.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words or not (is_module or os.path.exists(words[0])):
+        problem = f"there is no file {words[0]!r}" if words else "name a script, or -m MODULE"
+        _say(f"gpumagic run: {problem}", sys.stderr)
+        return BAD_USAGE
+    devices, streams = (
+        tuple(text.split(",")) if text else () for text in (arguments.device, arguments.stream)
+    )
+    flags = {name: getattr(arguments, name) for name in ("priority", "trace", "step", "time")}
+    request = Request(devices, streams, **flags)
+    return run(words[0], is_module, words[1:], None if request == Request() else request)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from .monitor.reading import status
+
+    found = status()
+    _say(json.dumps(found.to_dict(), indent=2) if arguments.json else repr(found), sys.stdout)
+    return CLEAN
 
 
 def _ordinal(text: str) -> int:

@@ -35,6 +35,12 @@ class Session:
         self.shell = shell
         self.namespace: dict[str, Any] = {} if shell is None else shell.user_ns
         self.fallback: str | None = None  # while it is None, the environment decides
+        self.watch = False  # whether calls are watched outside guards too
+        self.cell: int | None = None  # the newest that is running, on any thread
+        self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks
+        # Called around each whole cell. They stay empty until a GPU is in use.
+        self.before_cell: list[Callable[[], object]] = []
+        self.after_cell: list[Callable[[], object]] = []
 
     def close(self) -> None:
         self._installed.clear()

@@ -36,7 +36,7 @@ class Counter(Protocol):
     def read(self) -> int:
         """The last value that arrived. Makes no call to the device's driver."""
 
-    def write(self, value: int) -> bool:
+    def write(self, value: int, may_be_capturing: bool = True) -> bool:
         """Queues a write. False if the stream takes none just now; LaunchError if it is dead."""
 
     def close(self) -> None:

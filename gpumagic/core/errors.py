@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -70,14 +71,31 @@ class LaunchError(Error):
         self.stream = stream
 
 
-def render_as(error: BaseException, lines: list[str]) -> None:
-    """Makes IPython show these lines in place of the error's traceback."""
-    # Not a lambda, which would make the error unpicklable.
-    vars(error)[_RENDERING] = functools.partial(list, lines)
+def render_as(error: BaseException, lines: list[str] | None) -> None:
+    """Makes IPython show these lines in place of the error's traceback, or the traceback again."""
+    if lines is None:
+        del vars(error)[_RENDERING]
+    else:  # not a lambda, which would make the error unpicklable
+        vars(error)[_RENDERING] = functools.partial(list, lines)
 
 
 def is_rendered(error: BaseException) -> bool:
     return _RENDERING in vars(error)
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Takes gpumagic's frames out of the traceback, and those of the `with` blocks that it runs."""
+    kept: list[TracebackType] = []
+    entry, after_own = error.__traceback__, False
+    while entry is not None:
+        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        after_own = package == "gpumagic" or (after_own and package == "contextlib")
+        if not after_own:
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+    error.__traceback__ = kept[0] if kept else None
 
 
 def shorten(error: BaseException) -> None:

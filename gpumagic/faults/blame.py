@@ -4,14 +4,25 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..core import codes
+from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..marks import tracker
+from ..core.stream import Stream
+from ..marks import stream_variables, tracker
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks, all_marks
-from . import suspects
+from . import narration, suspects
 
 _OLDER = "before {} had started on the GPU: the fault is older"
-_USE_STEP = "help: --step waits after each statement, and names the cause"
+_NONE_MISSING = "no mark is missing, so the marks cannot place it"
+_USE_STEP = "help: under %%device --step, a wait after each statement and call names the cause"
+_USE_TRACE = "help: under %%device --trace, every call has a mark of its own"
+UNWATCHED = [
+    "note: no watched call was running. gpumagic cannot look inside a C++ extension, compiled "
+    "code, or a CuPy kernel that was made before it was loaded",
+    "help: to tell such calls apart, wrap them in gpumagic.launch() or gpumagic.annotate()",
+]
+
+Unfinished = list[tuple[StreamMarks, Site]]
 
 
 @dataclass
@@ -25,103 +36,131 @@ class Finding:
     stream: str | None = None
 
 
-def at_site(site: Site, verb: str, device: Device | None, stream: str | None) -> Finding:
+def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
+    site = site.with_lines()
     doing = "launching" if verb == "raised" else "running"
-    kernel = [f"while {doing} kernel {site.kernel}"] if site.kernel else []
-    messages = [*kernel, *site.context(), f"{verb} by {site.describe()}"]
-    return Finding(messages, [], site, device, stream)
+    messages = [f"while {doing} {narration.headline(site)}"] if site.kernel else []
+    messages += narration.shared_calls(site.shared) if site.shared else []
+    messages += narration.inside(site)
+    if place := site.describe():
+        messages.append(f"{verb} by {place}")
+    notes = [_USE_TRACE] if site.shared and site.shared.first else []
+    return Finding(messages, notes, site, on.device if on else None, _name(on) if on else None)
 
 
 def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
-    """None if no guard was open and no mark was on its way, so that nothing is known."""
+    """None if no guard was open and no watched call was running, so that nothing is known."""
     around = tracker.current()
     if around is not None and around.streams[0].device.type is not DeviceType.CUDA:
         around = None
-    if around is not None and around.stepping and (stepped := _from_step(around, dead)):
-        return stepped
     own = [marks for marks in all_marks() if marks.device in dead]
-    if code == codes.ASSERT and own and not any(marks.queued() for marks in own):
-        return _unplaced(around, dead)
     unfinished = [(marks, site) for marks in own if (site := marks.unfinished())]
-    if around is None and not unfinished:
+    if around is not None and around.stepping and (step := _from_step(around, unfinished, dead)):
+        return step
+    if code == codes.ASSERT and own and not any(marks.queued() for marks in own):
+        return _unplaced(unfinished, around, dead)
+    if around is None and all(site.is_older and not site.file for _, site in unfinished):
         return None
     return _from_marks(unfinished, around, dead)
 
 
-def _unplaced(around: tracker.Tracker | None, dead: Collection[Device]) -> Finding:
+def _unplaced(
+    unfinished: Unfinished, around: tracker.Tracker | None, dead: Collection[Device]
+) -> Finding:
     """A driver may go on writing marks after a failed assert, so only a missing one is proof."""
-    doubt = "no mark is missing, so the marks cannot place it"
+    shared = [(marks, site) for marks, site in unfinished if site.shared]
     site = around.since_last_wait() if around and around.site else None
-    if around is None or site is None or around.streams[0].device not in dead:
-        finding = Finding([doubt])
+    if len(shared) == 1:
+        finding = at_site(shared[0][1], "queued", shared[0][0])
+    elif around is not None and site is not None and around.streams[0].device in dead:
+        finding = at_site(site, "queued", around.streams[0] if len(around.streams) == 1 else None)
     else:
-        stream, alone = around.streams[0], len(around.streams) == 1
-        finding = at_site(
-            site, "queued", *((stream.device, stream.name) if alone else (None, None))
-        )
-        finding.notes.append(f"note: {doubt} for certain: older or unmarked work is a suspect too")
-    finding.notes.append(_USE_STEP)
+        return Finding([_NONE_MISSING], [_USE_STEP])
+    doubt = f"note: {_NONE_MISSING} for certain: older or unmarked work is a suspect too"
+    finding.notes += [doubt, _USE_STEP]
     return finding
 
 
-def _from_step(around: tracker.Tracker, dead: Collection[Device]) -> Finding | None:
+def _from_step(
+    around: tracker.Tracker, unfinished: Unfinished, dead: Collection[Device]
+) -> Finding | None:
     site = around.since_last_step()
     if site is None or site.blurred:
         return None
-    if site.lines is None:
-        return Finding([_OLDER.format(_block(site))])
+    calls = [(marks, each) for marks, each in unfinished if each.call or each.shared]
+    if site.is_older:
+        return None if calls else Finding([_OLDER.format(_block(site))])
+    if site.call and around.call_stream and around.call_stream.device in dead:
+        threads = suspects.beside([], []).threads
+        finding = at_site(site, "queued" if threads else "caused", around.call_stream)
+        _doubt(finding, threads)
+        return finding
+    if any(each.call and each.call is not site.call for _, each in calls):
+        return None  # another thread's, such as autograd's, which takes no steps
     others = suspects.beside([(s.device, s.handle) for s in around.streams], dead)
     # The wait proves the statement, but not which stream or GPU it used.
-    stream = around.streams[0] if len(around.streams) == 1 and not others.gpus else None
-    stream = stream if stream and stream.device in dead else None
-    finding = at_site(
-        site,
-        "queued" if others.threads else "caused",
-        stream.device if stream else None,
-        stream.name if stream and not others.streams else None,
-    )
+    stream = around.streams[0]
+    known = len(around.streams) == 1 and stream.device in dead and not others.gpus
+    finding = at_site(site, "queued" if others.threads else "caused", stream if known else None)
+    finding.stream = None if others.streams else finding.stream
     _doubt(finding, others.threads)
+    if not site.kernel:
+        finding.notes += UNWATCHED
     return finding
 
 
 def _from_marks(
-    unfinished: list[tuple[StreamMarks, Site]],
-    around: tracker.Tracker | None,
-    dead: Collection[Device],
+    unfinished: Unfinished, around: tracker.Tracker | None, dead: Collection[Device]
 ) -> Finding:
-    started = [(marks, site) for marks, site in unfinished if site.lines is not None]
-    waiting = [(marks, site) for marks, site in unfinished if site.lines is None]
+    started = [(marks, site) for marks, site in unfinished if not site.is_older]
+    waiting = [(marks, site) for marks, site in unfinished if site.is_older]
+    entries = [(marks, site) for marks, site in waiting if site.file]
     marked = [(s.device, s.handle) for s in around.streams] if around else []
     marked += [(marks.device, marks.handle) for marks, _ in unfinished]
     others = [name for kind in suspects.beside(marked, dead) for name in kind]
+    if calls := [(marks, site) for marks, site in started if site.call or site.shared]:
+        # A statement on another stream is unfinished after any fault, and a call is not.
+        beside = [site for _, site in started if not (site.call or site.shared)]
+        others += [f"the rest of {site.place()}" for site in beside]
+        started = calls
     if started:
         finding = _running(started)
-        others += [f"another thread on {_name(marks)}" for marks, _ in started if marks.shared]
-        others += [f"older work on {_name(marks)}" for marks, site in started if site.blurred]
+        others += [f"another thread on {_where(marks)}" for marks, _ in started if marks.shared]
+        others += [f"older work on {_where(marks)}" for marks, site in started if site.blurred]
         # A stream that never started was still on older work, or waiting for one that had.
-        others += [f"older work on {_name(marks)}" for marks, _ in waiting if not marks.kept]
-    elif any(marks.first_refused is site for marks, site in waiting):
-        return Finding([_OLDER.format(_block(waiting[0][1]))])
-    elif waiting:
-        marks, entry = waiting[0]
-        finding = Finding([f"before {_block(entry)} had started on {_name(marks)}"])
+        others += [f"older work on {_where(marks)}" for marks, _ in waiting if not marks.kept]
+    elif any(marks.first_refused is site for marks, site in entries):
+        return Finding([_OLDER.format(_block(entries[0][1]))])
+    elif entries:
+        marks, entry = entries[0]
+        finding = Finding([f"before {_block(entry)} had started on {_where(marks)}"])
         finding.messages.append("so the fault is older, or came from work without marks")
     else:
         finding = Finding(["no marked work was unfinished, so it came from work without marks"])
-    _doubt(finding, others)
+    _doubt(finding, list(dict.fromkeys(others)))
     site = finding.site
+    if not calls and not (site and (site.kernel or site.blurred)) and _has_marks(unfinished):
+        finding.notes += UNWATCHED
     if site is None or others:
         finding.notes.append(_USE_STEP)
-    elif site.is_block():
-        finding.notes.append("help: --trace also marks the statements inside loops and blocks")
+    elif site.is_block() and around is not None and not site.shared:
+        finding.notes.append("help: --trace also marks inside loops, and gives the iteration")
     return finding
 
 
-def _running(started: list[tuple[StreamMarks, Site]]) -> Finding:
+def _has_marks(unfinished: Unfinished) -> bool:
+    cuda = backend_for(DeviceType.CUDA)
+    return all(cuda.writes_counters(Stream("", m.device, m.handle)) for m, _ in unfinished)
+
+
+def _running(started: Unfinished) -> Finding:
     if len(started) == 1:
-        marks, site = started[0]
-        return at_site(site, "queued", marks.device, marks.name)
-    listed = [f"  {_name(marks)}: {site.describe()}" for marks, site in started]
+        return at_site(started[0][1], "queued", started[0][0])
+    listed = []
+    for marks, site in started:
+        listed.append(f"  {_where(marks)}: {site.describe()}")
+        if site.shared or narration.inside(site.with_lines()):
+            listed += [f"    {line}" for line in at_site(site, "", None).messages[:-1][:3]]
     return Finding(["while several streams had unfinished work:", *listed])
 
 
@@ -138,5 +177,11 @@ def _block(entry: Site) -> str:
     return entry.place() if entry.cell is not None else "the guarded block"
 
 
-def _name(marks: StreamMarks) -> str:
-    return f'stream "{marks.name}" of {marks.device}'
+def _name(stream: Stream | StreamMarks) -> str:
+    """A library's stream goes by its variable's name, if it has one."""
+    variables = stream_variables.cuda_streams() if stream.name.startswith("0x") else {}
+    return next((name for name, s in variables.items() if s.handle == stream.handle), stream.name)
+
+
+def _where(marks: StreamMarks) -> str:
+    return f'stream "{_name(marks)}" of {marks.device}'

@@ -14,6 +14,17 @@ KEPT = 100
 
 
 @dataclass(frozen=True)
+class Frame:
+    """One line of the stack that queued a fault. `cell` is its number, if it is in a cell."""
+
+    function: str
+    file: str
+    line: int
+    text: str
+    cell: int | None = None
+
+
+@dataclass(frozen=True)
 class ErrorRecord:
     """One error. `messages` is its stack, innermost first, and `notes` the lines beneath that.
 
@@ -31,6 +42,7 @@ class ErrorRecord:
     lines: tuple[int, int] | None = None
     repeats: int = 0
     time: float = field(default_factory=time.time)
+    stack: tuple[Frame, ...] = ()  # innermost first; empty unless a watched call is to blame
 
     def __str__(self) -> str:
         return render(self.messages, self.notes)

@@ -14,6 +14,7 @@ import select
 import sys
 import threading
 from collections.abc import Callable
+from typing import TextIO
 
 from ..session import session
 
@@ -41,7 +42,7 @@ class _Tap:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._partial = ""
         self._deliver: Callable[[str], object] = self._pass_on
-        self.users: set[object] = set()
+        self.users: dict[object, Callable[[str], object]] = {}  # the newest gets the text
         self._thread = threading.Thread(target=self._pump, name="gpumagic-output", daemon=True)
         self._thread.start()
         session.undo.callback(self._close)
@@ -56,19 +57,23 @@ class _Tap:
             self._thread.join(_LONGEST_JOIN)
 
     def attach(self, user: object, deliver: Callable[[str], object] | None) -> None:
-        if not self.users:
-            if not os.path.sameopenfile(self._descriptor, self._writer):
-                os.dup2(self._descriptor, self._original, inheritable=False)
-            self._deliver = deliver or self._pass_on
-            self.users.add(user)
+        first = not self.users
+        if first and not os.path.sameopenfile(self._descriptor, self._writer):
+            os.dup2(self._descriptor, self._original, inheritable=False)
+        self.users[user] = self._deliver = deliver or self._pass_on
+        if first:
             os.dup2(self._writer, self._descriptor)
-        self.users.add(user)
 
     def detach(self, user: object) -> None:
         # A redirection that the user made in the meantime stays.
-        if self.users == {user} and os.path.sameopenfile(self._descriptor, self._writer):
+        if list(self.users) == [user] and os.path.sameopenfile(self._descriptor, self._writer):
             os.dup2(self._original, self._descriptor)
-        self.users.discard(user)
+        self.drain()
+        if self._partial:  # an unfinished line, which might have been an assert
+            text, self._partial = self._partial, ""
+            self._deliver(text)
+        self.users.pop(user, None)
+        self._deliver = next(reversed(self.users.values()), self._deliver)
 
     def _pass_on(self, text: str) -> None:
         os.write(self._original, text.encode())
@@ -88,12 +93,6 @@ class _Tap:
                 text = self._without_asserts(text)
             if text:
                 self._deliver(text)
-
-    def release(self) -> None:
-        """Delivers the unfinished line that might have been an assert."""
-        if self._partial and not self.users:
-            text, self._partial = self._partial, ""
-            self._deliver(text)
 
     def _without_asserts(self, text: str) -> str:
         *lines, rest = (self._partial + text).split("\n")
@@ -142,6 +141,10 @@ def attach(user: object) -> None:
             1: lambda text: context.run(out.write, text),
             2: lambda text: context.run(err.write, text),
         }
+    _attach(user, targets)
+
+
+def _attach(user: object, targets: dict[int, Callable[[str], object] | None]) -> None:
     with _lock, contextlib.suppress(OSError):
         for descriptor, deliver in targets.items():
             if descriptor not in _taps:
@@ -154,11 +157,53 @@ def detach(user: object) -> None:
     with _lock:
         for tap in _taps.values():
             tap.detach(user)
-            tap.drain()
-            tap.release()
     if not any(tap.users for tap in _taps.values()):
-        for line in take_asserts():  # no report wanted them
-            print(line, file=sys.stderr)
+        _print_asserts()
+
+
+def _print_asserts() -> None:
+    """Those that no report wanted."""
+    for line in take_asserts() if _asserts else ():
+        print(line, file=sys.stderr)
+
+
+def fold_asserts() -> None:
+    """Takes failed asserts out of stderr in unguarded cells too. Give it to `session.once`."""
+    if sys.platform == "win32" or session.shell is None or session.isolated:
+        return
+    session.after_cell.append(_print_asserts)
+    if in_notebook():  # ipykernel has a pipe there anyway
+        _attach(session, {2: sys.stderr.write})
+        return
+    terminal = _Terminal()
+    session.before_cell.append(terminal.tap)
+    session.after_cell.append(terminal.restore)
+    session.undo.callback(terminal.restore)
+    if session.cell is not None:
+        terminal.tap()
+
+
+class _Terminal:
+    """A terminal's stderr, tapped while a cell runs. Python's own text goes past the tap."""
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._direct: TextIO | None = None  # never closed, since a logger may keep it
+
+    def tap(self) -> None:
+        self.restore()
+        if sys.stderr is sys.__stderr__ and os.isatty(2):
+            self._direct = sys.stderr = self._direct or os.fdopen(os.dup(2), "w", buffering=1)
+            self._undo.callback(self._put_back)
+        self._undo.callback(detach, self)
+        _attach(self, {2: None})
+
+    def _put_back(self) -> None:
+        if sys.stderr is self._direct:
+            sys.stderr = sys.__stderr__
+
+    def restore(self) -> None:
+        self._undo.close()
 
 
 def take_asserts() -> list[str]:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import traceback
+from collections.abc import Callable
 
 from ..backends.cuda import driver, inventory
 from ..core import codes, errors, ranks
@@ -13,21 +13,23 @@ from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..libraries import recognise
 from ..libraries.error_text import NO_CODE
-from ..marks import sites, stream_marks, tracker
+from ..libraries.registry import LIBRARIES
+from ..marks import sites, stacks, stream_marks, tracker
 from ..marks.sites import Site
-from ..memory import holders, listing, walk
+from ..memory import holders, listing
 from ..session import session
-from . import blame, evidence, history, repeats, suspects
+from . import blame, evidence, history, narration, repeats, suspects
+from .aftermath import Gpus, losses, probe, still_usable, unusable
 from .blame import Finding
 from .history import ErrorRecord
 
 _EXPLAINED = "_gpumagic_explained"
+_REPEAT = "this is no new error: it repeats"
 _ORIGIN = "_gpumagic_origin"
 ISOLATED = "note: the cell was isolated, so no variable has changed."
 _UNHARMED = (
     "note: the cell was isolated: the notebook's CUDA is unharmed, and no variable has changed."
 )
-_MOST_LOST_NAMES = 12
 _lock = threading.RLock()
 
 
@@ -130,9 +132,8 @@ def _record(error: BaseException) -> ErrorRecord | None:
         history.count_repeat(again_in_sight=True)
         return _repeat(first, gpus)
     asserts = _optional("assert text", lambda: evidence.asserts(code, dead))
-    finding = (
-        origin or (blame.after_fault(dead, code) if dead else None) or _where_raised(sticky, gpus)
-    )
+    finding = origin or (blame.after_fault(dead, code) if dead else None)
+    finding = finding or (_noticed_in_cell(gpus) if sticky else _where_raised(error, gpus))
     if own is not None:
         head, details = own.messages, own.notes
     elif code is not None:
@@ -142,7 +143,9 @@ def _record(error: BaseException) -> ErrorRecord | None:
     device = (own and own.device) or finding.device or (dead[0] if len(dead) == 1 else None)
     stream = (own and own.stream) or finding.stream
     site = finding.site
-    notes = [*details, *asserts, *log, *_advice(code, sticky, gpus), *finding.notes]
+    met = _met_in(error, site) if sticky else []
+    cause = _assert_cause(site, asserts) if code == codes.ASSERT else None
+    notes = [*details, *met, *asserts, *log, *_advice(code, sticky, gpus, cause), *finding.notes]
     if code == codes.OUT_OF_MEMORY and not sticky and session.namespace and not session.isolated:
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
         notes += _optional(
@@ -159,6 +162,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
         kernel=site.kernel if site else None,
         cell=site.cell if site else None,
         lines=site.lines if site else None,
+        stack=tuple(narration.frames(site)) if site and site.call else (),
     )
     _keep(record, dead)
     return record
@@ -171,41 +175,38 @@ def _keep(record: ErrorRecord, killed: list[Device]) -> None:
         session.once(repeats.silence_destructors)
 
 
-class Gpus(NamedTuple):
-    """The GPUs that have a context."""
-
-    dead: dict[Device, int | None]  # with their error's code
-    alive: list[Device]
-
-
-def probe() -> Gpus:
-    cuda = backend_for(DeviceType.CUDA)
-    errors = {device: cuda.dead(device) for device in cuda.in_use()}
-    dead = {device: error.code for device, error in errors.items() if error}
-    return Gpus(dead, [device for device in errors if device not in dead])
-
-
 def _current_gpu() -> Device | None:
     return backend_for(DeviceType.CUDA).get_device() if driver.ready() else None
 
 
-def _where_raised(sticky: bool, gpus: Gpus) -> Finding:
+def _noticed_in_cell(gpus: Gpus) -> Finding:
+    """For a fatal fault that the marks say nothing about."""
+    cell, notes = session.running.cell, blame.UNWATCHED[:] if gpus.dead else []
+    if not (session.watch or tracker.current()):
+        notes = ["note: calls are not being watched here, so nothing tells which one it was"]
+    if cell is None:
+        return Finding([], notes)
+    message = f"noticed in In[{cell}], though an earlier cell may have queued it"
+    return Finding([message], notes, Site(cell, ""))
+
+
+def _where_raised(error: BaseException, gpus: Gpus) -> Finding:
+    """For an error that a call raised at once."""
+    if (raised := stream_marks.last_raised) and raised[0]() is error:
+        return blame.at_site(raised[1], "raised", raised[2])
     active, cell = tracker.current(), session.running.cell
-    if sticky or active is None:
-        if cell is None:
-            return Finding()
-        doubt = ["note: an earlier cell may have queued it. Under %%device, the line is named"]
-        return Finding([f"noticed in In[{cell}]"], doubt if sticky else [], Site(cell, ""))
+    if active is None:
+        return Finding() if cell is None else Finding([f"raised in In[{cell}]"], [], Site(cell, ""))
     stream = active.streams[0]
     if active.site is None:
         return Finding(device=stream.device, stream=stream.name)
     if stream.device.type is DeviceType.CPU:
-        return blame.at_site(active.site, "raised", stream.device, stream.name)
+        return blame.at_site(active.site, "raised", stream)
     # The statement may have left the guard's device or stream for the call that failed.
     others = suspects.beside([(stream.device, stream.handle)], gpus.alive)
-    device = None if others.gpus else stream.device
-    name = None if others.gpus or others.streams else stream.name
-    return blame.at_site(active.site, "raised", device, name)
+    finding = blame.at_site(active.site, "raised", None if others.gpus else stream)
+    finding.stream = None if others.streams else finding.stream
+    return finding
 
 
 def _noticed(site: Site | None) -> list[str]:
@@ -225,43 +226,50 @@ def location(device: Device | None, stream: str | None) -> list[str]:
     return [*lines, host] if (host := ranks.host_and_rank()) else lines
 
 
-def _listed(devices: Iterable[Device]) -> str:
-    return ", ".join(map(str, devices))
-
-
-def _unusable(gpus: Gpus) -> str:
-    until = "the Jupyter kernel restarts" if session.namespace else "it restarts"
-    if not gpus.alive:
-        return f"note: CUDA is unusable in this process until {until}."
-    return (
-        f"note: CUDA is unusable on {_listed(gpus.dead)} until {until}, "
-        f"but still answers on {_listed(gpus.alive)}."
-    )
-
-
-def losses(gpus: Gpus) -> list[str]:
-    """The note on what a fatal fault has cost."""
-    alive = {device.ordinal for device in gpus.alive}
-    lost = walk.names_holding_gpu_data(session.namespace, but_on=alive)
-    more = len(lost) - _MOST_LOST_NAMES
-    names = ", ".join(lost[:_MOST_LOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-    return [f"{_unusable(gpus)} Lost with it: {names}" if lost else _unusable(gpus)]
-
-
-def _advice(code: int | None, sticky: bool, gpus: Gpus) -> list[str]:
+def _advice(code: int | None, sticky: bool, gpus: Gpus, cause: str | None) -> list[str]:
     if code is None:
         return []
-    cause = f"help: {codes.explain(code).cause}"
+    cause = f"help: {cause or codes.explain(code).cause}"
     if session.isolated:
         return [ISOLATED, cause]
     if sticky:
         cause += "; --isolate survives a retry" if session.namespace else ""
         return [*_optional("list of lost variables", lambda: losses(gpus)), cause]
-    if not driver.ready():
-        return [cause]
-    if gpus.dead:
-        return [f"note: CUDA is still usable on {_listed(gpus.alive)}.", cause]
-    return ["note: CUDA is still usable; no restart is needed.", cause]
+    return [still_usable(gpus), cause] if driver.ready() else [cause]
+
+
+def _assert_cause(site: Site | None, asserts: list[str]) -> str | None:
+    operation = site.kernel if site and site.call and not site.call.is_kernel else None
+    if site and site.kernel and not operation:
+        return "the kernel's own assert did not hold"
+    causes = (library.assert_cause(operation, "".join(asserts)) for library in LIBRARIES)
+    return next(filter(None, causes), None)
+
+
+def _met_in(error: BaseException, site: Site | None) -> list[str]:
+    """The note on the innocent call that noticed a fatal fault."""
+    hidden = stacks.PLUMBING.union(*(library.packages for library in LIBRARIES))
+    met = [
+        (frame.f_code, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if stacks.packages[frame.f_globals.get("__name__")] not in hidden
+    ]
+    more = ". %tb shows that traceback" if session.shell and not session.isolated else ""
+    if not met:
+        shown = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+        displayed = shown == "IPython.core.formatters"
+        return [f"note: noticed while a value was displayed{more}"] if displayed else []
+    if site and site.stack[:1] == (met[-1],):
+        return [f"note: noticed there too{more}"]
+    outermost = met[0][0]
+    in_cell = session.running.cell if outermost.co_name.startswith("<") else None
+    here = Site(in_cell, outermost.co_filename)
+    where = narration.line_of(narration.frame_of(*met[-1], here))
+    return [f"note: noticed later, {where}{more}"]
+
+
+def repeats_earlier(record: ErrorRecord) -> bool:
+    return any(message.startswith(_REPEAT) for message in record.messages[1:2])
 
 
 def _repeat(first: ErrorRecord, gpus: Gpus) -> ErrorRecord:
@@ -272,6 +280,6 @@ def _repeat(first: ErrorRecord, gpus: Gpus) -> ErrorRecord:
     hint = " %gpu error shows the first report." if session.namespace else ""
     return dataclasses.replace(
         first,
-        messages=[first.messages[0], f"this is no new error: it repeats {place}"],
-        notes=[_unusable(gpus) + hint],
+        messages=[first.messages[0], f"{_REPEAT} {place}"],
+        notes=[unusable(gpus) + hint],
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..marks import stream_variables
+from ..marks import stacks, stream_variables
 from ..session import session
 
 _MOST_NAMED = 4
@@ -30,7 +30,13 @@ def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> 
     }
     for name, stream in stream_variables.cuda_streams(nested=True).items():
         seen[stream.device, stream.handle] = f"the stream in {name}"
-    streams = [text for key, text in seen.items() if key not in marked and key[0] in gpus]
+    # By handle alone, since a dead context does not say which GPU a stream is on.
+    handles = {handle for _, handle in marked if handle}
+    streams = [
+        text
+        for (device, handle), text in seen.items()
+        if device in gpus and handle not in handles and (device, handle) not in marked
+    ]
     streams[_MOST_NAMED:] = ["other streams"] * (len(streams) > _MOST_NAMED)
     others = [str(gpu) for gpu in gpus if all(gpu != device for device, _ in marked)]
     return Suspects(streams, _threads(), [f"other GPUs ({', '.join(others)})"] if others else [])
@@ -43,5 +49,6 @@ def _threads() -> list[str]:
         f'thread "{thread.name}"'
         for thread in threading.enumerate()
         if thread is not threading.current_thread() and (top := frames.get(thread.ident or 0))
+        if top.f_code.co_name not in stacks.WAITS  # it waits for this thread's backward pass
         if any(frame.f_globals is session.namespace for frame, _ in traceback.walk_stack(top))
     ][:_MOST_NAMED]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
 from ..libraries.arrays import Layout
+from ..session import session
 from . import functions, layouts, pickling, spans
 from .arena import Arena
 from .spans import Block, Span
@@ -19,7 +20,7 @@ class Payload(NamedTuple):
     layouts: list[Layout]
     spans: list[Span]  # copied into the arena
     borrowed: list[Span]  # the spans that the receiver once sent, at the sender's addresses
-    sources: dict[str, list[str]]
+    sources: dict[str, tuple[int | None, list[str]]]
 
 
 class Contents(NamedTuple):
@@ -87,7 +88,9 @@ def unpack(
     for position, layout in enumerate(payload.layouts):
         home = homes.get(position) or next((p for p in borrowed if p[0].holds(layout)), None)
         arrays.append(spans.view(layout, *home) if home else layouts.view(layout, ()))
-    for file, lines in payload.sources.items():
+    for file, (cell, lines) in payload.sources.items():
+        if cell is not None and session.isolated:
+            session.cell_files[file] = cell
         linecache.cache.setdefault(file, (sum(map(len, lines)), None, lines, file))
     unpacker = pickling.Unpacker(payload.data, namespace, arrays, known)
     variables = {}

@@ -15,6 +15,8 @@ from ..core.stream import Stream
 from ..libraries import recognise
 from ..libraries.arrays import Layout
 from ..libraries.cupy import is_raw_kernel
+from ..libraries.cupy_kernels import reduce_watched
+from ..marks import stacks
 from ..runtime import references, streams
 from ..session import session
 from . import functions
@@ -81,15 +83,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.append(value)
         elif is_raw_kernel(value) or (isinstance(value, type) and _is_notebooks(value)):
             self.definitions.append(value)
-        return super().reducer_override(value)
+        return reduce_watched(value) or super().reducer_override(value)
 
     def globals_used(self, since: int) -> set[str]:
         return {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
 
-    def sources(self) -> dict[str, list[str]]:
-        """So that tracebacks and reports can quote the functions."""
+    def sources(self) -> dict[str, tuple[int | None, list[str]]]:
+        """Each file's cell and text, so that tracebacks and reports can quote the functions."""
         files = {function.__code__.co_filename for function in self.functions}
-        return {file: linecache.getlines(file) for file in files}
+        return {file: (stacks.cell_of(file), linecache.getlines(file)) for file in files}
 
 
 def _is_notebooks(kind: type) -> bool:

@@ -12,9 +12,10 @@ from ..core import codes
 from ..core.device import Device, DeviceType
 from ..core.stream import Stream
 from ..core.undo import call_once
-from . import error_text
+from . import cupy_kernels, error_text
 from .arrays import Buffer, Layout, PoolUse
 from .library import Adapter, Bind, Library, lineage
+from .seams import Target, Watch
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
 _MOST_COMPILE_ERRORS = 5
@@ -119,12 +120,20 @@ def _pools() -> list[Any]:
 class CuPy(Library):
     """What is known about CuPy."""
 
-    name, module, packages = "CuPy", "cupy", ("cupy", "cupy_backends", "cupyx")
+    name, module, packages = "CuPy", "cupy", cupy_kernels.PACKAGES
     streams = ("cupy._BaseStream",)
     tools = ("Kernel", "cupy.RawModule", "cupy.Function", "cupy.ufunc", "cupy.Device")
 
     def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
         wake(_Adapter(module, bind))
+
+    def intercept(self, module: Any, watch: Watch) -> None:
+        cupy_kernels.intercept(module, watch)
+
+    def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
+        if not is_raw_kernel(function):
+            return None
+        return cupy_kernels.locate(function.name, keywords.get("stream"))
 
     def device(self, value: Any) -> Device | None:
         return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None

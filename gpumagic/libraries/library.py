@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from ..core.device import Device
 from ..core.stream import Stream
 from .arrays import Buffer, Layout, PoolUse
+from .seams import Target, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
 Bind = Callable[[int], AbstractContextManager[object]]
@@ -37,12 +38,22 @@ class Library:
     name: str
     module: str  # to wait for
     packages: tuple[str, ...]  # where its classes come from
+    waits_in = ""  # the function in which a caller waits for the library's own thread
     # Classes, as `lineage` names them.
     streams: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()  # the endings of those that hold no data, such as kernels
 
     def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
         """Calls `wake` once its current device and stream can be set, if it has its own."""
+
+    def intercept(self, module: Any, watch: Watch) -> None:
+        """Wraps its seams until the session ends. Raises if this version lacks one."""
+
+    def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
+        """Where a call of that kernel would go. None for any other function."""
+
+    def assert_cause(self, operation: str | None, text: str) -> str | None:
+        """In plain words, why that operation of its own, or an assert with that text, fails."""
 
     def device(self, value: Any) -> Device | None:
         """The device that a device object stands for, or that a stream says it is on."""

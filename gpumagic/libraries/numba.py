@@ -1,9 +1,17 @@
 """Numba-CUDA. It takes the driver's context and has no current stream, so it needs no adapter."""
 
+import sys
 from typing import Any
 
+from ..session import session
 from . import error_text
 from .library import Library, lineage
+from .seams import Seam, Target, Watch
+
+
+def _handle(stream: Any) -> int:
+    handle = getattr(stream, "handle", stream)
+    return int(getattr(handle, "value", handle) or 0)
 
 
 class Numba(Library):
@@ -11,6 +19,19 @@ class Numba(Library):
 
     name, module, packages = "Numba", "numba.cuda", ("numba", "numba_cuda", "cuda")
     tools = ("Dispatcher", "Kernel", "Function", ".Device")
+
+    def intercept(self, module: Any, watch: Watch) -> None:
+        def locate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
+            stream = args[4] if len(args) > 4 else kwargs.get("stream")
+            return args[0].py_func.__name__, None, _handle(stream), None
+
+        if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
+            kernel = sys.modules["numba.cuda.dispatcher"]._Kernel
+            session.replace(kernel, "launch", watch(kernel.launch, Seam(locate, self.packages)))
+
+    def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
+        name = self.kernel_name(function)
+        return (name, None, _handle(function.stream), None) if name else None
 
     def borrows_handle(self, stream: Any) -> bool:
         return bool(getattr(stream, "external", False))

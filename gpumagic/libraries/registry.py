@@ -8,8 +8,9 @@ from .library import Library, class_lineage
 from .numba import Numba
 from .numpy import NumPy
 from .torch import PyTorch
+from .triton import Triton
 
-LIBRARIES: tuple[Library, ...] = (CuPy(), PyTorch(), Numba(), Jax(), NumPy())
+LIBRARIES: tuple[Library, ...] = (CuPy(), PyTorch(), Numba(), Triton(), Jax(), NumPy())
 CUDA_MODULES = [library.module for library in LIBRARIES if library.module != "numpy"]
 _UNKNOWN = Library()
 

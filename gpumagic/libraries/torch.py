@@ -4,6 +4,7 @@ It puts off a return to a GPU that has no context, and only notes that GPU for t
 """
 
 import contextlib
+import functools
 import importlib
 import math
 import sys
@@ -13,11 +14,13 @@ from typing import Any
 from ..core import codes
 from ..core.device import Device, DeviceType
 from ..core.stream import Stream
-from . import error_text
+from ..session import session
+from . import error_text, seams, torch_operations
 from .arrays import Buffer, Layout, PoolUse
 from .cupy import CuPy
 from .library import Adapter, Bind, Library, lineage
 from .numpy import NumPy
+from .seams import Watch
 
 _BLOCK = 512  # its allocator rounds sizes up to this many bytes
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
@@ -108,12 +111,24 @@ class PyTorch(Library):
     """What is known about PyTorch."""
 
     name, module, packages = "PyTorch", "torch", ("torch",)
+    waits_in = "_engine_run_backward"
     streams = ("torch._CudaStreamBase",)
     tools = ("torch.dtype", "torch.device", "torch.Function")
 
     def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
         if module.version.cuda is not None:  # None in builds for the CPU and for ROCm
             module.cuda._lazy_call(lambda: wake(_Adapter(module, bind)))
+
+    def intercept(self, module: Any, watch: Watch) -> None:
+        torch_operations.hide_from_compiler()
+        if module.version.cuda is not None:
+            # It cannot be taken back, so it does nothing if the session has ended by then.
+            due = [functools.partial(torch_operations.intercept, module, watch)]
+            session.undo.callback(due.clear)
+            module.cuda._lazy_call(lambda: seams.attempt(self.name, due[0]) if due else None)
+
+    def assert_cause(self, operation: str | None, text: str) -> str | None:
+        return torch_operations.assert_cause(operation, text)
 
     def device(self, value: Any) -> Device | None:
         if lineage(value).intersection(self.streams):

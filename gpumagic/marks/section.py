@@ -39,5 +39,5 @@ class Section(Guard):
     def _open_own_tracker(self, stream: Stream, site: Site) -> None:
         own = Tracker([stream])
         self._undo.push("the marks", own.close)
-        own.open(site._replace(lines=None))
+        own.open(Site(site.cell, site.file))
         own.advance(site)

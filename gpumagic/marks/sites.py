@@ -3,38 +3,77 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import linecache
 import re
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..session import session
+from . import stacks
+from .stacks import Stack
 
-_WIDEST_SOURCE = 100
 _COMPOUND = re.compile(r"(async |for |while |if |with |try:|match )")
-_TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
-
-Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The texts of the open `annotate` blocks, innermost first.
 annotated: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("annotated", default=())
 
 
+class Call(NamedTuple):
+    """What is known of a watched call, beside its name and its stack."""
+
+    is_kernel: bool = True  # and no library's operation
+    bounds: str = ""  # such as `on a table of 100 rows`
+    number: int = 0  # among its stack's calls in this cell
+    by_line: bool = False  # the number counts the innermost line's calls, from any stack
+    thread: str | None = None
+
+
+@dataclass
+class SharedCalls:
+    """Watched calls with one mark behind them all, and whatever was queued among them."""
+
+    first: int = 0  # among all the cell's calls; 0 if they were not counted
+    last: int = 0
+    # Each one's name, whether it is a kernel, and its innermost frame.
+    places: dict[object, tuple[str, bool, Stack]] = field(default_factory=dict)
+
+
 class Site(NamedTuple):
-    """A place that queued work. One with no lines stands for all older work on its stream."""
+    """A place that queued work. `lines` are those of a top-level statement, or fewer."""
 
     cell: int | None
     file: str
     lines: tuple[int, int] | None = None
     kernel: str | None = None
     annotations: tuple[str, ...] = ()
-    stack: Stack = ()  # the calls inside the statement
+    stack: Stack = ()
     iterations: tuple[tuple[int, int, str], ...] = ()  # loop's line, count, `i = 3`
     blurred: bool = False  # other work than this site's may be behind the same mark
+    call: Call | None = None
+    shared: SharedCalls | None = None
+
+    @property
+    def is_older(self) -> bool:
+        """Whether it stands for all the earlier work on its stream, as a guard's entry does."""
+        return self.lines is None and self.call is None and self.shared is None
+
+    def with_lines(self) -> Site:
+        """An unguarded call finds its top-level statement only when it is asked for."""
+        if self.lines is not None or self.call is None or self.call.thread or not self.stack:
+            return self
+        own = [each for each in self.stack if not stacks.is_installed(each[0].co_filename)]
+        code, line = self.stack[-1] if self.file else (own or self.stack)[-1]
+        top_level = code.co_name.startswith("<")
+        lines = stacks.statement_around(code.co_filename, line) if top_level else (line, line)
+        return self._replace(file=code.co_filename, lines=lines)
 
     def place(self) -> str:
         """Such as `In[7], line 3`."""
-        where = f"In[{self.cell}]" if self.cell is not None else self.file
+        where = f"In[{self.cell}]" if self.cell is not None else stacks.short_path(self.file)
+        if self.call and self.call.thread and self.lines is None:
+            return f'thread "{self.call.thread}"' + (f", during {where}" if where else "")
         if self.lines is None:
             return where
         first, last = self.lines
@@ -42,8 +81,9 @@ class Site(NamedTuple):
 
     def describe(self) -> str:
         """The place and its source text."""
-        text = _source(self.file, self.lines) if self.lines else ""
-        return f"{self.place()}: {text}" if text else self.place()
+        site = self.with_lines()
+        text = stacks.source(site.file, site.lines) if site.lines else ""
+        return f"{site.place()}: {text}" if text else site.place()
 
     def is_block(self) -> bool:
         """Whether it is a whole compound statement, whose inside has no marks."""
@@ -51,47 +91,37 @@ class Site(NamedTuple):
             return False
         return bool(_COMPOUND.match(linecache.getline(self.file, self.lines[0])))
 
-    def context(self) -> list[str]:
-        """The lines of a message stack that lie inside the statement, innermost first."""
-        lines = [
-            f"in {code.co_name}(), line {line}: {_source(code.co_filename, (line, line))}"
-            for code, line in self.stack
-        ]
-        lines += self.annotations
-        for line, count, value in reversed(self.iterations):
-            shown = f" ({value})" if value else ""
-            lines.append(f"in iteration {count}{shown} of the loop at line {line}")
-        return lines
-
     def merged(self, later: Site) -> Site:
         """One site for the work of two, which no mark tells apart."""
-        if self.lines is None:
+        if self.is_older:
             return later._replace(blurred=True)
-        if later.lines is None or (self.cell, self.file) != (later.cell, later.file):
+        if self.shared or later.shared:
+            return self if self.shared else later
+        if not (self.lines and later.lines) or (self.cell, self.file) != (later.cell, later.file):
             return self._replace(blurred=True)
+        same = (self.kernel, self.stack) == (later.kernel, later.stack)
         return Site(
             self.cell,
             self.file,
             (min(self.lines[0], later.lines[0]), max(self.lines[1], later.lines[1])),
             self.kernel if self.kernel == later.kernel else None,
             tuple(text for text in self.annotations if text in later.annotations),
-            self.stack if self.stack == later.stack else (),
+            self.stack if same else (),
             tuple(lap for lap in self.iterations if lap in later.iterations),
             self.blurred or later.blurred,
+            self.call._replace(number=0) if same and self.call else None,
         )
 
 
-def site_of(frame: FrameType, kernel: str | None = None) -> Site:
+UNWATCHED = Site(None, "")  # work outside any guard and any watched call
+
+
+def site_of(frame: FrameType) -> Site:
     """The running cell's line that led to the frame, or else the frame's own line."""
-    cell, stack = session.running.cell, []
-    outer: FrameType | None = frame if cell is not None else None
-    while outer is not None and not _is_cell(outer):
-        if not outer.f_code.co_name.startswith("<"):
-            stack.append((outer.f_code, outer.f_lineno))
-        outer = outer.f_back
-    if outer is None:
-        return Site(None, frame.f_code.co_filename, (frame.f_lineno, frame.f_lineno), kernel)
-    return Site(cell, outer.f_code.co_filename, (outer.f_lineno,) * 2, kernel, (), tuple(stack))
+    stack, in_cell, *_ = stacks.walk(frame)
+    code, line = stack[-1] if in_cell else (frame.f_code, frame.f_lineno)
+    cell = session.running.cell if in_cell else None
+    return Site(cell, code.co_filename, (line, line), stack=stack)
 
 
 def block_at(frame: FrameType) -> Site:
@@ -99,34 +129,34 @@ def block_at(frame: FrameType) -> Site:
     site = site_of(frame)
     if (site.file, site.lines) != (frame.f_code.co_filename, (frame.f_lineno, frame.f_lineno)):
         return site
-    text = linecache.getlines(site.file)
-    first = last = frame.f_lineno
+    return site._replace(lines=_block(site.file, frame.f_lineno))
+
+
+def function_at(code: CodeType, caller: FrameType) -> Site:
+    """A decorated function's site. In a cell, the lines stay those of the cell."""
+    lines, site = _definition(code.co_filename, code.co_firstlineno), site_of(caller)
+    if site.cell is not None:
+        return site._replace(stack=((code, lines[0]), *site.stack))
+    return Site(None, code.co_filename, lines)
+
+
+@functools.lru_cache(maxsize=256)
+def _definition(file: str, decorator: int) -> tuple[int, int]:
+    text = linecache.getlines(file)[decorator - 1 :]
+    heads = (n for n, line in enumerate(text) if re.search(r"^\s*(async )?def |\blambda\b", line))
+    return _block(file, decorator + next(heads, 0))
+
+
+def _block(file: str, first: int) -> tuple[int, int]:
+    text, last = linecache.getlines(file), first
     for number in range(first + 1, len(text) + 1):
         line = text[number - 1]
         if line.strip() and not line.lstrip().startswith("#"):
             if _indent(line) <= _indent(text[first - 1]) and not line.lstrip().startswith(")"):
                 break
             last = number
-    return site._replace(lines=(first, last))
+    return first, last
 
 
 def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
-
-
-def _is_cell(frame: FrameType) -> bool:
-    code = frame.f_code
-    return (
-        frame.f_globals is session.namespace
-        and code.co_name.startswith(("<module>", "<cell line"))
-        and code.co_filename in linecache.cache  # not the body of %time, nor an exec
-    )
-
-
-def _source(file: str, lines: tuple[int, int]) -> str:
-    text = linecache.getline(file, lines[0]).strip()
-    if magic := _TRANSLATED_MAGIC.fullmatch(text):
-        text = f"{'%' if magic[1] == 'line' else '%%'}{magic[2]} {magic[3]}".strip()
-    if len(text) > _WIDEST_SOURCE or (text and lines[1] > lines[0]):
-        return f"{text[:_WIDEST_SOURCE]} ..."
-    return text

@@ -2,16 +2,18 @@
 
 import collections
 import threading
+from collections.abc import Callable
 
 from ..core.backend import backend_for
-from ..core.device import Device
+from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..core.stream import Stream
-from .sites import Site
+from .sites import UNWATCHED, SharedCalls, Site
 
 MOST_MARKS_IN_FLIGHT = 16384
 _MOST_STREAMS = 128
 _WRAP = 2**32
+_PER_THREAD = 2  # the handle that means another stream on each thread
 
 
 def _has_arrived(number: int, latest: int) -> bool:
@@ -36,8 +38,10 @@ class StreamMarks:
         self._last = 0
         self._marks: collections.deque[tuple[int, Site]] = collections.deque()
         self._unmarked: Site | None = None
+        self.calls: list[Site] = []  # the watched calls that are being made, on any thread
+        self.shared_calls: SharedCalls | None = None  # those since the last mark, if they have none
 
-    def mark(self, site: Site) -> None:
+    def mark(self, site: Site, may_be_capturing: bool = True) -> bool:
         """Queues a mark behind the site's work. Failing that, the next mark covers it."""
         with self._lock:
             if self._unmarked is not None:
@@ -45,22 +49,66 @@ class StreamMarks:
             self._unmarked = site
             self._drop_arrived()
             if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
-                return
+                return False
             number = self._last = (self._last + 1) % _WRAP
             try:
-                if not self._counter.write(number):
-                    return
+                if not self._counter.write(number, may_be_capturing):
+                    return False
             except LaunchError:
                 # CUDA is dead, and a mark that never arrives says just that.
                 self.first_refused = self.first_refused or site
             self._marks.append((number, site))
-            self._unmarked = None
+            self._unmarked = self.shared_calls = None
+            return True
+
+    def statement(self) -> Site | None:
+        """The site that a guard has open on the stream."""
+        site = None
+        for _, open_site in list(self.writers.values()):
+            if open_site is not None:
+                site = open_site if site is None else site.merged(open_site)
+        return site
+
+    def mark_other_work(self) -> bool:
+        """Sets what was queued so far apart from a watched call."""
+        if self.calls:
+            return self.mark(self._overlapping())
+        return self.mark((self.writers and self.statement()) or UNWATCHED)
+
+    def begin_call(self, site: Site) -> bool:
+        """False if the stream takes no mark just now, so that the call has no place."""
+        if began := self.mark_other_work():
+            self.calls.append(site)
+        return began
+
+    def end_call(self, site: Site) -> None:
+        self.mark(site if len(self.calls) == 1 else self._overlapping(), may_be_capturing=False)
+        self.calls.remove(site)
+
+    def abandon_call(self, site: Site, may_have_launched: bool) -> None:
+        """For a call that raised."""
+        if site in self.calls:
+            self.calls.remove(site)
+            if may_have_launched:
+                self._unmarked = self._unmarked or site
+
+    def begin_shared_calls(self, site: Site) -> None:
+        """The next mark, whoever queues it, is theirs."""
+        with self._lock:
+            self._unmarked, self.shared_calls = site, site.shared
+
+    def _overlapping(self) -> Site:
+        """The calls of several threads, whose work no mark can tell apart."""
+        calls = self.calls[:]
+        places = [(s.kernel or "", bool(s.call and s.call.is_kernel), s.stack[:1]) for s in calls]
+        shared = SharedCalls(places=dict(zip(places, places, strict=True)))
+        return Site(calls[0].cell if calls else None, "", shared=shared)
 
     def settle(self) -> None:
         """Called after a wait for the stream succeeded, on the thread that marks it."""
         with self._lock:
             self._drop_arrived()
-            self._unmarked = None
+            self._unmarked = self.shared_calls = None
             self.shared = self.shared and len(self.writers) > 1
 
     def _drop_arrived(self) -> None:
@@ -81,11 +129,8 @@ class StreamMarks:
         """The oldest site whose work is not known to have ended."""
         if site := self.queued():
             return site
-        site = self._unmarked
-        for _, open_site in list(self.writers.values()):
-            if open_site is not None:
-                site = open_site if site is None else site.merged(open_site)
-        return site
+        site, statement = self._unmarked, self.statement()
+        return site.merged(statement) if site and statement else site or statement
 
     @property
     def busy(self) -> bool:
@@ -95,12 +140,19 @@ class StreamMarks:
 
 # The GPUs that a recorded error has killed. A driver may leave the others alive.
 dead: set[Device] = set()
-_by_stream: dict[tuple[Device, int], StreamMarks] = {}
+# The newest exception that a watched call raised, with that call and its stream.
+last_raised: tuple[Callable[[], object], Site, StreamMarks] | None = None
+_by_stream: dict[tuple[object, ...], StreamMarks] = {}
 _lock = threading.Lock()
 
 
+def _key(kind: DeviceType, index: int | None, handle: int) -> tuple[object, ...]:
+    own = kind is DeviceType.CUDA and handle == _PER_THREAD
+    return kind, index, handle, threading.get_ident() if own else None
+
+
 def marks_of(stream: Stream) -> StreamMarks:
-    key = stream.device, stream.handle
+    key = _key(stream.device.type, stream.device.index, stream.handle)
     marks = _by_stream.get(key)
     if marks is None:
         with _lock:
@@ -111,6 +163,14 @@ def marks_of(stream: Stream) -> StreamMarks:
     return marks
 
 
+def on_gpu(index: int, handle: int) -> StreamMarks:
+    """Those of a library's stream, about which it asks the driver nothing."""
+    if marks := _by_stream.get(_key(DeviceType.CUDA, index, handle)):
+        return marks
+    name = {0: "default", 1: "default", _PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")
+    return marks_of(Stream(name, Device(DeviceType.CUDA, index), 0 if handle == 1 else handle))
+
+
 def all_marks() -> list[StreamMarks]:
     return list(_by_stream.values())
 
@@ -119,7 +179,7 @@ def _drop_idle() -> None:
     spare = [
         key
         for key, marks in _by_stream.items()
-        if not marks.kept and marks.handle and not marks.busy
+        if marks.handle and not (marks.kept or marks.busy or marks.calls or marks.shared_calls)
     ]
     for key in spare[: max(len(spare) - _MOST_STREAMS, 0)]:
         marks = _by_stream.pop(key)

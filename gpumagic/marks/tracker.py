@@ -38,6 +38,7 @@ class Tracker:
         self.entry: Site | None = None
         self.statement: Site | None = None
         self.site: Site | None = None  # the statement, with the annotations that were open
+        self.call_stream: Stream | None = None  # of the last watched call, while stepping
         self._marks: list[StreamMarks] = []
         self._not_waited_for: Site | None = None
         self._first: Site | None = None  # since the last wait
@@ -81,6 +82,20 @@ class Tracker:
         self._first = self._first or self.site
         for marks in self._marks:
             marks.writers[self] = self._thread, self.site
+
+    def begin_call(self, site: Site, stream: Stream) -> None:
+        """For a watched call while stepping: it waits, and makes the call the open site."""
+        self.advance(None, step=False)
+        self.step()
+        self.call_stream = stream
+        self.site = site
+
+    def end_call(self, statement: Site | None, step: bool) -> None:
+        """The call has its marks on its own stream, so this adds none."""
+        self._not_waited_for, self.site = self.site if step else None, None
+        if step:
+            self.step()
+        self._begin(statement)
 
     def since_last_wait(self) -> Site | None:
         """The block's own statements, up to the open one, that no wait has seen to end well."""

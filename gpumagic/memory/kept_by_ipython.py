@@ -39,7 +39,7 @@ def outputs(shell: Any) -> list[tuple[str, object]]:
     return [*kept, ("_", getattr(shell.last_execution_result, "result", None))]
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def chain(error: BaseException | None) -> Iterator[BaseException]:
     left, seen = [error], set()
     while left:
         if (link := left.pop()) is not None and id(link) not in seen:
@@ -50,13 +50,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:
-    return [frame for link in _chain(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
+    return [frame for link in chain(error) for frame, _ in traceback.walk_tb(link.__traceback__)]
 
 
 def locals_of(error: BaseException | None) -> list[object]:
     """Not by `f_locals`, which would make a second dict that keeps them alive."""
     held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
-    return [*held, *_chain(error)]
+    return [*held, *chain(error)]
 
 
 def last_exception() -> BaseException | None:
@@ -100,7 +100,7 @@ def drop_outputs(shell: Any) -> None:
 def drop_traceback(shell: Any) -> bool:
     """Whether there was one."""
     error = last_exception()
-    for link in _chain(error):
+    for link in chain(error):
         traceback.clear_frames(link.__traceback__)
     for frame in _frames(error):
         _ = frame.f_locals  # refreshes the copy that drawing the traceback left on the frame

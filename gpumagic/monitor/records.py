@@ -73,6 +73,8 @@ class Snapshot:
         error = fields["error"] and _with_device(fields["error"])
         if error and error["lines"]:
             error["lines"] = tuple(error["lines"])
+        if error:
+            error["stack"] = tuple(history.Frame(**frame) for frame in error.get("stack", ()))
         return cls(
             device=_with_device(fields)["device"],
             gpus=tuple(GpuStatus(**gpu) for gpu in fields["gpus"]),

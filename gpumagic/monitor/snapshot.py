@@ -36,8 +36,8 @@ def take() -> Status:
 def _look_at(marks: StreamMarks) -> StreamStatus:
     busy = marks.busy
     site = marks.unfinished() if busy else None
-    waiting = site is not None and site.lines is None and marks.queued() is site
-    work = site.describe() if site else None
+    waiting = site is not None and site.is_older and bool(site.file) and marks.queued() is site
+    work = (site.describe() or None) if site else None
     return StreamStatus(marks.name, marks.device, marks.priority, busy, waiting, work)
 
 

@@ -29,7 +29,7 @@ def note_waiting(now: float) -> None:
     sites = {(marks.device, marks.name): marks.queued() for marks in all_marks()}
     for run in unfinished:
         own = [sites.get(stream) for stream in run.streams]
-        if all(site and site.lines is None and site.cell == run.cell for site in own):
+        if all(site and site.is_older and site.cell == run.cell for site in own):
             run.last_seen_waiting = now
 
 

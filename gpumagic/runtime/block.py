@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from ..core.errors import Error, UsageError, shorten
 from ..core.with_frames import has_ended
-from ..marks.sites import Site, block_at, site_of
+from ..marks.sites import Site, block_at, function_at, site_of
 from .request import Request
 from .scope import Scope, open_scopes
 
@@ -42,12 +42,20 @@ def _refuse_interleaving(own: tuple[Scope, ...]) -> None:
 class device:
     """A block, or a decorator, that runs on a device and a stream.
 
-    It takes the devices, streams and priority that `%%device` takes. On leaving it waits, raises
-    any failure of the block's work, and puts every library's device and stream back.
+    It takes what `%%device` takes, and watches the block's calls. On leaving it waits, raises any
+    failure of the block's work, and puts every library's device and stream back.
     """
 
-    def __init__(self, device: Any = None, stream: Any = None, *, priority: str | None = None):
-        self._request = Request(_several(device), _several(stream), priority)
+    def __init__(
+        self,
+        device: Any = None,
+        stream: Any = None,
+        *,
+        priority: str | None = None,
+        trace: bool = False,
+        step: bool = False,
+    ) -> None:
+        self._request = Request(_several(device), _several(stream), priority, trace, step)
 
     def __enter__(self) -> None:
         scope = self._new_scope(sys._getframe(1))
@@ -89,9 +97,12 @@ class device:
                 "A generator runs after its call has returned. Put `with device(...)` inside it."
             )
 
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        site = functools.partial(function_at, code) if code else site_of
+
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            block = _Call(self._request, site_of(sys._getframe(1)))
+            block = _Call(self._request, site(sys._getframe(1)))
             try:
                 with block:
                     return function(*args, **kwargs)
@@ -101,7 +112,7 @@ class device:
 
         @functools.wraps(function)
         async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-            block = _Call(self._request, site_of(sys._getframe(1)))
+            block = _Call(self._request, site(sys._getframe(1)))
             try:
                 with block:
                     return await function(*args, **kwargs)

@@ -8,21 +8,23 @@ from typing import Any
 from ..checks import launches
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..core.errors import LaunchError, UsageError, shorten
+from ..core.errors import LaunchError, UsageError, reporting, shorten
 from ..core.stream import Stream
 from ..faults import blame, report
 from ..libraries import recognise
 from ..libraries.cupy import is_raw_kernel
+from ..libraries.seams import Seam
 from ..marks import tracker, waiting
 from ..marks.section import Section
-from ..marks.sites import Site, site_of
+from ..marks.sites import Call, Site, site_of
+from ..watching import calls
 from .devices import choose, current_device
 from .scope import open_scopes
 from .streams import current_stream
 
 
 class _Launch(Section):
-    """A launch, whose work has a site of its own on the current stream."""
+    """The launch of a Python function, whose work has a site of its own on the current stream."""
 
     def __init__(self, device: Device, site: Site) -> None:
         super().__init__()
@@ -55,10 +57,17 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
     if not callable(function):
         raise UsageError(f"launch() takes a kernel or a function first, not {function!r}.")
     device = current_device()
-    site = site_of(sys._getframe(1), recognise.kernel_name(function))
     call: Callable[[], object] = functools.partial(function, *args, **kwargs)
     if device.type is DeviceType.CUDA:
         choose(device)
+        library = recognise.of(function)
+        with reporting:
+            if target := library.locate(function, kwargs):
+                checked = functools.partial(_check_and_call, function, device, args, kwargs)
+                calls.watched(checked, Seam(lambda *_: target, library.packages), explicit=True)()
+                return
+    name = recognise.kernel_name(function)
+    site = site_of(sys._getframe(1))._replace(kernel=name, call=Call())
     backend = backend_for(device.type)
     marked = _Launch(device, site)
 
@@ -68,8 +77,6 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
             active = tracker.current()
             assert active is not None and active.site is not None
             job = functools.partial(_run_on_host, call, active.site, marked.stream)
-        elif is_raw_kernel(function):
-            launches.check(function, device, args, kwargs)
         backend.submit(marked.stream, job)
 
     marked.run(submit)
@@ -78,13 +85,21 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
         backend.record(marked.stream).wait()
 
 
+def _check_and_call(
+    kernel: Any, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    if is_raw_kernel(kernel):
+        launches.check(kernel, device, args, kwargs)
+    kernel(*args, **kwargs)
+
+
 def _run_on_host(call: Callable[[], object], site: Site, stream: Stream) -> None:
     try:
         call()
     except BaseException as cause:
         text = str(cause).partition("\n")[0]
         error = LaunchError(f"{type(cause).__name__}: {text}" if text else type(cause).__name__)
-        report.set_origin(error, blame.at_site(site, "queued", stream.device, stream.name))
+        report.set_origin(error, blame.at_site(site, "queued", stream))
         below = cause.__traceback__.tb_next if cause.__traceback__ else None
         raise error from cause.with_traceback(below)
 

@@ -4,7 +4,7 @@ import gc
 
 from ..core.device import DeviceType
 from ..core.sizes import size_text
-from ..faults import history, report
+from ..faults import aftermath, history
 from ..memory import kept_by_ipython, pools
 from . import pending
 
@@ -15,7 +15,7 @@ def _reserved() -> int:
 
 def free() -> str:
     """Returns what to tell the user."""
-    if history.fatal() is not None and not report.probe().alive:
+    if history.fatal() is not None and not aftermath.probe().alive:
         return "CUDA is unusable after the fatal error. Only a restart gives its memory back."
     for each in pending.running():  # freeing would wait for them too, but take no Ctrl-C
         for stream, event in each.events:

@@ -21,6 +21,7 @@ from ..marks.sites import Site
 from ..marks.stream_marks import marks_of
 from ..marks.tracker import Tracker
 from ..session import session
+from ..watching import calls, hooks
 from . import activity, pending
 from .ordering import Ordering
 from .request import Plan, Request, resolve
@@ -89,6 +90,9 @@ class Scope(Guard):
             self._undo.push("the list of streams", stop)
             selection.streams_set = []
         if self._on_gpu:
+            session.once(hooks.install)
+            self._undo.push("the watching", functools.partial(calls.guards.pop, self, None))
+            calls.guards[self] = self.request.trace or self.request.step
             self._undo.push("the output", functools.partial(output.detach, self))
             if output.in_notebook():
                 output.attach(self)
@@ -143,7 +147,7 @@ class Scope(Guard):
     def _open_tracker(self) -> None:
         self._tracker = tracker = Tracker(self.streams, self.request.step)
         self._undo.push("the marks", tracker.close)
-        tracker.open(self.site._replace(lines=None))
+        tracker.open(Site(self.site.cell, self.site.file))
         if self.request.trace and not all(
             backend_for(stream.device.type).writes_counters(stream) for stream in self.streams
         ):
@@ -201,7 +205,7 @@ class Scope(Guard):
                 backend_for(stream.device.type).order(previous, stream)
         pending.add(pending.Pending(self.streams, None))
         sites = [marks_of(stream).queued() for stream in self.streams] if self.is_cell else []
-        if busy := next((site for site in sites if site and site.lines), None):
+        if busy := next((site.with_lines() for site in sites if site and not site.is_older), None):
             say(f"{busy.place()} is still running. Later guarded cells will wait for it.")
 
     def wait(self, report_repeat: bool = True) -> None:

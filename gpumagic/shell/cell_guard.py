@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.display import display
 
-from ..core.errors import LaunchError, reporting
+from ..core.errors import LaunchError
 from ..faults import history
 from ..marks.sites import Site
 from ..runtime import activity, pending
@@ -50,8 +50,6 @@ class CellGuard:
             self._run.finish(failed=error is not None)
             if scope.stopwatch is not None and error is None:
                 print(scope.stopwatch.text())
-        if error is not None:
-            tracebacks.from_the_body(error, self._shell)
 
     def _follow(self, left: pending.Pending) -> None:
         run, stopwatch = self._run, self._scope.stopwatch
@@ -95,9 +93,6 @@ class BehindPending:
             Ordering(self._code).begin(())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            reporting(error)
-            tracebacks.from_the_body(error, self._shell)
-            return
-        with tracebacks.plain_errors(self._shell):
-            pending.check()
+        if error is None:
+            with tracebacks.plain_errors(self._shell):
+                pending.check()

@@ -13,6 +13,7 @@ from ..core.errors import Error, UsageError, is_rendered, reporting
 from ..faults import report
 from ..libraries import recognise
 from ..libraries.cupy import is_raw_kernel
+from ..libraries.cupy_kernels import is_watched
 from ..marks import tracker
 from ..marks.sites import Site
 from ..runtime import pending
@@ -121,7 +122,9 @@ class Cells:
         if (scopes := open_scopes()) and scopes[0].ordering.owed and callee != ONLY_LAUNCHES:
             scopes[0].ordering.catch_up()
         called = session.namespace.get(callee) if callee else None
-        kernel = recognise.kernel_name(called) if is_raw_kernel(called) else None
+        # Only for a kernel that cannot be watched is the name taken from the statement.
+        guessed = callee and is_raw_kernel(called) and not is_watched(called)
+        kernel = recognise.kernel_name(called) if guessed else None
         file = sys._getframe(1).f_code.co_filename
         laps = tuple(self._running.laps[file, line] for line in loops) if loops else ()
         active.advance(Site(session.running.cell, file, (first, last), kernel, (), (), laps))

@@ -11,6 +11,8 @@ from ..core.notices import say
 from ..faults import history
 from ..libraries import recognise
 from ..session import RUNNER, inside_a_cell, session
+from ..watching import hooks
+from . import tracebacks
 from .completion import Completion
 from .magics import GPUMagic
 from .runner import Runner
@@ -49,6 +51,8 @@ class Extension:
         shell.register_magics(magics)
         session.undo.callback(magics.unregister)
         session.undo.callback(Completion(shell).remove)
+        tracebacks.show_reports_first(shell)
+        hooks.turn(bool(magics.watch))
         for event, callback in (("pre_run_cell", self._before), ("post_run_cell", self._after)):
             shell.events.register(event, callback)
             session.undo.callback(shell.events.unregister, event, callback)
@@ -67,8 +71,10 @@ class Extension:
     def _before(self, info: Any) -> None:
         running = session.running
         if running.cell is None or not inside_a_cell():
-            running.cell = self._shell.displayhook.prompt_count
+            session.cell = running.cell = self._shell.displayhook.prompt_count
             running.info, running.tree_is_due = info, True
+            for callback in session.before_cell:
+                callback()
 
     def _after(self, result: Any) -> None:
         close_abandoned()
@@ -78,8 +84,13 @@ class Extension:
             return
         if (error := getattr(result, "error_in_exec", None)) is not None:
             _report_if_unguarded(error)
-        self._visibility.after_cell(running.cell)
-        running.cell, running.info, running.tree_is_due = None, None, False
+        if self._visibility.after_cell(running.cell) and session.watch:
+            from ..faults import output
+
+            session.once(output.fold_asserts)
+        session.cell, running.cell, running.info, running.tree_is_due = None, None, None, False
+        for callback in session.after_cell:
+            callback()
         if self._quiet is None and history.fatal() is not None:
             self._quieten()
         if self._runner.in_use:
@@ -117,7 +128,7 @@ class Extension:
 
 
 def _report_if_unguarded(error: BaseException) -> None:
-    """Its traceback is out already, if no guard saw it."""
+    """For an error that was shown by someone else's handler, as with `set_custom_exc`."""
     if recognise.may_be_failure(error):  # an ordinary exception must not load the reporting code
         from ..faults import report
 

@@ -10,9 +10,10 @@ from IPython.core.magic import (
     needs_local_scope,
     no_var_expand,
 )
-from traitlets import CaselessStrEnum, observe
+from traitlets import Bool, CaselessStrEnum, observe
 
 from ..session import session
+from ..watching import hooks
 from . import tree
 from .runner import Runner
 from .text import HeaderTransformer
@@ -30,6 +31,7 @@ class GPUMagic(Magics):
         allow_none=True,
         help='With "cpu", a missing GPU becomes cpu:N. If it is unset, GPUMAGIC_FALLBACK decides.',
     ).tag(config=True)
+    watch = Bool(True, help="Whether GPU calls are watched outside guards too.").tag(config=True)
 
     def __init__(self, shell: Any, runner: Runner, headers: HeaderTransformer) -> None:
         super().__init__(shell)
@@ -39,6 +41,10 @@ class GPUMagic(Magics):
     @observe("fallback")
     def _set_fallback(self, change: Any) -> None:
         session.fallback = change.new
+
+    @observe("watch")
+    def _set_watch(self, change: Any) -> None:
+        hooks.turn(change.new)
 
     def unregister(self) -> None:
         manager = self.shell.magics_manager
@@ -76,9 +82,9 @@ class GPUMagic(Magics):
         --time
             Print the GPU's time and the host's.
         --trace
-            Also mark the statements inside loops and blocks, and report the iteration.
+            Mark every watched call, and the statements inside loops; report the iteration.
         --step
-            Wait after each statement, to prove which one caused a fault.
+            Wait after each statement and watched call, to prove which one caused a fault.
         --isolate
             Run in a worker process. If the cell fails, even fatally, no variable changes.
 

@@ -81,19 +81,23 @@ def _callee(statement: ast.stmt) -> str | None:
         case ast.Expr(ast.Call(ast.Name(name)) as call):
             inner = [n.func for n in ast.walk(call) if isinstance(n, ast.Call) and n is not call]
             names = {getattr(f, "attr", None) or getattr(f, "id", None) for f in inner}
-            plain = names <= _HARMLESS_CALLS and not any(map(_may_compute, call.args[2:]))
+            values = [*call.args[2:], *(k.value for k in call.keywords if k.arg in ("args", None))]
+            starred = [each for each in call.args[:2] if isinstance(each, ast.Starred)]
+            plain = names <= _HARMLESS_CALLS and not any(map(_may_compute, [*values, *starred]))
             return name if plain else None
     return None
 
 
 def _may_compute(arguments: ast.expr) -> bool:
     """Whether one of a kernel's arguments may be an array operation, like `x[i]` or `a @ b`."""
-    for item in getattr(arguments, "elts", [arguments]):
-        if isinstance(item, ast.Subscript) and getattr(item.value, "attr", None) != "shape":
-            return True
-        if isinstance(item, ast.BinOp | ast.Compare):
-            return True
-    return False
+    if isinstance(arguments, ast.Subscript):
+        return getattr(arguments.value, "attr", None) != "shape"
+    if isinstance(arguments, ast.BinOp | ast.Compare | ast.UnaryOp):
+        return not isinstance(getattr(arguments, "operand", None), ast.Constant)
+    if isinstance(arguments, ast.Call):  # a harmless one, such as a scalar's type
+        return False
+    inner = [each for each in ast.iter_child_nodes(arguments) if isinstance(each, ast.expr)]
+    return any(map(_may_compute, inner))
 
 
 def _reads_no_data(node: ast.expr) -> bool:

@@ -1,25 +1,32 @@
 """How errors look in a cell: the user's frames, and none of gpumagic's."""
 
 import contextlib
+import functools
+import sys
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, TypeVar
 
 import IPython
 
-from ..core.errors import Error, is_rendered, render_as, reporting
+from ..core.errors import Error, drop_own_frames, is_rendered, render_as, reporting
+from ..libraries import recognise
+from ..session import session
 
 E = TypeVar("E", bound=BaseException)
 
 _SHOWS_NOTES = IPython.version_info[:2] >= (8, 14)
+_shown_in: list[object] = []  # the cell that last showed a fatal report
+
+
+def _name(error: BaseException, shell: Any) -> str:
+    name = type(error).__name__
+    return name if str(shell.colors).lower() == "nocolor" else f"\x1b[31m{name}\x1b[0m"
 
 
 def frameless(error: E, shell: Any) -> E:
     """For an error that says all there is to say. A launched function's frames are kept."""
-    name = type(error).__name__
-    if str(shell.colors).lower() != "nocolor":
-        name = f"\x1b[31m{name}\x1b[0m"
+    name = _name(error, shell)
     cause = error.__cause__
     above = ["".join(traceback.format_exception(cause))] if cause and cause.__traceback__ else []
     notes = getattr(error, "__notes__", [])
@@ -44,32 +51,51 @@ def from_outside_the_body(error: BaseException, shell: Any) -> None:
         frameless(error, shell).__traceback__ = None
 
 
-def from_the_body(error: BaseException, shell: Any) -> None:
-    if isinstance(error, Error | KeyboardInterrupt):
-        _drop_own_frames(error)
-    _show_notes(error, shell)
+def show_reports_first(shell: Any) -> None:
+    """Wraps the shell's `showtraceback`. For %tb no error is being handled, and it stands back."""
+    show = shell.showtraceback
+
+    @functools.wraps(show)
+    def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+        error, lines = sys.exception(), None
+        if error is not None and (exc_tuple is None or exc_tuple[1] is error):
+            lines = _first_screen(error, shell, in_display=exc_tuple is not None)
+        if error is None or lines is None:
+            return show(exc_tuple, *args, **kwargs)
+        if not lines:
+            return None
+        render_as(error, lines)
+        try:
+            return show(exc_tuple, *args, **kwargs)
+        finally:
+            render_as(error, None)
+
+    session.replace(shell, "showtraceback", showtraceback)
 
 
-def _drop_own_frames(error: BaseException) -> None:
-    """Cuts the traceback after the last frame that is not gpumagic's."""
-    last: TracebackType | None = None
-    entry = error.__traceback__
-    while entry is not None:
-        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("gpumagic", "contextlib"):
-            last = entry
-        entry = entry.tb_next
-    if last is not None:
-        last.tb_next = None
-    else:
-        error.__traceback__ = None
+def _first_screen(error: BaseException, shell: Any, in_display: bool) -> list[str] | None:
+    """None for the usual traceback."""
+    if is_rendered(error):
+        return None
+    if any(map(recognise.may_be_failure, (error, error.__cause__ or error.__context__ or error))):
+        from ..faults import report, screens  # an ordinary exception must not load these
 
-
-def _show_notes(error: BaseException, shell: Any) -> None:
-    """Older IPython prints no notes."""
+        text = screens.in_place_of_traceback(error, _name(error, shell))
+        drop_own_frames(error)
+        record = report.record_of(error)
+        if text and in_display and record and report.repeats_earlier(record) and _shown_already():
+            return []  # each of a value's formats meets the same fault
+        if text:
+            _shown_in[:] = [session.running.info]
+            return [text]
+    elif isinstance(error, Error | KeyboardInterrupt):
+        drop_own_frames(error)
     notes = getattr(error, "__notes__", None)
-    if notes and not (_SHOWS_NOTES or isinstance(error, SyntaxError) or is_rendered(error)):
-        lines = shell.InteractiveTB.structured_traceback(
-            type(error), error, error.__traceback__, tb_offset=0
-        )
-        render_as(error, [*lines, *notes])
+    if not notes or _SHOWS_NOTES or isinstance(error, SyntaxError):
+        return None
+    frames = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__)
+    return [*frames, *notes]  # older IPython prints no notes
+
+
+def _shown_already() -> bool:
+    return _shown_in == [session.running.info]

@@ -11,6 +11,7 @@ class VisibilityWatch:
 
     def __init__(self) -> None:
         self._started: str | None = None
+        self._told = False
         self._look("before gpumagic was loaded")
 
     def _look(self, when: str) -> None:
@@ -18,7 +19,8 @@ class VisibilityWatch:
             self._started = when
             self._setting = self._in_force = os.environ.get("CUDA_VISIBLE_DEVICES")
 
-    def after_cell(self, cell: int | None) -> None:
+    def after_cell(self, cell: int | None) -> bool:
+        """True the first time that a cell ends with CUDA started."""
         if self._started is None:
             self._look(f"in In[{cell}]")
         elif (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._setting:
@@ -28,3 +30,5 @@ class VisibilityWatch:
                     f"changing CUDA_VISIBLE_DEVICES has no effect on this kernel: CUDA started "
                     f"{self._started}. Restart and set it first, or choose a GPU with %device."
                 )
+        is_news, self._told = self._started is not None and not self._told, bool(self._started)
+        return is_news

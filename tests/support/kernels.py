@@ -36,6 +36,13 @@ def say(word):
     return _kernel(f"say_{word}", f'printf("{word}\\n");')
 
 
+def unwatched(kernel):
+    """The same kernel as if it had been made before gpumagic was loaded."""
+    import cupy
+
+    return cupy._core.RawKernel(kernel.code, kernel.name)
+
+
 def run(kernel):
     """Launch one thread on the current stream."""
     kernel((1,), (1,), ())

@@ -6,6 +6,7 @@ from traitlets.config import Config
 KERNELS = """\
 import cupy as cp, gpumagic as gm, kernels
 ok, bad = kernels.noop(), kernels.illegal_address()
+old_ok, old_bad = kernels.unwatched(ok), kernels.unwatched(bad)
 G = (1,), (1,), ()
 """
 

@@ -39,7 +39,7 @@ class _Counter:
     def read(self) -> int:
         return self._value
 
-    def write(self, value: int) -> bool:
+    def write(self, value: int, may_be_capturing: bool = True) -> bool:
         if self._worker.idle:
             self._value = value
         else:

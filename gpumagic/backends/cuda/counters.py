@@ -1,6 +1,5 @@
 """Counters in host memory, which a CUDA stream sets when its work gets that far."""
 
-import contextlib
 import ctypes
 import mmap
 import threading
@@ -64,15 +63,16 @@ class CudaCounter:
     def read(self) -> int:
         return 0 if self._slot is None else self._slot[0].value
 
-    def write(self, value: int) -> bool:
+    def write(self, value: int, may_be_capturing: bool = True) -> bool:
         if self._slots.refused:
             return False
         try:
-            with contextlib.suppress(LaunchError):
-                return self._queue(value)
-            # A driver may want the stream's context current. Asking first would cost every mark.
-            with contexts.bound(self._index):
-                return self._queue(value)
+            try:
+                return self._queue(value, may_be_capturing)
+            except LaunchError:
+                # A driver may want the stream's context current. Asking would cost every mark.
+                with contexts.bound(self._index):
+                    return self._queue(value, may_be_capturing)
         except LaunchError as error:
             if error.sticky:
                 raise
@@ -81,13 +81,14 @@ class CudaCounter:
             self._slots.refused = unsupported or no_memory
             return False
 
-    def _queue(self, value: int) -> bool:
+    def _queue(self, value: int, may_be_capturing: bool) -> bool:
         # The follower is never captured, so it needs no asking.
-        if self._stream != contexts.LEGACY and driver.capturing(self._stream):
+        if may_be_capturing and self._stream != contexts.LEGACY and driver.capturing(self._stream):
             return False
         self._slot = self._slot or self._slots.take()
         stream = self._stream or contexts.follower(self._index)
-        driver.call("cuStreamWriteValue32", stream, self._slot[1], value, 0)
+        if code := driver.api().cuStreamWriteValue32(stream, self._slot[1], value, 0)[0]:
+            raise driver.failure(int(code))
         return True
 
     def close(self) -> None:

@@ -1,0 +1,54 @@
+"""What an error has left of CUDA: the GPUs that are dead or alive, and the variables lost."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..core.backend import backend_for
+from ..core.device import Device, DeviceType
+from ..memory import walk
+from ..session import session
+
+_MOST_LOST_NAMES = 12
+
+
+class Gpus(NamedTuple):
+    """The GPUs that have a context."""
+
+    dead: dict[Device, int | None]  # with their error's code
+    alive: list[Device]
+
+
+def probe() -> Gpus:
+    cuda = backend_for(DeviceType.CUDA)
+    errors = {device: cuda.dead(device) for device in cuda.in_use()}
+    dead = {device: error.code for device, error in errors.items() if error}
+    return Gpus(dead, [device for device in errors if device not in dead])
+
+
+def _listed(devices: Iterable[Device]) -> str:
+    return ", ".join(map(str, devices))
+
+
+def unusable(gpus: Gpus) -> str:
+    until = "the Jupyter kernel restarts" if session.namespace else "it restarts"
+    if not gpus.alive:
+        return f"note: CUDA is unusable in this process until {until}."
+    return (
+        f"note: CUDA is unusable on {_listed(gpus.dead)} until {until}, "
+        f"but still answers on {_listed(gpus.alive)}."
+    )
+
+
+def losses(gpus: Gpus) -> list[str]:
+    """The note on what a fatal fault has cost."""
+    alive = {device.ordinal for device in gpus.alive}
+    lost = walk.names_holding_gpu_data(session.namespace, but_on=alive)
+    more = len(lost) - _MOST_LOST_NAMES
+    names = ", ".join(lost[:_MOST_LOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return [f"{unusable(gpus)} Lost with it: {names}" if lost else unusable(gpus)]
+
+
+def still_usable(gpus: Gpus) -> str:
+    if gpus.dead:
+        return f"note: CUDA is still usable on {_listed(gpus.alive)}."
+    return "note: CUDA is still usable; no restart is needed."

@@ -1,0 +1,77 @@
+"""A site in words: the lines of a message stack, and the frames behind them."""
+
+import linecache
+from types import CodeType
+
+from ..marks import stacks
+from ..marks.sites import SharedCalls, Site
+from .history import Frame
+
+_MOST_FRAMES = 12
+_MOST_PLACES = 6
+
+
+def frame_of(code: CodeType, line: int, site: Site | None = None) -> Frame:
+    file = code.co_filename
+    own = site is not None and site.cell is not None and file == site.file
+    name = "<module>" if code.co_name.startswith("<cell") else code.co_name
+    cell = site.cell if site and own else stacks.cell_of(file)
+    return Frame(name, file, line, linecache.getline(file, line).strip(), cell)
+
+
+def frames(site: Site) -> list[Frame]:
+    """Not those of %time or exec, which have neither a name nor a source."""
+    found = [frame_of(code, line, site) for code, line in site.stack]
+    return [each for each in found if each.text or not each.file.startswith("<")]
+
+
+def line_of(frame: Frame) -> str:
+    """Such as `in train, In[3], line 8: net(ids)`."""
+    where = stacks.short_path(frame.file) if frame.cell is None else f"In[{frame.cell}]"
+    lead = "at" if frame.function == "<module>" else f"in {frame.function},"
+    text = stacks.source(frame.file, (frame.line, frame.line))
+    return f"{lead} {where}, line {frame.line}" + (f": {text}" if text else "")
+
+
+def called(name: str, is_kernel: bool) -> str:
+    return f"kernel {name}" if is_kernel else name
+
+
+def headline(site: Site) -> str:
+    """Such as `embedding, on a table of 100 rows (call 138 from here)`."""
+    call = site.call
+    text = called(site.kernel or "", call is None or call.is_kernel)
+    if call and call.bounds:
+        text += f", {call.bounds}"
+    if call and call.number > 1:
+        text += f" (call {call.number:,} from {'this line' if call.by_line else 'here'})"
+    return text
+
+
+def inside(site: Site) -> list[str]:
+    """What lies between the site's call and its statement, innermost first."""
+    inner, (first, last) = frames(site), site.lines or (0, -1)
+    own = [n for n, f in enumerate(inner) if f.file == site.file and first <= f.line <= last]
+    if own:  # the statement's own frame says more only if it is past the first line
+        inner = inner[: own[-1] + (inner[own[-1]].line != first)]
+    lines = [line_of(frame) for frame in inner]
+    if (spare := len(lines) - _MOST_FRAMES) > 1:
+        half = _MOST_FRAMES // 2
+        lines[half:-half] = [f"... {spare} more frames, in gpumagic.last_error().stack"]
+    lines += site.annotations
+    for line, count, value in reversed(site.iterations):
+        shown = f" ({value})" if value else ""
+        lines.append(f"in iteration {count}{shown} of the loop at line {line}")
+    return lines
+
+
+def shared_calls(shared: SharedCalls) -> list[str]:
+    which = f"calls {shared.first:,}-{shared.last:,}" if shared.first else "several threads' calls"
+    lines = [f"while running one of {which}, which share a mark, or other work among them:"]
+    for name, is_kernel, stack in list(shared.places.values()):
+        where = "".join(f", {line_of(frame_of(*each))}" for each in stack)
+        lines.append(f"  {called(name, is_kernel)}{where}")
+    lines = list(dict.fromkeys(lines))
+    if (spare := len(lines) - 1 - _MOST_PLACES) > 1:
+        lines[1 + _MOST_PLACES :] = [f"  and {spare} more places"]
+    return lines

@@ -1,0 +1,25 @@
+"""What a user sees first of an uncaught error."""
+
+from ..core import codes
+from ..core.errors import reporting
+from ..libraries import recognise
+from ..memory.kept_by_ipython import chain
+from . import report
+
+
+def in_place_of_traceback(error: BaseException, name: str | None = None) -> str | None:
+    """A fatal fault's report. Any other error keeps its traceback, with its report as a note.
+
+    The traceback of a fatal one leads to whichever innocent call noticed it.
+    """
+    # Oldest first: while a fault's exception unwinds, cleaning up fails too.
+    links = [e for e in chain(error) if e is error or recognise.cuda_code(e) in codes.FATAL][::-1]
+    for link in links:
+        reporting(link)
+    last = report.record_of(error)
+    if last is None or not last.sticky:
+        return None
+    records = [record for link in links if (record := report.record_of(link)) and record.sticky]
+    first = next((record for record in records if not report.repeats_earlier(record)), last)
+    others = [note for note in getattr(error, "__notes__", ()) if note != str(last)]
+    return "\n".join([f"{name or type(error).__name__}: {first}", *others])

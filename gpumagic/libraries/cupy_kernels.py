@@ -1,0 +1,125 @@
+"""CuPy's kernel classes, as subclasses whose launches are watched.
+
+CuPy's own are written in C, and cannot be patched. So a kernel made before these took their place
+stays unwatched.
+"""
+
+import copy
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..session import session
+from .imports import when_imported
+from .seams import Seam, Target, Watch
+
+PACKAGES = ("cupy", "cupy_backends", "cupyx")
+_KERNELS = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
+
+# Made once, so that kernels from before a reload are watched after it too.
+_subclasses: dict[str, Any] = {}
+
+
+class _InPlaceOfItsBase(type):
+    """The type of a subclass that passes for its base."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe().f_back
+        maker = str(caller and caller.f_globals.get("__name__")).partition(".")[0]
+        if maker in PACKAGES and _is_ours(cls):  # CuPy's own kernels are ordinary operations
+            return cls.__mro__[1](*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return type.__instancecheck__(cls.__mro__[1] if _is_ours(cls) else cls, value)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return type.__subclasscheck__(cls.__mro__[1] if _is_ours(cls) else cls, kind)
+
+
+def _is_ours(kind: type) -> bool:
+    return _subclasses.get(kind.__name__) is kind
+
+
+def is_watched(kernel: object) -> bool:
+    return isinstance(type(kernel), _InPlaceOfItsBase)
+
+
+def _current(name: str, make: Callable[..., Any], *arguments: Any) -> Any:
+    return make(getattr(importlib.import_module("cupy"), name), *arguments)
+
+
+def reduce_watched(kernel: Any) -> tuple[Any, ...] | None:
+    """For a copy that is watched wherever it is loaded. None for what is no kernel or module."""
+    kind = type(kernel)
+    if kind.__name__ not in (*_KERNELS, "RawModule") or not kind.__module__.startswith("cupy."):
+        return None
+    reduced: Any = object.__reduce_ex__(kernel, 2)
+    make, (_, *arguments), *state = reduced
+    return _current, (kind.__name__, make, *arguments), *state
+
+
+def _pickled(kernel: Any, protocol: int) -> Any:
+    """As CuPy's own class, so that a stored pickle needs no gpumagic."""
+    reduced: Any = object.__reduce_ex__(kernel, max(protocol, 2))
+    if not _is_ours(type(kernel)):
+        return reduced
+    make, (kind, *arguments), *state = reduced
+    base = kind.__mro__[1]
+    # Pickle lets the usual maker make only the object's own class.
+    return (make if arguments else base.__new__), (base, *arguments), *state
+
+
+def _copied(kernel: Any, memo: dict[int, Any] | None = None) -> Any:
+    return copy._reconstruct(kernel, memo, *object.__reduce_ex__(kernel, 2))  # type: ignore[attr-defined]
+
+
+def _subclass(base: Any, **methods: Any) -> Any:
+    if base.__name__ not in _subclasses:
+        members = {"__module__": base.__module__, "__doc__": base.__doc__, "__slots__": ()}
+        members |= {"__reduce_ex__": _pickled, "__copy__": _copied, "__deepcopy__": _copied}
+        _subclasses[base.__name__] = _InPlaceOfItsBase(base.__name__, (base,), members | methods)
+    return _subclasses[base.__name__]
+
+
+def locate(name: str, stream: Any = None) -> Target:
+    cuda = sys.modules["cupy"].cuda
+    index = cuda.runtime.getDevice()
+    stream = cuda.get_current_stream(index) if stream is None else stream
+    return name, index, stream.ptr, stream
+
+
+def _locate_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
+    return locate(args[0].name, kwargs.get("stream"))
+
+
+def _locate_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
+    function = args[0]._func
+    if str(function.__module__).partition(".")[0] in PACKAGES:
+        return None
+    return locate(function.__name__, args[5] if len(args) > 5 else kwargs.get("stream"))
+
+
+def intercept(cupy: Any, watch: Watch) -> None:
+    for name in _KERNELS:
+        base = getattr(cupy, name)
+        launch = watch(base.__call__, Seam(_locate_kernel, PACKAGES))
+        session.replace(cupy, name, _subclass(base, __call__=launch))
+
+    @functools.wraps(get := cupy.RawModule.get_function)
+    def get_function(module: Any, name: str) -> Any:
+        kind = _subclasses["RawKernel"]
+        kernel = kind.__new__(kind)
+        kernel.__setstate__(get(module, name).__getstate__())
+        _ = kernel.kernel  # as CuPy does, which ties it to the module that is loaded now
+        return kernel
+
+    session.replace(cupy, "RawModule", _subclass(cupy.RawModule, get_function=get_function))
+
+    def intercept_jit(interface: Any) -> None:
+        if kind := getattr(interface, "_JitRawKernel", None):
+            session.replace(kind, "__call__", watch(kind.__call__, Seam(_locate_jit, PACKAGES)))
+
+    when_imported("cupyx.jit._interface", intercept_jit)

@@ -1,0 +1,77 @@
+"""`gpumagic run`: a script or a module as Python would run it, with its GPU calls watched."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Sequence
+
+from .core.errors import Error, LaunchError, drop_own_frames
+from .marks.sites import Site
+from .runtime import pending, scripts
+from .runtime.request import Request
+from .runtime.scope import Scope
+
+
+def run(target: str, is_module: bool, arguments: Sequence[str], request: Request | None) -> int:
+    """Returns the exit status, unless the program raises SystemExit or is interrupted."""
+    scripts.watch()
+    sys.argv[:] = [target, *arguments]
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    scope = None if request is None else Scope(request, Site(None, target))
+    leaving: SystemExit | None = None
+    try:
+        with scope or contextlib.nullcontext():
+            try:
+                _execute(main, target, is_module)
+            except SystemExit as raised:  # its queued work is still to be checked
+                leaving = raised
+        pending.finish_all(dead_too=False)
+        if scope is not None and scope.stopwatch is not None:
+            print(scope.stopwatch.text(), file=sys.stderr)
+    except Exception as error:
+        _show(error)
+        if leaving is None or not leaving.code:
+            return 1
+    except KeyboardInterrupt as interrupt:
+        drop_own_frames(interrupt)
+        raise
+    if leaving is not None:
+        raise leaving
+    return 0
+
+
+def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
+    """Not by `runpy.run_path`, which takes `__main__` away from threads and exit handlers."""
+    as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if is_module:
+        _put_first_on_path(os.getcwd())
+        as_main(target)
+    elif pkgutil.get_importer(target) is not None:  # a folder or an archive
+        _put_first_on_path(os.path.abspath(target))
+        as_main("__main__", alter_argv=False)
+    else:
+        file = os.path.abspath(target)
+        _put_first_on_path(os.path.dirname(os.path.realpath(file)))
+        loader = importlib.machinery.SourceFileLoader("__main__", file)
+        vars(main).update(__file__=file, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+
+
+def _put_first_on_path(folder: str) -> None:
+    """In place of the entry that Python made for this command."""
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def _show(error: Exception) -> None:
+    drop_own_frames(error)
+    if isinstance(error, Error) and not (isinstance(error, LaunchError) or error.__traceback__):
+        print(f"gpumagic run: {error}", file=sys.stderr)
+    else:
+        sys.excepthook(type(error), error, error.__traceback__)

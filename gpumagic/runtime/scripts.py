@@ -1,0 +1,41 @@
+"""`watch()`: what `%load_ext gpumagic` does about faults, for a script."""
+
+import sys
+import threading
+from types import TracebackType
+
+from ..core.errors import drop_own_frames
+from ..faults import screens
+from ..session import session
+from ..watching import hooks
+
+
+def watch() -> None:
+    """Watches every later GPU call, so that an uncaught fault prints the stack that queued it.
+
+    Call it before making CuPy kernels. It starts no CUDA, imports no library, and never waits.
+    """
+    hooks.turn(True)
+    if session.shell is None:
+        session.once(_report_uncaught)
+
+
+def _report_uncaught() -> None:
+    show, show_on_thread = sys.excepthook, threading.excepthook
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if report := screens.in_place_of_traceback(error):
+            print(report, file=sys.stderr)
+        else:
+            drop_own_frames(error)
+            show(kind, error, error.__traceback__)
+
+    def thread_hook(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_value is not None:
+            screens.in_place_of_traceback(failure.exc_value)  # the error takes it as a note
+        show_on_thread(failure)
+
+    session.replace(sys, "excepthook", excepthook)
+    session.replace(threading, "excepthook", thread_hook)

@@ -1,0 +1,35 @@
+"""Whether watched calls can be marked here, found out at the first of them."""
+
+from collections.abc import Callable
+
+from ..core.errors import UsageError
+from ..core.notices import say_once
+from ..session import session
+
+known = False  # that they can
+
+
+def find_out(at_cell_end: Callable[[], object]) -> bool:
+    """Its imports would slow the loading of the extension."""
+    global known
+    from ..backends.cuda import detect, driver
+    from ..faults import output
+
+    if not detect.cuda_started():  # as with a library's build for AMD's GPUs
+        return False
+    try:
+        driver.api()
+    except UsageError as error:
+        say_once("unwatched", f"calls are not watched, so a fault will have no stack. {error}")
+        return False
+    known = True
+    session.undo.callback(_forget)
+    session.undo.callback(at_cell_end)
+    session.after_cell.append(at_cell_end)
+    session.once(output.fold_asserts)
+    return True
+
+
+def _forget() -> None:
+    global known
+    known = False
