@@ -12,6 +12,13 @@ Kernels are compiled by NVRTC but compute nothing. Their names say what they do:
     fault_700   dies with that sticky error at its turn; 710 also prints device asserts
     say_hello   prints "hello" through C's buffered stdout at the next synchronize
 
+`machine.plant(word, code, at=None)` does the same to a library's kernels, whose names are mangled.
+A graph's kernels count at each replay, not at capture. With 710, those of PyTorch that `asserts.py`
+lists print their own text, for up to 64 threads of the first block.
+
+A product of cuBLAS is one kernel, named as the call is: `cublasSgemm`, `cublasLtMatmul`. So a whole
+training step of PyTorch runs, though its numbers mean nothing.
+
 Copies, fills and value writes move real bytes, in stream order. Queued work advances only when the
 host asks about that work, so faults surface as late as they can. With `machine.early` it advances
 by itself, so they strike at once. Tests of faults run in both modes.
@@ -21,6 +28,7 @@ Settings, read from the environment by `install`:
     STAND_IN_GPUS=4                   how many GPUs a child process gets
     STAND_IN_EARLY=1                  sets `machine.early`
     STAND_IN_FAULTS=scale=700,add=710 kernels whose name holds the word die with the error
+    STAND_IN_FAULTS=scale=700@3       only the third launch of such a kernel dies
     STAND_IN_NVML_UNSUPPORTED=Memory  NVML functions whose name holds a listed word are refused
     STAND_IN_ORDER=2,0,1,3            CUDA's order of NVML's indices, unless it goes by PCI bus
     STAND_IN_MIG=1                    that GPU is split into two MIG instances
@@ -33,9 +41,10 @@ Assumed where no switch says otherwise, and never compared with hardware:
 - A sticky error stops all work on every device, and no context can be made afterwards.
 - Pinned host memory stays readable after a sticky error, and later writes never arrive.
 - A thread whose context was unbound keeps the device that it last gave to each runtime copy.
+- In a dead context cuBLAS answers EXECUTION_FAILED to a product, and NOT_INITIALIZED to a create.
 - Freeing device memory waits for that device; releasing pinned memory waits for all devices.
 
-Missing: the libraries beyond the driver, the runtime and NCCL (so cuBLAS, `cupy.random` and CUB),
+Missing: cuDNN, cuSOLVER, `cupy.random`, CUB, CuPy's use of cuBLAS and all of it but products,
 contexts other than primary ones, context reset, stream-ordered allocation, textures and IPC.
 Priorities are kept but change no schedule, and a context takes no memory. A call that the model
 lacks answers 801 and is noted in `machine.unsupported`.

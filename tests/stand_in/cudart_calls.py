@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from . import status
+from . import asserts, status
 from .devices import (
     CAPABILITY,
     CUDA_VERSION,
@@ -20,6 +20,8 @@ from .status import Refusal
 
 RUNTIME = "libcudart"
 _INVALID_CONFIGURATION = 9
+_BLOCKS_PER_PROCESSOR = 32
+_REGISTERS = 32
 _PROPERTIES_SIZE = 1008
 _UNREGISTERED, _PINNED, _DEVICE = range(3)
 
@@ -73,12 +75,16 @@ class CudartCalls:
         ctypes.memset(out, 0, _PROPERTIES_SIZE)
         Pointer(out).write("256s16s", gpu.name.encode(), gpu.uuid_bytes)
         Pointer(out + 288).write("2N", gpu.total, MAX_SHARED_BYTES)
+        for offset in (624, 672):  # shared memory per processor, and per block on request
+            Pointer(out + offset).write("N", MAX_SHARED_BYTES)
         for offset, values in {
             304: (gpu.attribute(12), gpu.attribute(10)),  # registers per block, warp size
             320: (MAX_THREADS, *MAX_BLOCK, *MAX_GRID),
             360: CAPABILITY,
             384: (PROCESSORS,),
             604: (gpu.attribute(39),),  # threads per processor
+            632: (gpu.attribute(12),),  # registers per processor
+            696: (_BLOCKS_PER_PROCESSOR,),
         }.items():
             Pointer(out + offset).write(f"{len(values)}i", *values)
 
@@ -95,6 +101,26 @@ class CudartCalls:
 
     def cudaMemsetAsync(self, target: int, value: Int, size: int, stream: int) -> None:
         self._machine.memory.fill(target, bytes([value & 0xFF]), size, stream)
+
+    def cudaMemset(self, target: int, value: Int, size: int) -> None:
+        self.cudaMemsetAsync(target, value, size, 0)
+
+    def cudaFuncGetAttributes(self, out: Pointer) -> None:
+        self._machine.timeline.check()
+        version = 10 * CAPABILITY[0] + CAPABILITY[1]
+        out.write("24x6i96x", MAX_THREADS, _REGISTERS, version, version, 0, MAX_SHARED_BYTES)
+
+    def cudaFuncSetAttribute(self) -> None:
+        """The setting is not kept."""
+        self._machine.timeline.check()
+
+    def cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(self, out: Pointer) -> None:
+        self._machine.timeline.check()
+        out.write("i", 1)
+
+    def cudaLaunchKernelExC(self, config: Pointer, function: int, arguments: Pointer) -> None:
+        grid, grid_z, block, block_z, shared, stream = config.read("=QIQIQQ")
+        self.cudaLaunchKernel(function, grid, grid_z, block, block_z, arguments, shared, stream)
 
     def cudaGetKernel(self, out: Pointer, function: int) -> None:
         out.write("P", function)
@@ -120,13 +146,16 @@ class CudartCalls:
         grid_z: Unsigned,
         block: int,
         block_z: Unsigned,
-        arguments: int,
+        arguments: Pointer,
         shared: int,
         stream: int,
     ) -> None:
         sizes = [(xy & 0xFFFFFFFF, xy >> 32, z) for xy, z in ((grid, grid_z), (block, block_z))]
+        name, message = self._kernel_name(function), ""
+        if asserts.TAKES_MESSAGE in name:
+            message = ctypes.string_at(arguments.read("2P")[1]).decode()
         try:
-            self._machine.launch(self._kernel_name(function), sizes[0], sizes[1], shared, stream)
+            self._machine.launch(name, sizes[0], sizes[1], shared, stream, message)
         except Refusal as refusal:
             too_large = refusal.code == status.INVALID_VALUE
             raise Refusal(_INVALID_CONFIGURATION if too_large else refusal.code) from None

@@ -2,26 +2,26 @@
 
 import functools
 import gc
+import itertools
 import math
 import os
 import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from . import status
+from . import asserts, status
 from .devices import MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Devices
 from .memory import Memory
 from .quirks import Quirks
 from .status import Refusal
 from .streams import Scheduler, Work
-from .timeline import Timeline
+from .timeline import Action, Timeline
 
 T = TypeVar("T")
 
-_ASSERTING_THREADS = 64
 _LOG_LINES = 100
 
 
@@ -60,8 +60,11 @@ class Machine:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.lines_logged = 0
 
-        pairs = (entry.split("=") for entry in _listed(settings, "STAND_IN_FAULTS"))
-        self.faults = {word: int(code) for word, code in pairs}
+        self.faults: dict[str, int] = {}
+        self._countdowns: list[tuple[str, Iterator[int]]] = []
+        for entry in _listed(settings, "STAND_IN_FAULTS"):
+            word, *numbers = re.split("[=@]", entry)
+            self.plant(word, *map(int, numbers))
         self.nvml_unsupported = set(_listed(settings, "STAND_IN_NVML_UNSUPPORTED"))
         self.can_write_values = True
         self.early = settings.get("STAND_IN_EARLY") == "1"
@@ -90,6 +93,22 @@ class Machine:
     def contexts(self) -> list[int]:
         """The ordinals whose primary context is active."""
         return [number for number, gpu in enumerate(self.devices.visible or ()) if gpu.has_context]
+
+    def plant(self, word: str, code: int, at: int | None = None) -> None:
+        """Make kernels whose name holds `word` die: all, or only launch number `at` from now."""
+        if at is None:
+            self.faults[word] = code
+        elif at < 1:
+            raise ValueError("launches are counted from 1")
+        else:
+            self._countdowns.append((word, itertools.chain(itertools.repeat(0, at - 1), [code])))
+
+    def _fault_of(self, kernel: str) -> int:
+        """Count one launch, and return the error that it will die with, or 0."""
+        codes = [int(_named("fault", r"\d+", kernel) or 0)]
+        codes += [next(countdown, 0) for word, countdown in self._countdowns if word in kernel]
+        codes += [code for word, code in self.faults.items() if word in kernel]
+        return next(filter(None, codes), 0)
 
     def fail_call(self, n: int, code: int = 999) -> None:
         """Let `n` driver calls through, then fail one without effect. `failed_call` names it."""
@@ -176,29 +195,34 @@ class Machine:
         self._loaded.add((device, kernel))
 
     def launch(
-        self, name: str, grid: Sequence[int], block: Sequence[int], shared: int, stream: int
+        self,
+        name: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared: int,
+        stream: int,
+        message: str = "",
     ) -> None:
+        """Queue a kernel. `message` is for one that is given the text of its assert."""
         if self.scheduler.stream(stream).device != self.devices.current():
             raise Refusal(status.INVALID_HANDLE)
         sizes = zip((*grid, *block), MAX_GRID + MAX_BLOCK, strict=True)
         fits = all(0 < size <= limit for size, limit in sizes)
         if not fits or math.prod(block) > MAX_THREADS or shared > MAX_SHARED_BYTES:
             raise Refusal(status.INVALID_VALUE)
-        planted = (code for word, code in self.faults.items() if word in name)
-        fault = int(_named("fault", r"\d+", name) or next(planted, 0))
         seconds = int(_named("spin", r"\d+", name) or 0) / 1000
         self.load(name)
-        end = functools.partial(self._end, name, fault, self.devices.current())
-        self.scheduler.submit(stream, Work("kernel", name, seconds, end))
+        device = self.devices.current()
 
-    def _end(self, kernel: str, fault: int, device: int) -> None:
-        if word := _named("say", r"\w+", kernel):
-            self.timeline.printed.append(word)
-        if fault:
-            self.timeline.fail(device, fault)
-        if fault == status.ASSERT:
-            self.timeline.asserts = "".join(
-                f"/tmp/x.cubin.cu:3: {kernel}: block: [0,0,0], thread: [{thread},0,0] "
-                "Assertion `i < 0` failed.\n"
-                for thread in range(_ASSERTING_THREADS)
-            )
+        def end(fault: int) -> None:
+            if word := _named("say", r"\w+", name):
+                self.timeline.printed.append(word)
+            if fault:
+                self.timeline.fail(device, fault)
+            if fault == status.ASSERT:
+                self.timeline.asserts = asserts.lines(name, block[0], message)
+
+        def arm() -> Action:
+            return functools.partial(end, self._fault_of(name))
+
+        self.scheduler.submit(stream, Work("kernel", name, seconds, arm=arm))

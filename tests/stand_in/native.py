@@ -22,9 +22,6 @@ Unsigned = Annotated[int, lambda word: word & 0xFFFFFFFF]
 Function = Callable[..., Any]
 Around = Callable[[str, Callable[[], Any]], Any]
 
-# Every export takes this many words. Those that a caller did not pass are read but never used.
-_WORDS = 10
-
 _immortal: list[object] = []
 
 
@@ -115,8 +112,20 @@ def _decoder(annotation: Any) -> Function:
     return decode
 
 
+def _parameters(function: Function) -> list[Any]:
+    return [kind for key, kind in function.__annotations__.items() if key != "return"]
+
+
+def _stub(name: str, slot: int, function: Function) -> str:
+    """C source of an export. Words that a caller did not pass are read but never used."""
+    count = len(_parameters(function)) or 1
+    words = ", ".join(f"w{position}" for position in range(count))
+    head = f"long {name}({words.replace('w', 'long w')})"
+    return f"{head} {{ return enter(entries[{slot}], (long[]){{{words}}}, {count}); }}"
+
+
 def _entry(name: str, function: Function, around: Around) -> Function:
-    decoders = [_decoder(kind) for key, kind in function.__annotations__.items() if key != "return"]
+    decoders = [_decoder(kind) for kind in _parameters(function)]
 
     def entry(*words: int) -> int:
         arguments = [decode(word) for decode, word in zip(decoders, words, strict=False)]
@@ -139,17 +148,11 @@ def export(
 
     Each export runs as `around(name, body)`. It returns a Refusal's code, or its result, or 0.
     """
-    words = ", ".join(f"w{position}" for position in range(_WORDS))
-    parameters = words.replace("w", "long w")
     lines = [
         "static long (*enter)(void *, long *, int);",
         f"static void *entries[{len(functions)}];",
         "void **stand_in_connect(void *bridge) { enter = bridge; return entries; }",
-        *(
-            f"long {name}({parameters}) {{ return enter(entries[{slot}], "
-            f"(long[]){{{words}}}, {_WORDS}); }}"
-            for slot, name in enumerate(functions)
-        ),
+        *(_stub(name, slot, function) for slot, (name, function) in enumerate(functions.items())),
         more_source,
     ]
     library = ctypes.CDLL(build(soname, "\n".join(lines), *flags))

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from . import status
@@ -32,6 +32,8 @@ class Work:
     stream: int = 0
     started: float | None = None
     finished: float | None = None
+    # Makes the effect each time that the work is queued, so anew for each replay of a graph.
+    arm: Callable[[], Action] | None = field(default=None, repr=False)
 
 
 @dataclass(eq=False)
@@ -125,6 +127,8 @@ class Scheduler:
             capture.nodes.append(work)
             self.captured.append(work)
             return capture
+        if work.arm:
+            work.effect, work.arm = work.arm(), None
         first = self._timeline.add([*after, *self._ahead_of(stream)], stream.device)
         last = self._timeline.add([first], stream.device, work.seconds) if work.seconds else first
         start, end = first.due, last.due

@@ -1,4 +1,4 @@
-"""Loads the stand-in's libcudart just before any library could load NVIDIA's."""
+"""Loads the stand-in's libcudart and cuBLAS just before any library could load NVIDIA's."""
 
 import sys
 from importlib.machinery import PathFinder
@@ -20,8 +20,9 @@ def load_on_import(machine: Machine) -> None:
             if (torch := PathFinder.find_spec("torch")) and torch.origin:
                 real = Path(torch.origin).parents[1] / "nvidia/cu13/lib/libcudart.so.13"
                 if real.exists():
-                    from . import libcudart
+                    from . import libcublas, libcudart
 
                     libcudart.load(machine, real)
+                    libcublas.load(machine, real.parent)
 
     sys.meta_path.insert(0, Finder())

@@ -1,0 +1,125 @@
+"""The stand-in driver carries PyTorch, Triton and kernels with arguments, as its docstring says."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import stand_in
+
+pytestmark = [pytest.mark.gpus(1), pytest.mark.usefixtures("machine")]
+
+
+def ones(*shape):
+    return torch.ones(shape, device="cuda")
+
+
+def indices(*shape):
+    return torch.zeros(shape, dtype=torch.long, device="cuda")
+
+
+def test_only_the_chosen_launch_dies(machine, surfacing):
+    ones(1)
+    machine.plant("FillFunctor", 700, at=3)
+    for _ in range(2):
+        ones(1).neg()
+        torch.cuda.synchronize()
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        ones(1).item()
+
+
+def test_the_setting_chooses_a_launch_too():
+    model = stand_in.Machine(1, {"STAND_IN_FAULTS": "add=700@2,never=710"})
+    model.start_runtime()
+    errors = []
+    for _ in range(2):
+        model.launch("add", (1, 1, 1), (1, 1, 1), 0, 0)
+        with model.timeline.lock:
+            model.timeline.early = True
+            model.timeline.drift()
+        errors.append(model.timeline.error_of())
+    assert (errors, model.faults) == ([0, 700], {"never": 710})
+
+
+ASSERTS = {
+    "vectorized_gather": (lambda: functional.embedding(indices(64), ones(9, 32)), "ind_dim_size"),
+    "indexSelectSmall": (lambda: functional.embedding(indices(4), ones(9, 32)), "srcIndex <"),
+    "gpu_index_kernel": (lambda: ones(9)[indices(4)], "-sizes[i] <= index"),
+    "scatter_gather_internal": (lambda: ones(9).gather(0, indices(4)), "scatter gather kernel"),
+    "scatter_fill": (lambda: ones(9).scatter(0, indices(4), 1.0), '&& "index out of bounds"'),
+    "nll_loss_forward": (lambda: functional.cross_entropy(ones(4, 9), indices(4)), "n_classes"),
+    "nll_loss2d": (lambda: functional.nll_loss(ones(1, 3, 2, 2), indices(1, 2, 2)), "n_classes"),
+    "binary_cross": (lambda: functional.binary_cross_entropy(ones(4), ones(4)), "input_val"),
+    "EmbeddingBag": (lambda: functional.embedding_bag(indices(2, 2), ones(9, 4)), "numRows"),
+    "_assert_async": (lambda: torch.multinomial(ones(9), 1), "probability tensor contains"),
+    "sampleMultinomial": (lambda: torch.multinomial(ones(9), 4, True), "cumdist[size - 1]"),
+}
+
+
+@pytest.mark.parametrize("word", ASSERTS)
+def test_pytorchs_kernels_print_their_own_asserts(machine, capfd, word):
+    operation, text = ASSERTS[word]
+    machine.plant(word, 710, at=1)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        operation().cpu()
+    line = capfd.readouterr().err.splitlines()[0]
+    assert "/ATen/native/cuda/" in line
+    assert text in line.partition("block: [0,0,0], thread: [0,0,0] Assertion `")[2]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.sin()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Embedding(50, 32), nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU(), nn.Dropout()
+        )
+        self.head = nn.Linear(32, 50)
+
+    def forward(self, tokens):
+        x = Doubled.apply(self.layers(tokens))
+        return self.head(torch.bmm((x @ x.mT).softmax(-1), x)).flatten(0, 1)
+
+
+def lacking(machine):
+    return machine.unsupported - {"cuLogsRegisterCallback"}  # PyTorch does without
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "autocast"), [("SGD", None), ("AdamW", torch.float16), ("AdamW", torch.bfloat16)]
+)
+def test_a_training_step_runs_on_its_stream(machine, optimizer, autocast):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model = Model().cuda()
+        stepper = getattr(torch.optim, optimizer)(model.parameters(), lr=0.1)
+        with torch.autocast("cuda", autocast, enabled=bool(autocast)):
+            loss = functional.cross_entropy(model(indices(4, 8)), indices(32))
+        loss.backward()
+        stepper.step()
+        loss.item()
+    names = " ".join(work.name for work in machine.launches)
+    for word in ("cublasLtMatmul", "StridedBatched", "sin_kernel", "embedding_back", "multi_tensor"):
+        assert word in names
+    assert {work.stream for work in machine.launches} == {stream.cuda_stream}
+    assert not lacking(machine)
+
+
+@pytest.mark.parametrize(("warm", "status"), [(True, "EXECUTION_FAILED"), (False, "NOT_INIT")])
+def test_cublas_fails_in_a_dead_context(machine, warm, status):
+    x = ones(8, 8)
+    if warm:
+        x @ x
+    machine.plant("neg_kernel", 700)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        x.neg().cpu()
+    with pytest.raises(RuntimeError, match=f"CUBLAS_STATUS_{status}"):
+        x @ x
