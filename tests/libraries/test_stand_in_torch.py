@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 from torch.nn import functional
 
@@ -123,3 +125,32 @@ def test_cublas_fails_in_a_dead_context(machine, warm, status):
         x.neg().cpu()
     with pytest.raises(RuntimeError, match=f"CUBLAS_STATUS_{status}"):
         x @ x
+
+
+@triton.jit
+def double(x, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    tl.store(x + offsets, 2 * tl.load(x + offsets))
+
+
+@triton.jit
+def fault_700(x):
+    tl.store(x + (1 << 40), 1.0)
+
+
+def test_triton_launches_by_name_on_pytorchs_stream(machine):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        double[(1,)](x := ones(64), BLOCK=64)
+    assert (machine.launches[-1].name, machine.launches[-1].stream) == ("double", stream.cuda_stream)
+    with pytest.raises(ValueError, match="cpu tensor"):
+        double[(1,)](torch.ones(64), BLOCK=64)
+    assert not lacking(machine)
+    fault_700[(1,)](x)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        torch.cuda.synchronize()
+
+
+def test_tritons_benchmark_runs(machine):
+    x = ones(64)
+    assert triton.testing.do_bench(lambda: double[(1,)](x, BLOCK=64), warmup=1, rep=5) > 0
+    assert not lacking(machine)

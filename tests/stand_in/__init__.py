@@ -1,12 +1,12 @@
 """A stand-in for NVIDIA's driver, on which unmodified CUDA libraries run.
 
-Those are CuPy, cuda-bindings, pynvml, Numba-CUDA and PyTorch's build for CUDA 13.
+Those are CuPy, cuda-bindings, pynvml, Numba-CUDA, Triton and PyTorch's build for CUDA 13.
 
 `install(gpus)` sets it up in this process, before any of those is imported, and `machine` is then
 the model behind them all. `environment()` does the same for a child process. It needs 64-bit
 Linux, a C compiler and Python's headers.
 
-Kernels are compiled by NVRTC but compute nothing. Their names say what they do:
+Kernels are really compiled but compute nothing. Their names say what they do:
 
     spin_250    takes 250 ms, while other streams carry on
     fault_700   dies with that sticky error at its turn; 710 also prints device asserts
@@ -46,7 +46,8 @@ Assumed where no switch says otherwise, and never compared with hardware:
 
 Missing: cuDNN, cuSOLVER, `cupy.random`, CUB, CuPy's use of cuBLAS and all of it but products,
 contexts other than primary ones, context reset, stream-ordered allocation, textures and IPC.
-Priorities are kept but change no schedule, and a context takes no memory. A call that the model
+Triton's tensor descriptors and clusters are missing too, and a block has 48 KiB of shared memory.
+Priorities and limits are kept but do nothing, and a context takes no memory. A call that the model
 lacks answers 801 and is noted in `machine.unsupported`.
 
 Tests that pass on it say nothing certain about hardware, and nothing at all about its speed.
@@ -74,12 +75,14 @@ def install(gpus: int) -> None:
         raise RuntimeError("the stand-in driver is already installed")
     model = Machine(gpus, os.environ)
     if gpus:
-        libcuda.load(model)
+        driver = libcuda.load(model)
         libnvml.load(model)
         libnccl.load_on_import(model)
         cupy_runtime.replace_on_import(model)
         torch_runtime.load_on_import(model)
         os.environ.update(_CUPY_SETTINGS)
+        os.environ["TRITON_LIBCUDA_PATH"] = str(driver.parent)
+        os.environ["TRITON_CACHE_DIR"] = str(native.CACHE / "triton")
     machine = model
 
 

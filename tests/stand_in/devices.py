@@ -53,6 +53,7 @@ class Gpu:
     power: int = 70_000
     power_limit: int = 700_000
     has_context: bool = False
+    limits: dict[int, int] = field(default_factory=dict)  # by CUlimit, where one was set
     garbled_name: bool = False  # NVML gives bytes that are no UTF-8
 
     @property

@@ -8,6 +8,8 @@ from .status import Refusal
 from .streams import GREATEST_PRIORITY, LEAST_PRIORITY
 
 FIRST_CONTEXT = 0x7C00
+# By CUlimit: a thread's stack, the buffer of printf and the heap.
+_LIMITS = {0: 1 << 10, 1: 1 << 20, 2: 8 << 20}
 
 
 class DeviceCalls:
@@ -119,6 +121,14 @@ class DeviceCalls:
     def cuCtxSynchronize_v2(self, context: int) -> None:
         device = context - FIRST_CONTEXT if context else self.devices.current()
         self.machine.scheduler.synchronize_device(device)
+
+    def cuCtxGetLimit(self, out: Pointer, key: Int) -> None:
+        self.machine.timeline.check()
+        out.write("N", (_LIMITS | self.devices[self.devices.current()].limits).get(key, 0))
+
+    def cuCtxSetLimit(self, key: Int, value: int) -> None:
+        self.machine.timeline.check()
+        self.devices[self.devices.current()].limits[key] = value
 
     def cuCtxGetStreamPriorityRange(self, least: Pointer, greatest: Pointer) -> None:
         self.devices.current()

@@ -14,6 +14,7 @@ from .streams import Work
 # By CUfunction_attribute: the most threads, the registers and the most dynamic shared memory.
 _KERNEL_ATTRIBUTES = {0: MAX_THREADS, 4: 32, 8: MAX_SHARED_BYTES}
 _ANY_DEVICE = -1
+_DEVICE_POINTER = 3  # of CUpointer_attribute
 
 
 class WorkCalls:
@@ -126,6 +127,13 @@ class WorkCalls:
         self.machine.devices.current()
         region = self.memory.find(address)
         if region is None or region.device is not None:
+            raise Refusal(status.INVALID_VALUE)
+        out.write("P", address)
+
+    def cuPointerGetAttribute(self, out: Pointer, key: Int, address: int) -> None:
+        if key != _DEVICE_POINTER:
+            raise Refusal(self.machine.lack(f"cuPointerGetAttribute({key})"))
+        if self.memory.find(address) is None:
             raise Refusal(status.INVALID_VALUE)
         out.write("P", address)
 

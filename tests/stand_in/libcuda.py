@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from pathlib import Path
 
 from . import native, status
 from .driver_devices import DeviceCalls
@@ -15,6 +16,7 @@ _ALIASES = {
     "cuModuleLoadData": ["cuModuleLoad", "cuModuleLoadDataEx"],
     "cuModuleGetFunction": ["cuLibraryGetKernel"],
     "cuModuleUnload": ["cuLibraryUnload"],
+    "cuFuncSetAttribute": ["cuFuncSetCacheConfig"],
     "cuFuncGetAttribute": ["cuKernelGetAttribute"],
     "cuMemcpy": ["cuMemcpyHtoD", "cuMemcpyDtoH", "cuMemcpyDtoD"],
     "cuMemcpyAsync": ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"],
@@ -39,7 +41,7 @@ class _Linker:
         exports |= {alias: exports[name] for name in _ALIASES for alias in _ALIASES[name]}
         for name in [name for name in exports if not name.endswith("_v2")]:
             exports.setdefault(f"{name}_v2", exports[name])
-        self._library = native.export("libcuda.so.1", exports, self._around)
+        self.library = native.export("libcuda.so.1", exports, self._around)
 
     def _around(self, symbol: str, body: Callable[[], int | None]) -> int | None:
         name = symbol.removesuffix("_v2")
@@ -59,7 +61,7 @@ class _Linker:
 
     def cuGetProcAddress(self, name: str, out: Pointer, version: Int) -> None:
         second = name in _SECOND_FORM_SINCE and version >= _SECOND_FORM_SINCE[name]
-        function = getattr(self._library, f"{name}_v2" if second else name, None)
+        function = getattr(self.library, f"{name}_v2" if second else name, None)
         if function is None:
             function = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: self._machine.lack(name))
             native.keep_forever(function)
@@ -72,5 +74,7 @@ class _Linker:
         outcome.write("i", 0)
 
 
-def load(machine: Machine) -> None:
-    native.keep_forever(_Linker(machine))
+def load(machine: Machine) -> Path:
+    """Returns the library's file, for those who link against it."""
+    native.keep_forever(linker := _Linker(machine))
+    return Path(linker.library._name)
