@@ -154,3 +154,28 @@ def test_tritons_benchmark_runs(machine):
     x = ones(64)
     assert triton.testing.do_bench(lambda: double[(1,)](x, BLOCK=64), warmup=1, rep=5) > 0
     assert not lacking(machine)
+
+
+def test_a_graph_runs_at_each_replay(machine, surfacing):
+    layer, x = nn.Linear(8, 8).cuda(), ones(4, 8)
+    layer(x)
+    machine.plant("GeluCUDA", 700, at=3)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        functional.gelu(layer(x))
+    names = [work.name for work in machine.captured if work.kind == "kernel"]
+    assert names[0] == "cublasLtMatmul" and "GeluCUDA" in names[1]
+    machine.launches.clear()
+    for _ in range(2):
+        graph.replay()
+        torch.cuda.synchronize()
+    assert [work.name for work in machine.launches] == 2 * names
+    assert not lacking(machine)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        graph.replay()
+        torch.cuda.synchronize()
+
+
+def test_a_wait_ruins_pytorchs_capture():
+    x = ones(1)
+    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.neg().item()

@@ -19,6 +19,8 @@ lists print their own text, for up to 64 threads of the first block.
 A product of cuBLAS is one kernel, named as the call is: `cublasSgemm`, `cublasLtMatmul`. So a whole
 training step of PyTorch runs, though its numbers mean nothing.
 
+Captured work is listed in `machine.captured`. A graph replays it in that order, on one stream.
+
 Copies, fills and value writes move real bytes, in stream order. Queued work advances only when the
 host asks about that work, so faults surface as late as they can. With `machine.early` it advances
 by itself, so they strike at once. Tests of faults run in both modes.

@@ -69,6 +69,27 @@ class WorkCalls:
     def cuStreamEndCapture(self, stream: int, out: Pointer) -> None:
         out.write("P", self.scheduler.end_capture(stream))
 
+    def cuStreamGetCaptureInfo(
+        self, stream: int, state: Pointer, number: Pointer, graph: Pointer
+    ) -> None:
+        """A graph is a plain list here, so nothing is said of dependencies."""
+        self.cuStreamIsCapturing(stream, state)
+        if capture := self.scheduler.capture_of(stream):
+            number.write("Q", capture.graph)
+            graph.write("P", capture.graph)
+
+    def cuGraphGetNodes(self, graph: int, nodes: int, count: Pointer) -> None:
+        if nodes:
+            raise Refusal(self.machine.lack("cuGraphGetNodes(nodes)"))
+        count.write("N", len(self.scheduler.nodes(graph)))
+
+    def cuGraphInstantiateWithFlags(self, out: Pointer, graph: int) -> None:
+        self.timeline.check()
+        out.write("P", self.scheduler.add_graph(self.scheduler.nodes(graph)))
+
+    def cuGraphLaunch(self, graph: int, stream: int) -> None:
+        self.scheduler.launch_graph(graph, stream)
+
     def cuGraphDestroy(self, graph: int) -> None:
         if self.scheduler.graphs.pop(graph, None) is None:
             raise Refusal(status.INVALID_VALUE)

@@ -13,6 +13,7 @@ from .native import Int, Pointer
 _ALIASES = {
     "cuMemHostAlloc": ["cuMemAllocHost"],
     "cuMemFree": ["cuMemFreeHost"],
+    "cuGraphDestroy": ["cuGraphExecDestroy"],
     "cuModuleLoadData": ["cuModuleLoad", "cuModuleLoadDataEx"],
     "cuModuleGetFunction": ["cuLibraryGetKernel"],
     "cuModuleUnload": ["cuLibraryUnload"],

@@ -34,7 +34,7 @@ _RENAMED = {
     "cudaHostRegister": "cuMemHostRegister",
     "cudaHostUnregister": "cuMemHostUnregister",
     "cudaLaunchHostFunc": "cuLaunchHostFunc",
-    "cudaStreamGetCaptureInfo": "cuStreamIsCapturing",
+    "cudaGraphExecDestroy": "cuGraphDestroy",
     "cudaEventCreateWithFlags": "cuEventCreate",
     "cudaEventRecordWithFlags": "cuEventRecord",
     **{
@@ -42,6 +42,14 @@ _RENAMED = {
         for call in ("CreateWithPriority", "Destroy", "GetFlags", "GetPriority", "IsCapturing")
     },
     **{f"cudaStream{call}": f"cuStream{call}" for call in ("Query", "Synchronize", "WaitEvent")},
+    **{
+        f"cudaStream{call}": f"cuStream{call}"
+        for call in ("BeginCapture", "EndCapture", "GetCaptureInfo")
+    },
+    **{
+        f"cudaGraph{call}": f"cuGraph{call}"
+        for call in ("Destroy", "GetNodes", "InstantiateWithFlags", "Launch")
+    },
     **{
         f"cudaEvent{call}": f"cuEvent{call}"
         for call in ("Destroy", "ElapsedTime", "Query", "Record", "Synchronize")

@@ -39,6 +39,7 @@ class Work:
 @dataclass(eq=False)
 class Capture:
     mode: int
+    graph: int  # the handle that its graph will have, which is also its id
     thread: int = field(default_factory=threading.get_ident)
     nodes: list[Work] = field(default_factory=list)
     valid: bool = True
@@ -243,7 +244,7 @@ class Scheduler:
             raise Refusal(status.CAPTURE_UNSUPPORTED)
         if stream in self._captures:
             raise Refusal(status.ILLEGAL_STATE)
-        self._captures[stream] = Capture(mode)
+        self._captures[stream] = Capture(mode, next(self.handles))
 
     def end_capture(self, handle: int) -> int:
         ended = self._captures.get(self.stream(handle))
@@ -252,7 +253,11 @@ class Scheduler:
         self._captures = {key: each for key, each in self._captures.items() if each is not ended}
         if not ended.valid:
             raise Refusal(status.CAPTURE_INVALIDATED)
-        return self.add_graph(ended.nodes)
+        self.graphs[ended.graph] = ended.nodes
+        return ended.graph
+
+    def capture_of(self, handle: int) -> Capture | None:
+        return self._captures.get(self.stream(handle))
 
     def capture_status(self, handle: int) -> int:
         """0 for none, 1 for active, 2 for invalidated. Asking harms no capture."""
@@ -291,6 +296,11 @@ class Scheduler:
         self.graphs[handle] = nodes
         return handle
 
+    def nodes(self, graph: int) -> list[Work]:
+        if graph not in self.graphs:
+            raise Refusal(status.INVALID_VALUE)
+        return self.graphs[graph]
+
     def launch_graph(self, graph: int, stream: int) -> None:
-        for node in self.graphs[graph]:
+        for node in self.nodes(graph):
             self.submit(stream, replace(node))
