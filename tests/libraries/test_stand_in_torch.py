@@ -1,9 +1,11 @@
 """The stand-in driver carries PyTorch, Triton and kernels with arguments, as its docstring says."""
 
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from cuda.bindings import driver, nvrtc
 from torch import nn
 from torch.nn import functional
 
@@ -109,7 +111,13 @@ def test_a_training_step_runs_on_its_stream(machine, optimizer, autocast):
         stepper.step()
         loss.item()
     names = " ".join(work.name for work in machine.launches)
-    for word in ("cublasLtMatmul", "StridedBatched", "sin_kernel", "embedding_back", "multi_tensor"):
+    for word in (
+        "cublasLtMatmul",
+        "StridedBatched",
+        "sin_kernel",
+        "embedding_back",
+        "multi_tensor",
+    ):
         assert word in names
     assert {work.stream for work in machine.launches} == {stream.cuda_stream}
     assert not lacking(machine)
@@ -141,7 +149,10 @@ def fault_700(x):
 def test_triton_launches_by_name_on_pytorchs_stream(machine):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         double[(1,)](x := ones(64), BLOCK=64)
-    assert (machine.launches[-1].name, machine.launches[-1].stream) == ("double", stream.cuda_stream)
+    assert (machine.launches[-1].name, machine.launches[-1].stream) == (
+        "double",
+        stream.cuda_stream,
+    )
     with pytest.raises(ValueError, match="cpu tensor"):
         double[(1,)](torch.ones(64), BLOCK=64)
     assert not lacking(machine)
@@ -179,3 +190,56 @@ def test_a_wait_ruins_pytorchs_capture():
     x = ones(1)
     with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         x.neg().item()
+
+
+def compiled(source, form):
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"k.cu", 0, [], [])
+    assert nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_90"]) == (0,)
+    image = bytes(getattr(nvrtc, f"nvrtcGet{form}Size")(program)[1])
+    getattr(nvrtc, f"nvrtcGet{form}")(program, image)
+    return image
+
+
+@pytest.mark.parametrize("form", ["CUBIN", "PTX"])
+@pytest.mark.parametrize("length", [3, 1000])  # Over 4 KiB, a cubin describes them differently.
+def test_parameters_are_read_from_the_loaded_image(cp, form, length):
+    source = f"""struct S {{ double x[{length}]; }};
+    extern "C" __global__ void k2(int n) {{}}
+    extern "C" __global__ void none() {{}}
+    extern "C" __global__ void k(char c, float *p, short h, S s, int n) {{}}"""
+    cp.cuda.Device(0).use()
+    _, module = driver.cuModuleLoadData(compiled(source, form))
+    (_, kernel), (_, none) = (driver.cuModuleGetFunction(module, name) for name in (b"k", b"none"))
+    found = [driver.cuFuncGetParamInfo(kernel, index)[1:] for index in range(5)]
+    assert found == [(0, 1), (8, 8), (16, 2), (24, 8 * length), (24 + 8 * length, 4)]
+    assert driver.cuFuncGetParamInfo(kernel, 5)[0] == driver.cuFuncGetParamInfo(none, 0)[0] == 1
+
+
+def writer(cp, name):
+    return cp.RawKernel(f'extern "C" __global__ void {name}(long n, char *p) {{}}', name)
+
+
+@pytest.mark.parametrize(("name", "start"), [("write_8_4", 108), ("write_m96_4", 4)])
+def test_a_kernel_writes_where_its_name_says_in_stream_order(cp, surfacing, name, start):
+    array = cp.zeros(200, np.uint8)
+    writer(cp, name)((1,), (1,), (7, array[100:]))
+    assert driver.cuMemsetD8Async(array.data.ptr + start, 1, 1, 0) == (0,)
+    assert array.get().tobytes() == (bytes(start) + b"\x01\xab\xab\xab").ljust(200, b"\0")
+
+
+def test_a_write_that_leaves_its_allocation_is_a_fault(cp):
+    writer(cp, "write_m96_4")((1,), (1,), (7, cp.zeros(8)))
+    assert driver.cuCtxSynchronize() == (700,)
+
+
+def test_fills_and_copies_of_rows_move_bytes(cp):
+    array, host = cp.zeros((3, 4), np.uint16), np.zeros((2, 2), np.uint16)
+    assert driver.cuMemsetD16(array.data.ptr, 7, 12) == (0,)
+    assert driver.cuMemsetD2D16Async(array.data.ptr, 8, 300, 2, 2, 0) == (0,)
+    plan, kinds = driver.CUDA_MEMCPY2D(), driver.CUmemorytype
+    plan.srcMemoryType, plan.srcDevice = kinds.CU_MEMORYTYPE_DEVICE, array.data.ptr
+    plan.dstMemoryType, plan.dstHost = kinds.CU_MEMORYTYPE_HOST, host.ctypes.data
+    plan.srcXInBytes, plan.srcY, plan.srcPitch, plan.dstPitch = 2, 1, 8, 4
+    plan.WidthInBytes, plan.Height = 4, 2
+    assert driver.cuMemcpy2D(plan) == (0,)
+    assert host.tolist() == [[300, 7], [7, 7]]

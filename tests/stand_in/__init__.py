@@ -11,13 +11,16 @@ Kernels are really compiled but compute nothing. Their names say what they do:
     spin_250    takes 250 ms, while other streams carry on
     fault_700   dies with that sticky error at its turn; 710 also prints device asserts
     say_hello   prints "hello" through C's buffered stdout at the next synchronize
+    write_8_4   writes 4 bytes of 0xAB at byte 8 from its first pointer; `write_m8_4` at byte -8
+
+`cuFuncGetParamInfo` reads the true parameters from the cubin or the PTX that was loaded.
 
 `machine.plant(word, code, at=None)` does the same to a library's kernels, whose names are mangled.
 A graph's kernels count at each replay, not at capture. With 710, those of PyTorch that `asserts.py`
 lists print their own text, for up to 64 threads of the first block.
 
 A product of cuBLAS is one kernel, named as the call is: `cublasSgemm`, `cublasLtMatmul`. So a whole
-training step of PyTorch runs, though its numbers mean nothing.
+training step of PyTorch runs, though its numbers mean nothing. cuBLAS is there only if PyTorch is.
 
 Captured work is listed in `machine.captured`. A graph replays it in that order, on one stream.
 
@@ -44,13 +47,15 @@ Assumed where no switch says otherwise, and never compared with hardware:
 - Pinned host memory stays readable after a sticky error, and later writes never arrive.
 - A thread whose context was unbound keeps the device that it last gave to each runtime copy.
 - In a dead context cuBLAS answers EXECUTION_FAILED to a product, and NOT_INITIALIZED to a create.
+- A `write_` that leaves its pointer's allocation (a pool's whole block) dies with 700 instead.
 - Freeing device memory waits for that device; releasing pinned memory waits for all devices.
 
-Missing: cuDNN, cuSOLVER, `cupy.random`, CUB, CuPy's use of cuBLAS and all of it but products,
-contexts other than primary ones, context reset, stream-ordered allocation, textures and IPC.
-Triton's tensor descriptors and clusters are missing too, and a block has 48 KiB of shared memory.
-Priorities and limits are kept but do nothing, and a context takes no memory. A call that the model
-lacks answers 801 and is noted in `machine.unsupported`.
+Missing: cuDNN, cuSOLVER, `cupy.random`, CUB, cuBLAS beyond its products, contexts other
+than primary ones, context reset, stream-ordered allocation, textures, 3D and batched copies, IPC,
+the parameters of a fatbin's kernels, and Triton's tensor descriptors and clusters. A block has
+48 KiB of shared memory. Priorities and limits are kept but do nothing, and a context takes no
+memory. A call that the model lacks answers 801 (15 in cuBLAS) and is noted in
+`machine.unsupported`.
 
 Tests that pass on it say nothing certain about hardware, and nothing at all about its speed.
 """

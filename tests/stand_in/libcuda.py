@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import native, status
+from .driver_copies import CopyCalls
 from .driver_devices import DeviceCalls
 from .driver_work import WorkCalls
 from .model import Machine
@@ -14,11 +15,13 @@ _ALIASES = {
     "cuMemHostAlloc": ["cuMemAllocHost"],
     "cuMemFree": ["cuMemFreeHost"],
     "cuGraphDestroy": ["cuGraphExecDestroy"],
-    "cuModuleLoadData": ["cuModuleLoad", "cuModuleLoadDataEx"],
+    "cuModuleLoadData": ["cuModuleLoadDataEx"],
     "cuModuleGetFunction": ["cuLibraryGetKernel"],
     "cuModuleUnload": ["cuLibraryUnload"],
     "cuFuncSetAttribute": ["cuFuncSetCacheConfig"],
     "cuFuncGetAttribute": ["cuKernelGetAttribute"],
+    "cuFuncGetParamInfo": ["cuKernelGetParamInfo"],
+    "cuMemcpy2D": ["cuMemcpy2DUnaligned"],
     "cuMemcpy": ["cuMemcpyHtoD", "cuMemcpyDtoH", "cuMemcpyDtoD"],
     "cuMemcpyAsync": ["cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"],
 }
@@ -36,8 +39,9 @@ _LINKING = ("cuGetProcAddress", "cuGetExportTable")
 class _Linker:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        exports: dict[str, native.Function] = {}
-        for owner in (self, DeviceCalls(machine), WorkCalls(machine)):
+        copies = CopyCalls(machine)
+        exports = copies.fills()
+        for owner in (self, copies, DeviceCalls(machine), WorkCalls(machine)):
             exports |= native.methods(owner, "cu")
         exports |= {alias: exports[name] for name in _ALIASES for alias in _ALIASES[name]}
         for name in [name for name in exports if not name.endswith("_v2")]:

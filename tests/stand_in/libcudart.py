@@ -9,6 +9,7 @@ from pathlib import Path
 
 from . import native, status
 from .cudart_calls import RUNTIME, CudartCalls
+from .driver_copies import CopyCalls
 from .driver_devices import DeviceCalls
 from .driver_work import WorkCalls
 from .model import Machine
@@ -30,6 +31,7 @@ _RENAMED = {
     "cudaFreeHost": "cuMemFree",
     "cudaMemGetInfo": "cuMemGetInfo",
     "cudaMemcpy": "cuMemcpy",
+    "cudaMemcpyPeerAsync": "cuMemcpyPeerAsync",
     "cudaStreamCreateWithFlags": "cuStreamCreate",
     "cudaHostRegister": "cuMemHostRegister",
     "cudaHostUnregister": "cuMemHostUnregister",
@@ -85,6 +87,7 @@ class _Runtime:
         self._calls = CudartCalls(machine, functools.cache(self._kernel_name))
         driver = native.methods(DeviceCalls(machine), "cu")
         driver |= native.methods(WorkCalls(machine), "cu")
+        driver |= native.methods(CopyCalls(machine), "cu")
         known = native.methods(self._calls, "cuda")
         known |= {name: driver[original] for name, original in _RENAMED.items()}
         # PyTorch loads only if every symbol that it links is there.

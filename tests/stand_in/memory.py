@@ -11,6 +11,7 @@ from .status import Refusal
 from .streams import Scheduler, Work
 from .timeline import Step, Timeline
 
+_SCRIBBLE = 0xAB
 _MAP_NORESERVE = 0x4000  # Gigabytes cost nothing until they are touched.
 
 
@@ -101,6 +102,14 @@ class Memory:
         step = self._scheduler.submit(stream, Work("copy", effect=move))
         if wait and isinstance(step, Step):
             self._timeline.wait([step])
+
+    def scribble(self, pointer: int, offset: int, size: int) -> bool:
+        """Write as a stray kernel does, unless that would leave the pointer's allocation."""
+        region, target = self.find(pointer), pointer + offset
+        if region is None or not region.start <= target <= region.start + region.size - size:
+            return False
+        ctypes.memset(target, _SCRIBBLE, size)
+        return True
 
     def fill(self, target: int, item: bytes, count: int, stream: int, kind: str = "fill") -> None:
         self._scheduler.stream(stream)

@@ -22,6 +22,7 @@ from .timeline import Action, Timeline
 
 T = TypeVar("T")
 
+WRITES = re.compile(r"write_(m?\d+)_(\d+)")
 _LOG_LINES = 100
 
 
@@ -202,8 +203,9 @@ class Machine:
         shared: int,
         stream: int,
         message: str = "",
+        pointer: int = 0,
     ) -> None:
-        """Queue a kernel. `message` is for one that is given the text of its assert."""
+        """Queue a kernel. `message` is for its assert, and `pointer` for a `write_`."""
         if self.scheduler.stream(stream).device != self.devices.current():
             raise Refusal(status.INVALID_HANDLE)
         sizes = zip((*grid, *block), MAX_GRID + MAX_BLOCK, strict=True)
@@ -217,6 +219,10 @@ class Machine:
         def end(fault: int) -> None:
             if word := _named("say", r"\w+", name):
                 self.timeline.printed.append(word)
+            if write := WRITES.search(name):
+                offset, size = int(write[1].replace("m", "-")), int(write[2])
+                if not self.memory.scribble(pointer, offset, size):
+                    fault = fault or status.ILLEGAL_ADDRESS
             if fault:
                 self.timeline.fail(device, fault)
             if fault == status.ASSERT:
