@@ -125,6 +125,7 @@ def test_a_training_step_runs_on_its_stream(machine, optimizer, autocast):
 
 @pytest.mark.parametrize(("warm", "status"), [(True, "EXECUTION_FAILED"), (False, "NOT_INIT")])
 def test_cublas_fails_in_a_dead_context(machine, warm, status):
+    machine.quirks.sticky_context_calls = False  # or PyTorch fails before it reaches cuBLAS
     x = ones(8, 8)
     if warm:
         x @ x
