@@ -26,7 +26,8 @@ CELL_TESTS := $(wildcard tests/cells/test_cells_*.py)
 ISOLATE_TESTS := tests/isolate
 ISOLATE_CPU_TESTS := tests/isolate/test_isolate_cpu.py
 WIDGET_TEST := tests/monitor/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
-QUIRK_TESTS = $(CUPY_TESTS) tests/faults tests/cells/test_default_header.py
+QUIRK_TESTS = $(CUPY_TESTS) tests/faults tests/watching/test_stacks.py tests/cells/test_default_header.py
+SCREEN_TESTS := tests/watching/test_screens.py
 CUPY_TESTS := tests/guards/test_guards.py tests/guards/test_cuda.py tests/cells/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
@@ -66,10 +67,10 @@ test-quirks: .venvs/test/.installed
 	STAND_IN_QUIRKS=all $(TOOLS)/python $(PYTEST) $(QUIRK_TESTS)
 
 test-ipython8: .venvs/ipython8/.installed
-	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS) $(ISOLATE_TESTS)
+	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS) $(ISOLATE_TESTS) tests/watching
 
 test-ipython7: .venvs/ipython7/.installed
-	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST) $(ISOLATE_CPU_TESTS)
+	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST) $(SCREEN_TESTS) $(ISOLATE_CPU_TESTS)
 
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed

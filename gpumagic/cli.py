@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parser().parse_args(argv)
     except SystemExit as stop:
         return BAD_USAGE if stop.code else CLEAN
-    if arguments.run is _run:  # the program's interrupts and broken pipes are its own
+    if arguments.run == _run:  # the program's interrupts and broken pipes are its own
         return _run(arguments)
     try:
         status: int = arguments.run(arguments)

@@ -10,7 +10,8 @@ import sys
 import types
 from collections.abc import Sequence
 
-from .core.errors import Error, LaunchError, drop_own_frames
+from .core.errors import UsageError, drop_own_frames
+from .faults.repeats import Quiet
 from .marks.sites import Site
 from .runtime import pending, scripts
 from .runtime.request import Request
@@ -37,9 +38,10 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
     except Exception as error:
         _show(error)
         if leaving is None or not leaving.code:
-            return 1
+            return 2 if _is_bad_usage(error) else 1
     except KeyboardInterrupt as interrupt:
-        drop_own_frames(interrupt)
+        _show(interrupt)
+        sys.excepthook = lambda *_: None  # Python ends by SIGINT, and would show it again
         raise
     if leaving is not None:
         raise leaving
@@ -69,9 +71,14 @@ def _put_first_on_path(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _show(error: Exception) -> None:
+def _is_bad_usage(error: BaseException) -> bool:
+    """Of the flags: none of the program's frames is in its traceback."""
+    return isinstance(error, UsageError) and error.__traceback__ is None
+
+
+def _show(error: BaseException) -> None:
     drop_own_frames(error)
-    if isinstance(error, Error) and not (isinstance(error, LaunchError) or error.__traceback__):
+    if _is_bad_usage(error):
         print(f"gpumagic run: {error}", file=sys.stderr)
     else:
-        sys.excepthook(type(error), error, error.__traceback__)
+        Quiet(sys.excepthook).hook(type(error), error, error.__traceback__)  # a repeat too

@@ -218,8 +218,9 @@ def take_asserts() -> list[str]:
 
 
 def _short(place: str) -> str:
-    """CuPy compiles from a temporary file, whose name says nothing."""
-    return re.sub(r"^\S*\.(?:cubin|ptx)\.cu:(\d+)", r"the kernel's line \1", place)
+    """The folder says nothing, and nor does the name of the file that CuPy compiles from."""
+    place = re.sub(r"^\S*\.(?:cubin|ptx)\.cu:(\d+)", r"the kernel's line \1", place)
+    return re.sub(r"^\S*/(\S+:\d+):.*", r"\1", place)
 
 
 def _forget_taps() -> None:

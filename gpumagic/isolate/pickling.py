@@ -3,6 +3,7 @@
 import importlib
 import io
 import linecache
+import marshal
 import mmap
 import pickle
 import types
@@ -69,6 +70,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.definitions.append(value)
             self.functions.append(value)
             return functions.reduce(value, self._cells)
+        if kind is types.CodeType:  # cloudpickle drops its file's name, which reports need
+            return marshal.loads, (marshal.dumps(value, 2),)  # 2: the same bytes every time
         if kind is functions.CACHED and value.__module__ == "__main__":
             self.definitions.append(value)
             return functions.reduce_cached(value)

@@ -57,6 +57,8 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
             stack.append((code, frame.f_lineno))
             if scope is namespace and _is_cell(code):
                 return Walk(tuple(stack), True, timed)
+        elif module == "gpumagic.run":  # where a script's stack begins
+            break
         frame = frame.f_back
     if module == "threading":
         return Walk(tuple(stack), False, timed, threading.current_thread().name)

@@ -7,8 +7,8 @@ import pytest
 
 import gpumagic as gm
 from gpumagic.backends.cuda import driver
-from gpumagic.backends.cuda.backend import backend
 from gpumagic.checks.launches import check
+from gpumagic.runtime import launching
 from stand_in import driver_work
 
 np = pytest.importorskip("numpy")
@@ -35,15 +35,15 @@ def model(request):
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(cp, monkeypatch):
     """The stream of each launch that CuPy was given and the driver took."""
-    streams, submit = [], backend.submit
+    streams, submit = [], launching._check_and_call
 
-    def observed(stream, call):
-        submit(stream, call)
-        streams.append(stream)
+    def observed(*arguments):
+        submit(*arguments)
+        streams.append(gm.current_stream())
 
-    monkeypatch.setattr(backend, "submit", observed)
+    monkeypatch.setattr(launching, "_check_and_call", observed)
     return streams
 
 

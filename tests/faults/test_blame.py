@@ -24,7 +24,7 @@ def test_of_three_launches_the_faulty_second_is_named(shell, surfacing, flags):
         f"queued by In[{error.cell}], line 3: bad(*G)",
         f'on stream "{name}"',
     ]
-    assert record.notes[0].endswith("Lost with it: x, nested")
+    assert record.notes[1].endswith("Lost with it: x, nested")
     assert "suspect" not in str(record)
 
 
@@ -36,7 +36,7 @@ def test_a_launch_in_a_loop_is_named_with_the_annotations_that_were_open(shell, 
     record = gm.last_error()
     assert (record.lines, record.kernel) == ((4, 4), "fault_700")
     assert [line for line in record.messages if "batch" in line] == ["batch 5"]
-    assert record.messages[2].startswith("in train(), line 2: gm.launch(")
+    assert record.messages[2].startswith("in train, In[2], line 2: gm.launch(")
 
 
 def test_a_launch_outside_any_guard_is_named_by_a_later_wait(shell, surfacing):
@@ -47,7 +47,7 @@ def test_a_launch_outside_any_guard_is_named_by_a_later_wait(shell, surfacing):
 
 
 def test_a_statement_that_does_more_than_call_a_kernel_names_no_kernel(shell, surfacing):
-    shell.fails("%%device 0\nok((1,), (1,), bad(*G) or ())")
+    shell.fails("%%device 0\nold_ok((1,), (1,), old_bad(*G) or ())")
     assert (gm.last_error().lines, gm.last_error().kernel) == ((2, 2), None)
 
 
@@ -70,7 +70,8 @@ def test_without_trace_a_loop_is_one_statement(shell, surfacing):
 @pytest.mark.parametrize(("flag", "verb"), [("--trace", "queued"), ("--step", "caused")])
 def test_trace_and_step_give_the_line_and_the_iteration(shell, surfacing, flag, verb):
     error = shell.fails(f"%%device 0 {flag}{LOOP}")
-    assert gm.last_error().messages[1:4] == [
+    assert gm.last_error().messages[1:5] == [
+        "while running kernel fault_700",
         "in iteration 2 (j = 2) of the loop at line 6",
         "in iteration 6 (i = 6) of the loop at line 2",
         f"{verb} by In[{error.cell}], line 7: (bad if j == 2 else ok)(*G)",
@@ -104,7 +105,7 @@ def test_where_marks_cannot_be_written_the_report_claims_only_the_cell(shell, ma
 
 @pytest.mark.parametrize("flags", ["--stream s", "--step"])
 def test_an_older_fault_is_not_charged_to_the_cell_that_meets_it(shell, surfacing, flags):
-    shell.ok("bad(*G)")
+    shell.ok("old_bad(*G)")
     shell.fails(f"%%device 0 {flags}\nok(*G)")
     assert gm.last_error().lines is None
     assert "older" in str(gm.last_error()) or "earlier cell" in str(gm.last_error())
@@ -112,7 +113,7 @@ def test_an_older_fault_is_not_charged_to_the_cell_that_meets_it(shell, surfacin
 
 def test_a_stream_without_marks_is_named_as_a_suspect(shell, surfacing):
     shell.ok("side = cp.cuda.Stream(non_blocking=True)")
-    shell.fails("%%device 0\nwith side:\n    bad(*G)\nside.synchronize()")
+    shell.fails("%%device 0\nwith side:\n    old_bad(*G)\nside.synchronize()")
     assert "the stream in side" in str(gm.last_error())
     assert "caused" not in str(gm.last_error())
 
@@ -165,7 +166,7 @@ class Model:
         self.side = cp.cuda.Stream(non_blocking=True)
     def fail(self):
         with self.side:
-            bad(*G)
+            old_bad(*G)
         self.side.synchronize()
 model = Model()
 """
@@ -199,7 +200,14 @@ def test_an_error_raised_on_another_gpu_does_not_name_the_guards(shell):
     assert (gm.last_error().code, gm.last_error().device) == (2, None)
 
 
-def test_a_kernel_is_not_named_if_its_arguments_may_queue_work(shell, surfacing):
-    shell.ok("class Lazy:\n    def __getitem__(self, _): return bad(*G) or ()\nx = Lazy()")
-    shell.fails("%%device 0\nok((1,), (1,), x[0])")
+@pytest.mark.parametrize("arguments", ["x[0]", "args=x[0]", "args=(*x[0],)", "*[x[0]]"])
+def test_a_kernel_is_not_named_if_its_arguments_may_queue_work(shell, surfacing, arguments):
+    shell.ok("class Lazy:\n    def __getitem__(self, _): return old_bad(*G) or ()\nx = Lazy()")
+    shell.fails(f"%%device 0\nold_ok((1,), (1,), {arguments})")
     assert (gm.last_error().lines, gm.last_error().kernel) == ((2, 2), None)
+
+
+def test_a_kernel_from_before_loading_is_named_by_its_statement(shell, surfacing):
+    shell.fails("%%device 0\nok(*G)\nold_bad((1,), (1,), args=())\nok(*G)")
+    record = gm.last_error()
+    assert (record.lines, record.kernel, record.stack) == ((3, 3), "fault_700", ())

@@ -1,68 +1,123 @@
-"""Random cells with one fault each. A fault ends CUDA, so each cell gets a fork of its own."""
+"""Random notebooks with one fault each. A fault ends CUDA, so each gets a fork of its own."""
 
 import multiprocessing
 import random
+import re
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import pytest
 
 import gpumagic as gm
+from gpumagic.watching import budget
 from shells import KERNELS, Shell
 
+# Each with the frames that it adds to the cell's own.
 WAYS = {
-    "direct": "{kernel}(*G)",
-    "launch": "gm.launch({kernel}, *G)",
-    "loop": "for _ in range(2): {kernel}(*G)",
-    "unmarked": "with side: {kernel}(*G)",
-    "blocking": "with blocking: {kernel}(*G)",
-    "named": "with gm.StreamGuard(gm.stream('other')): {kernel}(*G)",
-    "marked": "with side: gm.launch({kernel}, *G)",
+    "direct": ("{kernel}(*G)", []),
+    "launch": ("gm.launch({kernel}, *G)", []),
+    "loop": ("for _ in range(2): {kernel}(*G)", []),
+    "function": ("inner({kernel})", ["inner"]),
+    "functions": ("outer({kernel})", ["inner", "outer"]),
+    "side": ("with side: {kernel}(*G)", []),
+    "blocking": ("with blocking: inner({kernel})", ["inner"]),
+    "named": ("with gm.StreamGuard(gm.stream('other')): {kernel}(*G)", []),
+    "launch on side": ("with side: gm.launch({kernel}, *G)", []),
 }
-OWN_STREAM = ["direct", "launch", "loop"]
+OWN_STREAM = list(WAYS)[:5]
 FILLERS = ["y = 1", "x.get()", "gm.launch_check()", "gm.synchronize()"]
+SETUP = """\
+x = cp.zeros(1)
+for kernel in (ok, bad, old_ok, old_bad): kernel.compile()
+def inner(kernel): kernel(*G)
+def outer(kernel): ok(*G); inner(kernel); ok(*G)
+"""
+STREAMS = "side, blocking = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream()"
+
+
+class Program(NamedTuple):
+    cells: list[str]
+    culprit: tuple[int, int]  # the cell's number, and the line
+    way: str
+    watched: bool
+    alone: bool  # all its work is on one stream
+    spent: bool
 
 
 def program(rng):
-    alone = rng.random() < 0.4
-    ways = [rng.choice(OWN_STREAM if alone else list(WAYS)) for _ in range(rng.randint(1, 6))]
-    faulty = rng.randrange(len(ways))
-    flags = rng.choice(["", "--stream s"]), rng.choice(["", "", "--trace", "--step"])
-    lines = [f"%%device 0 {' '.join(flags)}"]
-    for index, way in enumerate(ways):
-        lines.append(WAYS[way].format(kernel="bad" if index == faulty else "ok"))
-        if index == faulty:
-            culprit = len(lines)
-        if rng.random() < 0.4:
-            lines.append(rng.choice(FILLERS if alone else [*FILLERS, *["side.synchronize()"] * 3]))
-    setup = "x = cp.zeros(1); ok.compile(); bad.compile()\n"
-    if not alone:
-        setup += "side, blocking = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream()"
-    return setup, "\n".join(lines), culprit, ways[faulty], alone
+    alone, spent, cells = rng.random() < 0.5, rng.random() < 0.25, []
+    counts = [rng.randint(1, 4) for _ in range(rng.randint(1, 2))]
+    faulty = rng.choice([(cell, n) for cell, count in enumerate(counts) for n in range(count)])
+    stream = rng.choice(["", "--stream s"])
+    for cell, count in enumerate(counts):
+        flag = rng.choice([None, None, None, "", "", "--trace", "--step"])
+        lines = [] if flag is None else [f"%%device 0 {stream} {flag}"]
+        for n in range(count):
+            way, old = rng.choice(OWN_STREAM if alone else list(WAYS)), rng.random() < 0.3
+            kernel = "old_" * old + ("bad" if (cell, n) == faulty else "ok")
+            lines.append(WAYS[way][0].format(kernel=kernel))
+            if (cell, n) == faulty:
+                found = (cell + 2, len(lines)), way, not old or "launch" in way
+            if rng.random() < 0.3:
+                lines.append(rng.choice(FILLERS if alone else [*FILLERS, "side.synchronize()"]))
+        cells.append("\n".join(lines))
+    return Program([*cells, "cp.cuda.Device().synchronize()"], *found, alone, spent)
 
 
-def outcome(setup, cell):
-    number = Shell(setup).fails(cell).cell
-    return number, gm.last_error()
+def outcome(case):
+    if case.spent:
+        budget.EXACT_CALLS, budget._TIME_PER_MARK_TIME = 2, 1e9
+    shell = Shell()
+    shell.ipython.execution_count = 1
+    shell.ok(SETUP + STREAMS * (not case.alone))
+    next(cell for cell in case.cells if not shell.run(cell).success)
+    return gm.last_error()
 
 
-def test_a_report_never_states_anything_false(cp, surfacing):
-    Shell(KERNELS + "import gpumagic.shell.cells, cuda.bindings.driver")  # once, for all the forks
-    for seed in range(40):
-        setup, cell, culprit, way, alone = program(random.Random(seed))
+def check(case, record):
+    text, (cell, line) = str(record), case.culprit
+    own = case.cells[cell - 2]
+    hedged, shared = "suspect" in text, "share a mark" in text
+    assert record.code == 700
+    if case.alone:
+        assert not hedged
+        assert "noop" not in text or shared
+    if case.alone and case.watched and (not case.spent or re.search("--(trace|step)", own)):
+        assert (record.kernel, record.cell, record.lines) == ("fault_700", cell, (line, line))
+        assert [frame.function for frame in record.stack] == [*WAYS[case.way][1], "<module>"]
+    if case.alone and own.startswith("%%device"):
+        assert (record.cell, record.lines) == (cell, (line, line))
+    if not case.watched and not hedged:
+        assert not record.stack
+    if "caused by" in text:
+        assert "--step" in own and (record.cell, record.lines) == (cell, (line, line))
+    if "--step" in own:
+        assert "caused by" in text
+    if record.lines is not None and not hedged:
+        assert (record.cell, record.lines) == (cell, (line, line))
+        assert record.kernel in (None, "fault_700")
+    if shared and case.watched and not hedged:
+        assert "fault_700" in text
+    if record.stream is not None and not hedged:
+        assert (record.stream in ("s", "default")) == (case.way in OWN_STREAM)
+    if "no marked work" in text or ("no watched call" in text and not hedged):
+        assert not case.watched
+    if "several streams" in text and not hedged:
+        assert f"line {line}:" in text or shared
+    if "GPU: the fault is older" in text:
+        assert not own.startswith("%%device")
+
+
+@pytest.mark.stress
+def test_a_report_never_states_anything_false(cp, surfacing, size):
+    # Once, for all the forks.
+    Shell(KERNELS + "import gpumagic.shell.cells, cuda.bindings.driver")
+    for seed in range(size(60, 1500)):
+        case = program(random.Random(seed))
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-            number, record = fork.submit(outcome, setup, cell).result()
-        text, story = str(record), f"seed {seed}\n{cell}\n{record}"
-        hedged = "suspect" in text
-        assert record.code == 700, story
-        if alone or "--step" in cell:
-            assert (record.cell, record.lines) == (number, (culprit, culprit)), story
-            assert not hedged, story
-        assert ("caused by" in text) == ("--step" in cell), story
-        if record.lines is not None and not hedged:
-            assert record.lines == (culprit, culprit), story
-            assert record.kernel in (None, "fault_700"), story
-        if record.stream is not None and not hedged:
-            assert (record.stream in ("s", "default")) == (way in OWN_STREAM), story
-        if "no marked work" in text:
-            assert way in ("unmarked", "blocking", "named"), story
-        if "several streams" in text and not hedged:
-            assert f"line {culprit}:" in text, story
-        assert "GPU: the fault is older" not in text, story
+            record = fork.submit(outcome, case).result()
+        try:
+            check(case, record)
+        except AssertionError as error:
+            error.add_note("\n---\n".join([f"seed {seed}: {case[1:]}", *case.cells, str(record)]))
+            raise

@@ -45,7 +45,7 @@ def test_a_compile_error_shows_the_kernels_line(cp):
 
 
 def test_an_error_in_an_unguarded_cell_is_recorded_without_a_line(cp):
-    error = Shell(KERNELS).fails("ok((1,), (4096,), ())")
+    error = Shell(KERNELS).fails("old_ok((1,), (4096,), ())")
     assert (gm.last_error().cell, gm.last_error().lines) == (error.cell, None)
 
 
@@ -55,7 +55,7 @@ def test_the_first_fatal_error_stays_pinned_and_later_cells_point_back(cp, surfa
     assert f"In[{first.cell}], line 2" in str(shell.fails("%%device 0\ny = 1"))
     capsys.readouterr()
     shell.fails("cp.cuda.Device().synchronize()")
-    assert f"In[{first.cell}], line 2" in capsys.readouterr().err
+    assert f"In[{first.cell}], line 2" in capsys.readouterr().out
     shell.fails("%%device cpu\ngm.launch(int, 'x')")
     assert (gm.last_error().cell, gm.last_error().repeats) == (first.cell, 2)
     shell.ok("%gpu error clear")

@@ -116,7 +116,7 @@ def test_after_running_out_of_memory_a_smaller_batch_succeeds(shell, machine, he
     report = str(gm.last_error())
     assert "the last traceback 60.0 MiB; weights 20.0 MiB" in report
     assert "%gpu free" in report
-    assert header or report in capsys.readouterr().err
+    assert report in capsys.readouterr().out
     shell.ok("%gpu free")
     shell.ok("%%device 0\ntrain(35)")
 

@@ -81,7 +81,11 @@ def _as_cupy_call(
         else:
             return 0 if name in _RETURN_THEIR_STATUS else result
         # Raised out here, so that the Refusal does not become its context.
-        raise module.CUDARuntimeError(code)
+        try:
+            raise module.CUDARuntimeError(code)
+        except RuntimeError as error:
+            error.__traceback__ = None  # native code has no frame
+            raise
 
     return native.shield(call)
 
