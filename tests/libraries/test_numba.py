@@ -96,3 +96,12 @@ def test_a_checked_launch_names_its_kernel():
     with pytest.raises(gm.LaunchError), gm.device(0):
         gm.launch(fault_700[256, 1], cuda.device_array(4))
     assert gm.last_error().kernel == "fault_700"
+
+
+def test_the_second_of_three_launches_in_a_function_is_named(shell, surfacing):
+    shell.ok("x, side = cuda.device_array(4), cuda.stream(); touch[1, 1](x); cuda.synchronize()")
+    shell.ok("def step(s):\n" + "".join(f"  {k}[1, 1, s](x)\n" for k in ["touch", "fault_700"] * 2))
+    shell.fails("step(side)\nside.synchronize()")
+    record = gm.last_error()
+    assert (record.kernel, record.stream) == ("fault_700", "side")
+    assert [(f.function, f.line) for f in record.stack] == [("step", 3), ("<module>", 1)]
