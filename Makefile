@@ -6,7 +6,7 @@
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
 # make stress      run the long form of the stress tests
 # make check       lint, formatting, types and import layers
-# make bench       print each speed ratio beside its goal
+# make bench       print each speed ratio beside its goal, with the libraries of test-all
 #
 # Each makes the environment that it needs, in .venvs/NAME from requirements/NAME.txt.
 
@@ -89,8 +89,8 @@ check: .venvs/test/.installed
 	$(TOOLS)/mypy
 	$(TOOLS)/lint-imports
 
-bench: .venvs/test/.installed
-	$(TOOLS)/python benchmarks/run.py
+bench: .venvs/libraries/.installed
+	.venvs/libraries/bin/python benchmarks/run.py
 
 environments: $(foreach name,libraries test ipython8 ipython7,.venvs/$(name)/.installed)
 

@@ -7,7 +7,7 @@ from statistics import median
 
 def duration(seconds: float) -> str:
     if abs(seconds) < 1e-3:
-        return f"{seconds * 1e6:.0f} µs"
+        return f"{seconds * 1e6:.{int(abs(seconds) < 1e-4)}f} µs"
     return f"{seconds * 1e3:.2f} ms" if abs(seconds) < 0.1 else f"{seconds * 1e3:.1f} ms"
 
 

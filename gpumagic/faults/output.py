@@ -187,23 +187,18 @@ class _Terminal:
     """A terminal's stderr, tapped while a cell runs. Python's own text goes past the tap."""
 
     def __init__(self) -> None:
-        self._undo = contextlib.ExitStack()
         self._direct: TextIO | None = None  # never closed, since a logger may keep it
 
     def tap(self) -> None:
-        self.restore()
+        self.restore()  # an interrupt may have cut the last one short
         if sys.stderr is sys.__stderr__ and os.isatty(2):
             self._direct = sys.stderr = self._direct or os.fdopen(os.dup(2), "w", buffering=1)
-            self._undo.callback(self._put_back)
-        self._undo.callback(detach, self)
         _attach(self, {2: None})
 
-    def _put_back(self) -> None:
+    def restore(self) -> None:
+        detach(self)
         if sys.stderr is self._direct:
             sys.stderr = sys.__stderr__
-
-    def restore(self) -> None:
-        self._undo.close()
 
 
 def take_asserts() -> list[str]:

@@ -35,7 +35,12 @@ def state():
         "annotations": sites.annotated.get(),
         "writers": {writer for marks in stream_marks.all_marks() for writer in marks.writers},
         "locked lanes": [marks.name for marks in stream_marks.all_marks() if marks._lock.locked()],
-        "tap users": {user for tap in output._taps.values() for user in tap.users},
+        "tap users": {  # a terminal's is ended between cells, or else as the next one starts
+            user
+            for tap in output._taps.values()
+            for user in tap.users
+            if not isinstance(user, output._Terminal)
+        },
         "descriptors": [os.fstat(descriptor).st_ino for descriptor in (1, 2)],
         "reentrant locks": _held_locks(),
     }
