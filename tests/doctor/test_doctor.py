@@ -271,7 +271,7 @@ def fill(target, pattern, *args, **kwargs):
     ctypes.memmove(target, pattern, 4)
 machine.memory.fill = fill
 """
-NEVER_FAULTS = "machine._end = lambda *args: None"
+NEVER_FAULTS = "machine._fault_of = lambda kernel: 0"
 SERIAL = """
 submit = machine.launch
 def launch(*args):

@@ -251,7 +251,7 @@ class WorkCalls:
             raise Refusal(status.INVALID_HANDLE)
         grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
         pointer = self._first_pointer(kernel, arguments) if WRITES.search(name) else 0
-        self.machine.launch(name, grid, block, shared, stream, None, pointer)
+        self.machine.launch(name, grid, block, shared, stream, "", pointer)
 
     def cuLaunchKernelEx(self, config: Pointer, kernel: int, arguments: Pointer) -> None:
         x, y, z, block_x, block_y, block_z, shared, stream = config.read("7IP")
