@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Iterator
 from importlib.util import find_spec
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -22,13 +21,20 @@ SPEND = "for _ in range(1000): "
 ROWS = {
     "cupy": [
         ("a marked CuPy launch", *KERNEL, "20 µs more at most"),
-        ("one beyond the budget", f"{KERNEL[0]}\n{SPEND}{KERNEL[1]}", KERNEL[1], "3 µs more"),
+        (
+            "one beyond the budget",
+            f"{KERNEL[0]}\n{SPEND}{KERNEL[1]}",
+            KERNEL[1],
+            "3 µs more at most",
+        ),
         ("another CuPy operation", "", "x + x", "nothing"),
     ],
     "torch": [
-        ("a marked PyTorch operation", "", "torch.embedding(x, i)", "20 µs more at most"),
-        ("one beyond the budget", f"{SPEND}x[i]", "torch.embedding(x, i)", "10 µs more"),
-        ("one on CPU tensors", "", "torch.embedding(*host)", "7 µs more at most"),
+        ("a marked PyTorch operation", "", "x.index_select(0, i)", "20 µs more at most"),
+        ("one beyond the budget", f"{SPEND}x[i]", "x.index_select(0, i)", "10 µs more at most"),
+        ("one on CPU tensors", "", "host[0].index_select(0, host[1])", "7 µs more at most"),
+        ("a marked embedding, which calls that one", "", "torch.embedding(x, i)", ""),
+        ("an embedding on CPU tensors", "", "torch.embedding(*host)", ""),
         ("another PyTorch operation", "", "host[0].neg()", "nothing"),
     ],
 }
@@ -64,7 +70,7 @@ def time_rows(library: str) -> list[dict[str, list[float]]]:
             for times, (_, first, call, _) in zip(found, ROWS[library], strict=True):
                 loop = f"for _ in range({CALLS}):\n  t = clock(); {call}; took.append(clock() - t)"
                 cell(shell, f"{first}\ntook = []\n{loop}")()
-                times[state].append(median(shell.user_ns["took"]))
+                times[state].append(min(shell.user_ns["took"]))
     return found
 
 

@@ -7,10 +7,12 @@ import os
 import pkgutil
 import runpy
 import sys
+import threading
 import types
 from collections.abc import Sequence
 
 from .core.errors import UsageError, drop_own_frames
+from .faults import history
 from .faults.repeats import Quiet
 from .marks.sites import Site
 from .runtime import pending, scripts
@@ -32,6 +34,7 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
                 _execute(main, target, is_module)
             except SystemExit as raised:  # its queued work is still to be checked
                 leaving = raised
+            threading._shutdown()  # type: ignore[attr-defined]  # joins them, as Python does next
         pending.finish_all(dead_too=False)
         if scope is not None and scope.stopwatch is not None:
             print(scope.stopwatch.text(), file=sys.stderr)
@@ -43,9 +46,9 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
         _show(interrupt)
         sys.excepthook = lambda *_: None  # Python ends by SIGINT, and would show it again
         raise
-    if leaving is not None:
+    if leaving is not None and leaving.code:
         raise leaving
-    return 0
+    return int(history.fatal() is not None)
 
 
 def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:

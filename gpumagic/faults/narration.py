@@ -15,21 +15,23 @@ def frame_of(code: CodeType, line: int, site: Site | None = None) -> Frame:
     file = code.co_filename
     own = site is not None and site.cell is not None and file == site.file
     name = "<module>" if code.co_name.startswith("<cell") else code.co_name
+    if timed := stacks.timed_line(code, line, site.cell if site else None):
+        return Frame(name, file, timed[1], timed[2], timed[0])
     cell = site.cell if site and own else stacks.cell_of(file)
     return Frame(name, file, line, linecache.getline(file, line).strip(), cell)
 
 
 def frames(site: Site) -> list[Frame]:
-    """Not those of %time or exec, which have neither a name nor a source."""
+    """Not the top level of %time or exec, which has neither a name nor a source."""
     found = [frame_of(code, line, site) for code, line in site.stack]
-    return [each for each in found if each.text or not each.file.startswith("<")]
+    return [each for each in found if each.text or "<" not in each.file or "<" not in each.function]
 
 
 def line_of(frame: Frame) -> str:
     """Such as `in train, In[3], line 8: net(ids)`."""
     where = stacks.short_path(frame.file) if frame.cell is None else f"In[{frame.cell}]"
     lead = "at" if frame.function == "<module>" else f"in {frame.function},"
-    text = stacks.source(frame.file, (frame.line, frame.line))
+    text = stacks.source(frame.file, (frame.line, frame.line), frame.text)
     return f"{lead} {where}, line {frame.line}" + (f": {text}" if text else "")
 
 
@@ -67,7 +69,7 @@ def inside(site: Site) -> list[str]:
 
 def shared_calls(shared: SharedCalls) -> list[str]:
     which = f"calls {shared.first:,}-{shared.last:,}" if shared.first else "several threads' calls"
-    lines = [f"while running one of {which}, which share a mark, or other work among them:"]
+    lines = [f"while running one of {which}, which share a mark, or work among or after them:"]
     for name, is_kernel, stack in list(shared.places.values()):
         where = "".join(f", {line_of(frame_of(*each))}" for each in stack)
         lines.append(f"  {called(name, is_kernel)}{where}")

@@ -173,7 +173,7 @@ def fold_asserts() -> None:
         return
     session.after_cell.append(_print_asserts)
     if in_notebook():  # ipykernel has a pipe there anyway
-        _attach(session, {2: sys.stderr.write})
+        _attach(session, {2: None})
         return
     terminal = _Terminal()
     session.before_cell.append(terminal.tap)

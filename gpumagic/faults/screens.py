@@ -16,10 +16,13 @@ def in_place_of_traceback(error: BaseException, name: str | None = None) -> str 
     links = [e for e in chain(error) if e is error or recognise.cuda_code(e) in codes.FATAL][::-1]
     for link in links:
         reporting(link)
-    last = report.record_of(error)
-    if last is None or not last.sticky:
+    fatal = [(link, each) for link in links if (each := report.record_of(link)) and each.sticky]
+    if not fatal or not isinstance(error, Exception):
         return None
-    records = [record for link in links if (record := report.record_of(link)) and record.sticky]
-    first = next((record for record in records if not report.repeats_earlier(record)), last)
+    fault, last = fatal[-1]
+    first = next((record for _, record in fatal if not report.repeats_earlier(record)), last)
     others = [note for note in getattr(error, "__notes__", ()) if note != str(last)]
-    return "\n".join([f"{name or type(error).__name__}: {first}", *others])
+    if fault is not error:
+        name = None
+        others.insert(0, f"note: it came out as {type(error).__name__}: {error}".split("\n")[0])
+    return "\n".join([f"{name or type(fault).__name__}: {first}", *others])

@@ -4,6 +4,7 @@ CuPy's own are written in C, and cannot be patched. So a kernel made before thes
 stays unwatched.
 """
 
+import abc
 import copy
 import functools
 import importlib
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..core.errors import drop_own_frames
 from ..session import session
 from .imports import when_imported
 from .seams import Seam, Target, Watch
@@ -22,18 +24,25 @@ _KERNELS = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
 _subclasses: dict[str, Any] = {}
 
 
-class _InPlaceOfItsBase(type):
-    """The type of a subclass that passes for its base."""
+class _InPlaceOfItsBase(abc.ABCMeta):
+    """The type of a subclass that passes for its base. An ABC may be mixed into that."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe().f_back
         maker = str(caller and caller.f_globals.get("__name__")).partition(".")[0]
-        if maker in PACKAGES and _is_ours(cls):  # CuPy's own kernels are ordinary operations
-            return cls.__mro__[1](*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+        try:
+            if maker in PACKAGES and _is_ours(cls):  # CuPy's own kernels are ordinary operations
+                return cls.__mro__[1](*args, **kwargs)
+            return super().__call__(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
+
+    def __repr__(cls) -> str:
+        return type.__repr__(cls.__mro__[1] if _is_ours(cls) else cls)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return type.__instancecheck__(cls.__mro__[1] if _is_ours(cls) else cls, value)
+        return cls.__subclasscheck__(type(value))
 
     def __subclasscheck__(cls, kind: type) -> bool:
         return type.__subclasscheck__(cls.__mro__[1] if _is_ours(cls) else cls, kind)
@@ -54,11 +63,16 @@ def _current(name: str, make: Callable[..., Any], *arguments: Any) -> Any:
 def reduce_watched(kernel: Any) -> tuple[Any, ...] | None:
     """For a copy that is watched wherever it is loaded. None for what is no kernel or module."""
     kind = type(kernel)
-    if kind.__name__ not in (*_KERNELS, "RawModule") or not kind.__module__.startswith("cupy."):
+    if kind.__name__ not in (*_KERNELS, "RawModule") or kind.__module__.split(".")[0] != "cupy":
         return None
     reduced: Any = object.__reduce_ex__(kernel, 2)
     make, (_, *arguments), *state = reduced
     return _current, (kind.__name__, make, *arguments), *state
+
+
+def _public_class(kernel: Any) -> type:
+    kind: type = type(kernel)
+    return kind.__mro__[1] if _is_ours(kind) else kind
 
 
 def _pickled(kernel: Any, protocol: int) -> Any:
@@ -66,10 +80,8 @@ def _pickled(kernel: Any, protocol: int) -> Any:
     reduced: Any = object.__reduce_ex__(kernel, max(protocol, 2))
     if not _is_ours(type(kernel)):
         return reduced
-    make, (kind, *arguments), *state = reduced
-    base = kind.__mro__[1]
-    # Pickle lets the usual maker make only the object's own class.
-    return (make if arguments else base.__new__), (base, *arguments), *state
+    make, (_, *arguments), *state = reduced
+    return make, (kernel.__class__, *arguments), *state
 
 
 def _copied(kernel: Any, memo: dict[int, Any] | None = None) -> Any:
@@ -78,7 +90,8 @@ def _copied(kernel: Any, memo: dict[int, Any] | None = None) -> Any:
 
 def _subclass(base: Any, **methods: Any) -> Any:
     if base.__name__ not in _subclasses:
-        members = {"__module__": base.__module__, "__doc__": base.__doc__, "__slots__": ()}
+        members = {"__module__": "cupy", "__doc__": base.__doc__, "__slots__": ()}
+        members |= {"__class__": property(_public_class)}  # which pickle compares
         members |= {"__reduce_ex__": _pickled, "__copy__": _copied, "__deepcopy__": _copied}
         _subclasses[base.__name__] = _InPlaceOfItsBase(base.__name__, (base,), members | methods)
     return _subclasses[base.__name__]
@@ -91,10 +104,6 @@ def locate(name: str, stream: Any = None) -> Target:
     return name, index, stream.ptr, stream
 
 
-def _locate_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
-    return locate(args[0].name, kwargs.get("stream"))
-
-
 def _locate_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
     function = args[0]._func
     if str(function.__module__).partition(".")[0] in PACKAGES:
@@ -103,16 +112,28 @@ def _locate_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
 
 
 def intercept(cupy: Any, watch: Watch) -> None:
+    get_device, get_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+
+    def locate_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
+        """`locate`, without its look-ups."""
+        index = get_device()
+        stream = (kwargs and kwargs.get("stream")) or get_stream(index)
+        return args[0].name, index, stream.ptr, stream
+
     for name in _KERNELS:
         base = getattr(cupy, name)
-        launch = watch(base.__call__, Seam(_locate_kernel, PACKAGES))
+        launch = watch(base.__call__, Seam(locate_kernel, PACKAGES))
         session.replace(cupy, name, _subclass(base, __call__=launch))
 
     @functools.wraps(get := cupy.RawModule.get_function)
     def get_function(module: Any, name: str) -> Any:
         kind = _subclasses["RawKernel"]
         kernel = kind.__new__(kind)
-        kernel.__setstate__(get(module, name).__getstate__())
+        try:
+            kernel.__setstate__(get(module, name).__getstate__())
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
         _ = kernel.kernel  # as CuPy does, which ties it to the module that is loaded now
         return kernel
 

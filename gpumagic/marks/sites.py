@@ -67,7 +67,8 @@ class Site(NamedTuple):
         code, line = self.stack[-1] if self.file else (own or self.stack)[-1]
         top_level = code.co_name.startswith("<")
         lines = stacks.statement_around(code.co_filename, line) if top_level else (line, line)
-        return self._replace(file=code.co_filename, lines=lines)
+        cell = self.cell or stacks.cell_of(code.co_filename)
+        return self._replace(cell=cell, file=code.co_filename, lines=lines)
 
     def place(self) -> str:
         """Such as `In[7], line 3`."""

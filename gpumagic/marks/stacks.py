@@ -18,7 +18,7 @@ from ..session import session
 Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The packages whose frames say nothing about the user's program.
-PLUMBING = frozenset({"gpumagic", "IPython", "contextlib", "runpy", "threading"})
+PLUMBING = frozenset({"gpumagic", "IPython", "asyncio", "contextlib", "runpy", "threading"})
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}
 _TIMERS = {"cupyx.profiler._time", "triton.testing"}
 _WIDEST_SOURCE = 100
@@ -57,8 +57,8 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
             stack.append((code, frame.f_lineno))
             if scope is namespace and _is_cell(code):
                 return Walk(tuple(stack), True, timed)
-        elif module == "gpumagic.run":  # where a script's stack begins
-            break
+        elif module == "gpumagic.run" or (module == "asyncio.events" and namespace):
+            break  # where a script's stack begins, or a task's in a notebook
         frame = frame.f_back
     if module == "threading":
         return Walk(tuple(stack), False, timed, threading.current_thread().name)
@@ -88,6 +88,22 @@ def cell_of(file: str) -> int | None:
     return next((number for number in numbers if cells[number].strip() == text), None)
 
 
+def timed_line(code: CodeType, line: int, cell: int | None) -> tuple[int, int, str] | None:
+    """The cell, line and text of a line under %%time, whose source IPython does not keep."""
+    if session.shell is None or not code.co_filename.startswith(("<timed exec", "<timed eval")):
+        return None
+    cells, top_level = session.shell.history_manager.input_hist_raw, code.co_name == "<module>"
+    definition = rf"def {code.co_name}\b" if code.co_name.isidentifier() else "lambda|for"
+    for number in range(len(cells) - 1, 0, -1):
+        head = re.search(r"(?m)^%%time\b.*\n(\s*\n)*", cells[number])
+        body = cells[number][head.end() :].splitlines() if head else []
+        start = " ".join(body[code.co_firstlineno - 1 : line])
+        owns = number == cell if top_level else re.search(definition, start)
+        if head and owns and line <= len(body):
+            return number, cells[number].count("\n", 0, head.end()) + line, body[line - 1].strip()
+    return None
+
+
 def short_path(file: str) -> str:
     """From the working directory, or from the folder that it was imported from."""
     folders = [os.path.join(os.path.abspath(str(folder)), "") for folder in ("", *sys.path)]
@@ -101,9 +117,9 @@ def is_installed(file: str) -> bool:
     return standard or bool(re.search(r"[/\\](site|dist)-packages[/\\]", file))
 
 
-def source(file: str, lines: tuple[int, int]) -> str:
+def source(file: str, lines: tuple[int, int], text: str = "") -> str:
     """The first of the lines, cut to a report's width."""
-    text = linecache.getline(file, lines[0]).strip()
+    text = text or linecache.getline(file, lines[0]).strip()
     if magic := _TRANSLATED_MAGIC.fullmatch(text):
         text = f"{'%' if magic[1] == 'line' else '%%'}{magic[2]} {magic[3]}".strip()
     if len(text) > _WIDEST_SOURCE or (text and lines[1] > lines[0]):

@@ -12,6 +12,7 @@ from .sites import UNWATCHED, SharedCalls, Site
 
 MOST_MARKS_IN_FLIGHT = 16384
 _MOST_STREAMS = 128
+_CUDA = DeviceType.CUDA  # an enum's member is slow to look up
 _WRAP = 2**32
 _PER_THREAD = 2  # the handle that means another stream on each thread
 
@@ -165,7 +166,7 @@ def marks_of(stream: Stream) -> StreamMarks:
 
 def on_gpu(index: int, handle: int) -> StreamMarks:
     """Those of a library's stream, about which it asks the driver nothing."""
-    if marks := _by_stream.get(_key(DeviceType.CUDA, index, handle)):
+    if marks := _by_stream.get((_CUDA, index, handle, None)):
         return marks
     name = {0: "default", 1: "default", _PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")
     return marks_of(Stream(name, Device(DeviceType.CUDA, index), 0 if handle == 1 else handle))

@@ -33,9 +33,11 @@ def _report_uncaught() -> None:
             show(kind, error, error.__traceback__)
 
     def thread_hook(failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_value is not None:
-            screens.in_place_of_traceback(failure.exc_value)  # the error takes it as a note
-        show_on_thread(failure)
+        if failure.exc_value and (report := screens.in_place_of_traceback(failure.exc_value)):
+            name = (failure.thread or threading.current_thread()).name
+            print(f"Exception in thread {name}:\n{report}", file=sys.stderr)
+        else:
+            show_on_thread(failure)
 
     session.replace(sys, "excepthook", excepthook)
     session.replace(threading, "excepthook", thread_hook)

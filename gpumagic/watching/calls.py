@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from ..core import codes
@@ -81,7 +82,11 @@ def _begin(
     if index is None:
         index = backend_for(DeviceType.CUDA).get_device().ordinal
     marks = stream_marks.on_gpu(index, handle)
-    caller = frame = sys._getframe(1).f_back
+    try:
+        caller: FrameType | None = sys._getframe(2)  # so no frame of ours has to be made an object
+    except ValueError:  # on a library's own thread
+        caller = None
+    frame = caller
     while frame is not None and stacks.packages[frame.f_globals.get("__name__")] in hidden:
         frame = frame.f_back
     key = (name,) if frame is None else (name, id(frame.f_code), frame.f_lasti)
@@ -89,7 +94,9 @@ def _begin(
     place.count += 1
     _budget.calls += 1
     now = perf_counter()
-    if now >= place.timed_until and (now >= _budget.next_mark or True in guards.values()):
+    if now >= place.timed_until and (
+        now >= _budget.next_mark or (guards and True in guards.values())
+    ):
         found = stacks.walk(caller, hidden)
         active = tracker.current()
         if not found.timed or (active and active.stepping):

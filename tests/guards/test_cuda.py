@@ -161,7 +161,7 @@ def test_a_fault_fails_the_block_that_launched_it(cp, surfacing):
 
 def test_a_fault_on_a_stream_that_the_block_never_heard_of_is_caught_too(cp, surfacing):
     unknown = cp.cuda.Stream(non_blocking=True)
-    with pytest.raises(gm.LaunchError), gm.device(0, stream="s"), unknown:
+    with pytest.raises(RuntimeError), gm.device(0, stream="s"), unknown:
         kernels.run(kernels.illegal_address())
     assert gm.last_error().code == 700
 

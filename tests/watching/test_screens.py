@@ -106,3 +106,17 @@ def test_in_a_terminal(cp, child_env, tmp_path):
     assert "CUDARuntimeError: a device-side assert failed" in shown.strip().splitlines()[0]
     assert shown.count("i < 0") == 1 and "Traceback" not in shown
     assert "in step, In[2]" in shown and "a terminal: True" in shown
+
+
+def test_an_error_that_wraps_the_fault_shows_the_report(notebook):
+    cell = "try:\n    train(bad)\nexcept Exception as e:\n    raise ValueError('no luck') from e"
+    lines = notebook.run(cell).text.splitlines()
+    assert lines[0].startswith("CUDARuntimeError: illegal memory access")
+    assert lines[-1] == "note: it came out as ValueError: no luck"
+
+
+def test_a_redirection_around_the_first_call_ends_with_its_block(notebook):
+    notebook.run("import contextlib, io, os, time")
+    notebook.run("with contextlib.redirect_stderr(io.StringIO()) as kept: ok(*G)")
+    notebook.run("os.system('echo later >&2'); time.sleep(0.3)")
+    assert notebook.eval("kept.getvalue()") == ""

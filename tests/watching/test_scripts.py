@@ -129,3 +129,13 @@ def test_a_decorated_function_is_named_and_not_its_caller(cp, surfacing):
     with pytest.raises(gm.LaunchError):
         step()
     assert gm.last_error().messages[1].endswith(": def step(): ...")
+
+
+@pytest.mark.parametrize("then", ["pass", "import cupy; cupy.zeros(1).get()"])
+def test_a_thread_that_outlives_the_script_fails_the_run_too(cp, command, tmp_path, then):
+    late = f"def late():\n    threading.main_thread().join()\n    main()\n    {then}\n"
+    start = f"import threading\n{late}threading.Thread(target=late).start()"
+    (tmp_path / "train.py").write_text(FAULTY.removesuffix("main()\n") + start)
+    done = command("-m", "gpumagic", "run", "train.py")
+    assert done.returncode == 1 and "in main, train.py, line 6" in done.stderr
+    assert "Traceback" not in done.stderr

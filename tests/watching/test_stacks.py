@@ -217,3 +217,18 @@ def test_with_watching_off_only_guards_watch(shell, machine):
     assert not machine.calls["cuStreamWriteValue32"]
     shell.fails("%%device 0\ndef step(): bad(*G)\nstep()")
     assert where()[0] == ("step", 4, 2)
+
+
+def test_a_cell_under_time_keeps_its_lines_and_its_functions(shell, surfacing):
+    shell.ok("%%time\ndef step():\n    bad(*G)")
+    shell.fails(f"%%time\n\ny = 1\nstep()\n{SYNC}")
+    assert gm.last_error().messages[2:4] == [
+        "in step, In[2], line 3: bad(*G)",
+        "at In[3], line 4: step()",
+    ]
+
+
+def test_a_launch_in_an_asyncio_task_names_its_cell(shell, surfacing):
+    shell.ok("import asyncio\nasync def job():\n    bad(*G)")
+    shell.fails(f"asyncio.run(job())\n{SYNC}")
+    assert gm.last_error().messages[2] == "queued by In[2], line 3: bad(*G)"

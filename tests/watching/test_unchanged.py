@@ -1,13 +1,16 @@
 """Watching changes nothing else."""
 
+import abc
 import copy
 import gc
 import pickle
 import traceback
 
+import cloudpickle
 import pytest
 
 import gpumagic as gm
+import kernels
 from children import run_python
 from shells import KERNELS, Shell
 
@@ -151,3 +154,18 @@ def test_without_cuda_bindings_calls_run_unwatched_with_one_notice(cp, child_env
             kernels.run(kernels.noop())
     """
     assert run_python(program, child_env()).stderr.count("calls are not watched") == 1
+
+
+def test_the_classes_themselves_pickle_mix_and_fail_as_before(cp):
+    plain = pickle.dumps(kernels.unwatched(kernels.noop("same")))
+    gm.watch()
+    assert pickle.dumps(cp.RawKernel(kernels.noop("same").code, "same")) == plain
+    assert pickle.loads(pickle.dumps(cp.RawKernel)) is cp.RawKernel
+
+    class Mine(cp.RawKernel, abc.ABC):
+        pass
+
+    assert type(cloudpickle.loads(cloudpickle.dumps(Mine("", "k")))).__name__ == "Mine"
+    with pytest.raises(TypeError) as refused:
+        cp.ElementwiseKernel("T x")
+    assert not any("cupy_kernels" in str(entry.path) for entry in refused.traceback)
