@@ -12,11 +12,12 @@ from harness import NotMeasuredError, cell, in_child, quiet_shell, stand_in_envi
 CALLS, ROUNDS = 300, 25
 SETUPS = {
     "cupy": "import cupy as cp, kernels\ncp.cuda.Stream().use()\nx = cp.zeros(4)",
-    "torch": "import torch\ntorch.cuda.set_stream(torch.cuda.Stream())\n"
+    "torch": "import gpumagic, torch\ntorch.cuda.set_stream(torch.cuda.Stream())\n"
     "host = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)\nx, i = (t.cuda() for t in host)",
 }
 KERNEL = "k = cp.RawKernel(kernels.noop().code, 'noop')", "k((1,), (1,), ())"
 SPEND = "for _ in range(1000): "
+CHECK = "if 'gpumagic' in get_ipython().extension_manager.loaded: gpumagic.watch(check=True)"
 # The subject, what runs first, the call that is timed, and the goal.
 ROWS = {
     "cupy": [
@@ -35,12 +36,18 @@ ROWS = {
         ("one on CPU tensors", "", "host[0].index_select(0, host[1])", "7 µs more at most"),
         ("a marked embedding, which calls that one", "", "torch.embedding(x, i)", ""),
         ("an embedding on CPU tensors", "", "torch.embedding(*host)", ""),
+        (
+            "one under --check, with the copy left out",
+            CHECK,
+            "x.index_select(0, i)",
+            "60 µs more at most",
+        ),
         ("another PyTorch operation", "", "host[0].neg()", "nothing"),
     ],
 }
 
 
-def stub_the_driver() -> None:
+def stub_the_driver(library: str) -> None:
     """The calls that watching adds, which take the stand-in far longer than a driver."""
     import cupy
     from cuda.bindings import driver
@@ -54,12 +61,18 @@ def stub_the_driver() -> None:
 
     driver.cuStreamWriteValue32, driver.cuStreamIsCapturing = write, lambda stream: idle
     cupy.cuda.runtime.getDevice = int
+    driver.cuThreadExchangeStreamCaptureMode = lambda mode: (done, mode)
+    if library == "torch":
+        import torch
+
+        copied = torch.zeros(2, dtype=torch.long)
+        torch.Tensor.to = lambda *_, **__: copied.clone()  # the wait of --check
 
 
 def time_rows(library: str) -> list[dict[str, list[float]]]:
     from stand_in import machine
 
-    stub_the_driver()
+    stub_the_driver(library)
     machine.launch = lambda *_, **__: None  # its own work would drown the difference
     found: list[dict[str, list[float]]] = [{"load": [], "unload": []} for _ in ROWS[library]]
     with quiet_shell() as shell:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from . import collectives as collectives
     from .core.device import Device as Device
     from .core.device import DeviceType as DeviceType
+    from .core.errors import BoundsError as BoundsError
     from .core.errors import Error as Error
     from .core.errors import LaunchError as LaunchError
     from .core.guards import DeviceGuard as DeviceGuard
@@ -38,7 +39,7 @@ __version__ = "0.1.0"
 # Names load at first use, which keeps `%load_ext gpumagic` quick.
 _EXPORTS = {
     "core.device": ["Device", "DeviceType"],
-    "core.errors": ["Error", "LaunchError"],
+    "core.errors": ["BoundsError", "Error", "LaunchError"],
     "core.guards": ["DeviceGuard", "MultiStreamGuard", "StreamGuard"],
     "core.stream": ["Stream"],
     "faults.history": ["last_error"],

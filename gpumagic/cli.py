@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--stream", metavar="NAMES", help="named streams, one for each device")
     run.add_argument("--priority", choices=["high", "normal"], help="of those streams")
     run.add_argument("--time", action="store_true", help="print the GPU's time and the host's")
+    run.add_argument("--check", action="store_true", help="refuse bad indices and launches")
     finer = run.add_mutually_exclusive_group()
     finer.add_argument("--trace", action="store_true", help="mark every watched call")
     finer.add_argument("--step", action="store_true", help="wait after every watched call")
@@ -126,7 +127,9 @@ def _run(arguments: argparse.Namespace) -> int:
     devices, streams = (
         tuple(text.split(",")) if text else () for text in (arguments.device, arguments.stream)
     )
-    flags = {name: getattr(arguments, name) for name in ("priority", "trace", "step", "time")}
+    flags = {
+        name: getattr(arguments, name) for name in ("priority", "check", "trace", "step", "time")
+    }
     request = Request(devices, streams, **flags)
     return run(words[0], is_module, words[1:], None if request == Request() else request)
 

@@ -36,6 +36,8 @@ class Session:
         self.namespace: dict[str, Any] = {} if shell is None else shell.user_ns
         self.fallback: str | None = None  # while it is None, the environment decides
         self.watch = False  # whether calls are watched outside guards too
+        self.check = False  # whether they are checked there too
+        self.checks: set[object] = set()  # whatever has turned --check on, for every thread
         self.cell: int | None = None  # the newest that is running, on any thread
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks
         # Called around each whole cell. They stay empty until a GPU is in use.

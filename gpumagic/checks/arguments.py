@@ -22,6 +22,7 @@ class Problem(NamedTuple):
 
     what: str
     fix: str
+    is_limit: bool = False  # so that the driver refuses the launch
 
 
 def problem(parameters: Sequence[Parameter], values: Sequence[Any], on: Device) -> Problem | None:

@@ -4,6 +4,8 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+REFUSED_LAUNCH = (1, 9, 701)  # for its grid, block or shared memory
+INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 DEVICE_UNAVAILABLE = 46
 INVALID_HANDLE = 400

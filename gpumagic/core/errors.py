@@ -71,6 +71,10 @@ class LaunchError(Error):
         self.stream = stream
 
 
+class BoundsError(LaunchError, IndexError):
+    """The error of an index or a value that --check found out of range. CUDA is still usable."""
+
+
 def render_as(error: BaseException, lines: list[str] | None) -> None:
     """Makes IPython show these lines in place of the error's traceback, or the traceback again."""
     if lines is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ _MOST_LOG_LINES = 3
 _RETURNING = re.compile(r"Returning (\d+)\b")
 
 _log_cursor: Any = None
+# What the launch checks have found: the limit behind an error, and a kernel's wrong argument.
+limits: weakref.WeakKeyDictionary[BaseException, str] = weakref.WeakKeyDictionary()
+misfits: dict[str, str] = {}
 
 
 def driver_log(code: int) -> list[str]:
@@ -43,7 +47,7 @@ def _about(code: int, lines: list[str]) -> list[str]:
         if not (returned := _RETURNING.search(line)):
             reasons.append(line)
             continue
-        if int(returned[1]) == code:
+        if int(returned[1]) == code and "cuFuncGetParamInfo" not in line:  # our own question
             # After a fatal error every call fails, and which one did says nothing.
             found = [*found, *reasons] if code in codes.FATAL else [*reasons, line]
         reasons = []

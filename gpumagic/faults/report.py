@@ -10,7 +10,7 @@ from ..backends.cuda import driver, inventory
 from ..core import codes, errors, ranks
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..core.errors import LaunchError
+from ..core.errors import BoundsError, LaunchError
 from ..libraries import recognise
 from ..libraries.error_text import NO_CODE
 from ..libraries.registry import LIBRARIES
@@ -144,16 +144,27 @@ def _record(error: BaseException) -> ErrorRecord | None:
     stream = (own and own.stream) or finding.stream
     site = finding.site
     met = _met_in(error, site) if sticky else []
-    cause = _assert_cause(site, asserts) if code == codes.ASSERT else None
-    notes = [*details, *met, *asserts, *log, *_advice(code, sticky, gpus, cause), *finding.notes]
+    cause = _assert_cause(site, asserts) if code == codes.ASSERT else _limit(error)
+    remedy = _remedy(site, code, bool(cause), device)
+    notes = [
+        *details,
+        *met,
+        *asserts,
+        *log,
+        *_advice(code, sticky, gpus, cause, remedy),
+        *finding.notes,
+    ]
     if code == codes.OUT_OF_MEMORY and not sticky and session.namespace and not session.isolated:
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
         notes += _optional(
             "list of memory",
             lambda: listing.notes(holders.census(session.namespace, error), on_gpu),
         )
+    place = [*finding.messages, *_noticed(site), *location(device, stream)]
     record = ErrorRecord(
-        messages=[*head, *finding.messages, *_noticed(site), *location(device, stream)],
+        messages=[*head]
+        if isinstance(error, BoundsError)
+        else [*head, *place],  # its traceback has it
         notes=sorted(notes, key=lambda line: line.startswith("help:")),
         code=code,
         sticky=sticky,
@@ -226,16 +237,40 @@ def location(device: Device | None, stream: str | None) -> list[str]:
     return [*lines, host] if (host := ranks.host_and_rank()) else lines
 
 
-def _advice(code: int | None, sticky: bool, gpus: Gpus, cause: str | None) -> list[str]:
+def _advice(
+    code: int | None, sticky: bool, gpus: Gpus, cause: str | None, remedy: str
+) -> list[str]:
     if code is None:
         return []
     cause = f"help: {cause or codes.explain(code).cause}"
     if session.isolated:
-        return [ISOLATED, cause]
+        return [ISOLATED, cause + remedy]
     if sticky:
-        cause += "; --isolate survives a retry" if session.namespace else ""
+        cause += remedy or ("; --isolate survives a retry" if session.namespace else "")
         return [*_optional("list of lost variables", lambda: losses(gpus)), cause]
     return [still_usable(gpus), cause] if driver.ready() else [cause]
+
+
+def _limit(error: BaseException) -> str | None:
+    return next((text for each, text in evidence.limits.items() if each is error), None)
+
+
+def _remedy(site: Site | None, code: int | None, is_explained: bool, device: Device | None) -> str:
+    """The advice to use --check, where that would have refused the call."""
+    if site is None or session.checks:
+        return ""
+    calls = [(site.kernel, site.call.is_kernel)] if site.call else []
+    calls += [place[:2] for place in site.shared.places.values()] if site.shared else []
+    if not session.namespace:
+        how = "gpumagic run --check"
+    elif session.isolated:
+        how = "--check"
+    else:
+        how = f"After the restart, %device {device.index if device else 0} --check"
+    if code == codes.ASSERT and is_explained and any(not is_kernel for _, is_kernel in calls):
+        return f". {how} names it, and CUDA survives"
+    misfit = next((evidence.misfits[name] for name, _ in calls if name in evidence.misfits), None)
+    return f". In one of its launches, {misfit}. {how} refuses that" if misfit else ""
 
 
 def _assert_cause(site: Site | None, asserts: list[str]) -> str | None:

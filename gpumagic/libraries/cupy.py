@@ -15,7 +15,7 @@ from ..core.undo import call_once
 from . import cupy_kernels, error_text
 from .arrays import Buffer, Layout, PoolUse
 from .library import Adapter, Bind, Library, lineage
-from .seams import Target, Watch
+from .seams import Launch, Target, Watch
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
 _MOST_COMPILE_ERRORS = 5
@@ -135,6 +135,9 @@ class CuPy(Library):
             return None
         return cupy_kernels.locate(function.name, keywords.get("stream"))
 
+    def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
+        return cupy_kernels.describe_raw((function, *args), keywords)
+
     def device(self, value: Any) -> Device | None:
         return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None
 
@@ -173,6 +176,8 @@ class CuPy(Library):
         if "cupy._ndarray_base" in lineage(array):
             array = sys.modules["cupy._core.core"]._ndarray_base.data.__get__(array)
         memory = array.mem if "cupy.MemoryPointer" in lineage(array) else None
+        if type(memory).__name__ == "Banded":  # under --check, the middle of a larger block
+            memory = vars(memory)["block"].mem
         return None if memory is None else Buffer(memory.device_id, memory.ptr, memory.size)
 
     def pool_use(self, index: int) -> PoolUse | None:

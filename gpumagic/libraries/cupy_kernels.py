@@ -8,6 +8,7 @@ import abc
 import copy
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from ..core.errors import drop_own_frames
 from ..session import session
 from .imports import when_imported
-from .seams import Seam, Target, Watch
+from .seams import Launch, Seam, Target, Watch
 
 PACKAGES = ("cupy", "cupy_backends", "cupyx")
 _KERNELS = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
@@ -54,6 +55,12 @@ def _is_ours(kind: type) -> bool:
 
 def is_watched(kernel: object) -> bool:
     return isinstance(type(kernel), _InPlaceOfItsBase)
+
+
+def is_unwatched(value: object) -> bool:
+    """Whether it is a kernel of CuPy's own class."""
+    kind = type(value)
+    return kind.__name__ in _KERNELS and kind.__module__.startswith("cupy.")
 
 
 def _current(name: str, make: Callable[..., Any], *arguments: Any) -> Any:
@@ -111,6 +118,32 @@ def _locate_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
     return locate(function.__name__, args[5] if len(args) > 5 else kwargs.get("stream"))
 
 
+def describe_raw(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None:
+    """None for a call that CuPy's TypeError will answer."""
+    kernel, call = args[0], dict(zip(("grid", "block", "args"), args[1:], strict=False)) | kwargs
+    if len(args) > 4 or not call.keys() >= {"grid", "block", "args"}:
+        return None
+    sizes = call["grid"], call["block"], call.get("shared_mem", 0)
+    return Launch(kernel.name, call["args"], tuple, sizes, lambda: kernel.kernel.ptr, kernel)
+
+
+def _describe_generated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+    kernel = args[0]
+    return Launch(
+        kernel.name, args[1:], lambda: [p.name for p in kernel.in_params + kernel.out_params]
+    )
+
+
+def _describe_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None:
+    call = dict(zip(("grid", "block", "args", "shared_mem"), args[1:], strict=False)) | kwargs
+    if not call.keys() >= {"grid", "block", "args"}:
+        return None
+    function, sizes = args[0]._func, (call["grid"], call["block"], call.get("shared_mem", 0))
+    return Launch(
+        function.__name__, call["args"], lambda: inspect.getfullargspec(function).args, sizes
+    )
+
+
 def intercept(cupy: Any, watch: Watch) -> None:
     get_device, get_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
@@ -122,7 +155,8 @@ def intercept(cupy: Any, watch: Watch) -> None:
 
     for name in _KERNELS:
         base = getattr(cupy, name)
-        launch = watch(base.__call__, Seam(locate_kernel, PACKAGES))
+        describe = describe_raw if name == "RawKernel" else _describe_generated
+        launch = watch(base.__call__, Seam(locate_kernel, PACKAGES, None, describe))
         session.replace(cupy, name, _subclass(base, __call__=launch))
 
     @functools.wraps(get := cupy.RawModule.get_function)
@@ -141,6 +175,7 @@ def intercept(cupy: Any, watch: Watch) -> None:
 
     def intercept_jit(interface: Any) -> None:
         if kind := getattr(interface, "_JitRawKernel", None):
-            session.replace(kind, "__call__", watch(kind.__call__, Seam(_locate_jit, PACKAGES)))
+            seam = Seam(_locate_jit, PACKAGES, None, _describe_jit)
+            session.replace(kind, "__call__", watch(kind.__call__, seam))
 
     when_imported("cupyx.jit._interface", intercept_jit)

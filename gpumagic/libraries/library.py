@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ..core.device import Device
 from ..core.stream import Stream
 from .arrays import Buffer, Layout, PoolUse
-from .seams import Target, Watch
+from .seams import Launch, Target, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
 Bind = Callable[[int], AbstractContextManager[object]]
@@ -51,6 +51,9 @@ class Library:
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
         """Where a call of that kernel would go. None for any other function."""
+
+    def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
+        """That call, for its checks."""
 
     def assert_cause(self, operation: str | None, text: str) -> str | None:
         """In plain words, why that operation of its own, or an assert with that text, fails."""

@@ -1,17 +1,30 @@
 """Numba-CUDA. It takes the driver's context and has no current stream, so it needs no adapter."""
 
+import inspect
 import sys
 from typing import Any
 
 from ..session import session
 from . import error_text
 from .library import Library, lineage
-from .seams import Seam, Target, Watch
+from .seams import Launch, Seam, Target, Watch
 
 
 def _handle(stream: Any) -> int:
     handle = getattr(stream, "handle", stream)
     return int(getattr(handle, "value", handle) or 0)
+
+
+def _launch(function: Any, values: Any, *sizes: Any) -> Launch:
+    return Launch(function.__name__, values, lambda: inspect.getfullargspec(function).args, sizes)
+
+
+def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+    kernel, values, grid, block = args[:4]
+    shared = args[5] if len(args) > 5 else kwargs.get("sharedmem", 0)
+    return _launch(kernel.py_func, values, grid, block, shared)._replace(
+        function=lambda: _handle(kernel._codelibrary.get_cufunc())
+    )
 
 
 class Numba(Library):
@@ -27,11 +40,16 @@ class Numba(Library):
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
             kernel = sys.modules["numba.cuda.dispatcher"]._Kernel
-            session.replace(kernel, "launch", watch(kernel.launch, Seam(locate, self.packages)))
+            seam = Seam(locate, self.packages, None, _describe)
+            session.replace(kernel, "launch", watch(kernel.launch, seam))
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
         name = self.kernel_name(function)
         return (name, None, _handle(function.stream), None) if name else None
+
+    def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
+        sizes = function.griddim, function.blockdim, function.sharedmem
+        return _launch(function.dispatcher.py_func, args, *sizes)
 
     def borrows_handle(self, stream: Any) -> bool:
         return bool(getattr(stream, "external", False))

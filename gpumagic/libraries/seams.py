@@ -1,6 +1,6 @@
 """Seams: the places in a library where its launches can be watched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.notices import say_once
@@ -9,12 +9,32 @@ from ..core.notices import say_once
 Target = tuple[str, int | None, int, object]
 
 
+class Launch(NamedTuple):
+    """A kernel's launch, as its checks see it."""
+
+    name: str
+    values: Sequence[Any]
+    names: Callable[[], Sequence[str]] = tuple  # of its parameters, as far as they are known
+    sizes: tuple[Any, Any, Any] | None = None  # its grid, block and dynamic shared memory
+    function: Callable[[], int] | None = None  # the driver's handle
+    raw: Any = None  # a CuPy RawKernel, whose arguments no library checks
+
+
+class Operands(NamedTuple):
+    """A call of a PyTorch operation, as its checks see it."""
+
+    operation: str  # in the dispatcher
+    name: str  # that users know
+    arguments: dict[str, Any]
+
+
 class Seam(NamedTuple):
     """What the watcher must know about one function. Each gets the call's arguments."""
 
     locate: Callable[[tuple[Any, ...], dict[str, Any]], Target | None]  # None lets it pass
     packages: tuple[str, ...]  # those whose frames are left out of its stacks
     bounds: Callable[[tuple[Any, ...]], str] | None = None  # None for a kernel
+    describe: Callable[[tuple[Any, ...], dict[str, Any]], Launch | Operands | None] | None = None
 
 
 # Wraps a function, so that its calls are watched.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..session import session
 from .imports import when_imported
-from .seams import Seam, Target, Watch
+from .seams import Operands, Seam, Target, Watch
 
 
 class Operation(NamedTuple):
@@ -122,7 +122,7 @@ def intercept(torch: Any, watch: Watch) -> None:
             # An embedding has no kernel of its own, but the table's size is known only there.
             if function.name() == "aten::embedding" or _has_cuda_kernel(native, function):
                 below = _redispatch(function, native._dispatch_keyset_full_after(key))
-                kernel = watch(below, _seam(native, operation))
+                kernel = watch(below, _seam(native, function, operation))
                 registered.impl(function, kernel, key.name, with_keyset=True)
 
 
@@ -143,7 +143,7 @@ def _redispatch(function: Any, below: Any) -> Callable[..., Any]:
     return lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs)
 
 
-def _seam(native: Any, operation: Operation) -> Seam:
+def _seam(native: Any, function: Any, operation: Operation) -> Seam:
     cuda, stream_of = native.DispatchKey.CUDA, native._cuda_getCurrentRawStream
     plainly = native.DisableTorchFunction  # no subclass or mode must see these questions
 
@@ -158,4 +158,10 @@ def _seam(native: Any, operation: Operation) -> Seam:
         with plainly():
             return operation.bounds(*args[1:])
 
-    return Seam(locate, ("torch",), bounds)
+    schema = function._schema
+    name, names = schema.name.removeprefix("aten::"), [each.name for each in schema.arguments]
+
+    def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operands:
+        return Operands(name, operation.name, dict(zip(names, args[1:], strict=False), **kwargs))
+
+    return Seam(locate, ("torch",), bounds, describe)

@@ -1,7 +1,9 @@
 """The marks of one stream: which site's work each number stands for, and which have arrived."""
 
 import collections
+import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 
 from ..core.backend import backend_for
@@ -145,6 +147,13 @@ dead: set[Device] = set()
 last_raised: tuple[Callable[[], object], Site, StreamMarks] | None = None
 _by_stream: dict[tuple[object, ...], StreamMarks] = {}
 _lock = threading.Lock()
+
+
+def note_raised(error: BaseException, site: Site, marks: StreamMarks) -> None:
+    """Beside the error, whose pickle must stay as it is."""
+    global last_raised
+    with contextlib.suppress(TypeError):
+        last_raised = weakref.ref(error), site, marks
 
 
 def _key(kind: DeviceType, index: int | None, handle: int) -> tuple[object, ...]:

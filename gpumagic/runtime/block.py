@@ -52,10 +52,13 @@ class device:
         stream: Any = None,
         *,
         priority: str | None = None,
+        check: bool = False,
         trace: bool = False,
         step: bool = False,
     ) -> None:
-        self._request = Request(_several(device), _several(stream), priority, trace, step)
+        self._request = Request(
+            _several(device), _several(stream), priority, trace, step, check=check
+        )
 
     def __enter__(self) -> None:
         scope = self._new_scope(sys._getframe(1))

@@ -12,8 +12,7 @@ from ..core.errors import LaunchError, UsageError, reporting, shorten
 from ..core.stream import Stream
 from ..faults import blame, report
 from ..libraries import recognise
-from ..libraries.cupy import is_raw_kernel
-from ..libraries.seams import Seam
+from ..libraries.seams import Launch, Seam
 from ..marks import tracker, waiting
 from ..marks.section import Section
 from ..marks.sites import Call, Site, site_of
@@ -63,8 +62,9 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
         library = recognise.of(function)
         with reporting:
             if target := library.locate(function, kwargs):
-                checked = functools.partial(_check_and_call, function, device, args, kwargs)
-                calls.watched(checked, Seam(lambda *_: target, library.packages), explicit=True)()
+                made = library.describe(function, args, kwargs)
+                seam = Seam(lambda *_: target, library.packages, None, lambda *_: made)
+                calls.watched(functools.partial(_check_and_call, call, made, device), seam, True)()
                 return
     name = recognise.kernel_name(function)
     site = site_of(sys._getframe(1))._replace(kernel=name, call=Call())
@@ -85,12 +85,10 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
         backend.record(marked.stream).wait()
 
 
-def _check_and_call(
-    kernel: Any, device: Device, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    if is_raw_kernel(kernel):
-        launches.check(kernel, device, args, kwargs)
-    kernel(*args, **kwargs)
+def _check_and_call(call: Callable[[], object], made: Launch | None, device: Device) -> None:
+    if made is not None and made.raw is not None:
+        launches.refuse_if_wrong(made, device)
+    call()
 
 
 def _run_on_host(call: Callable[[], object], site: Site, stream: Stream) -> None:

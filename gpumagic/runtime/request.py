@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..core.device import Device
 from ..core.errors import UsageError
 from ..core.stream import Stream
+from ..session import session
 from . import streams
 from .devices import Choice, choose, device_count
 
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     after: Sequence[Any] | None = None  # like `streams`; None infers them
     time: bool = False
     isolate: bool = False
+    check: bool = False
 
 
 class Plan(NamedTuple):
@@ -76,7 +78,8 @@ def portable(request: Request) -> Request:
     wanted = _variables(request.streams)
     names = [value if isinstance(value, str) else name or value.name for name, value in wanted]
     devices = _choose_devices(request.devices, wanted)
-    return request._replace(devices=devices, streams=names, isolate=False)
+    check = request.check or session.check
+    return request._replace(devices=devices, streams=names, isolate=False, check=check)
 
 
 def _choose_devices(devices: Sequence[Any], wanted: list[Variable]) -> list[Choice]:

@@ -89,6 +89,9 @@ class Scope(Guard):
             stop = functools.partial(setattr, selection, "streams_set", selection.streams_set)
             self._undo.push("the list of streams", stop)
             selection.streams_set = []
+        if self.request.check:
+            self._undo.push("the checks", functools.partial(hooks.turn_checks, self, False))
+            hooks.turn_checks(self, True)
         if self._on_gpu:
             session.once(hooks.install)
             self._undo.push("the watching", functools.partial(calls.guards.pop, self, None))

@@ -10,12 +10,14 @@ from ..session import session
 from ..watching import hooks
 
 
-def watch() -> None:
+def watch(check: bool = False) -> None:
     """Watches every later GPU call, so that an uncaught fault prints the stack that queued it.
 
     Call it before making CuPy kernels. It starts no CUDA, imports no library, and never waits.
+    With `check`, calls are checked as under --check, which does wait.
     """
     hooks.turn(True)
+    hooks.check_everywhere(check)
     if session.shell is None:
         session.once(_report_uncaught)
 

@@ -20,6 +20,7 @@ from ..runtime import pending
 from ..runtime.request import Request
 from ..runtime.scope import close_leaked, open_scopes
 from ..session import RUNNER, session
+from ..watching import hooks
 from . import header, tracebacks
 from .cell_guard import BehindPending, CellGuard
 from .default_header import DefaultHeader
@@ -68,6 +69,8 @@ class Cells:
         except Error as error:
             tracebacks.from_outside_the_body(error, self._shell)
             raise
+        if not request.check:  # a cell's own header wins
+            hooks.turn_checks(self.default_header, False)
         return CellGuard(self._shell, request, frame.f_code)
 
     def implicit(self) -> contextlib.AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from ..marks import stream_marks
 from ..runtime.request import Plan, Request, resolve
 from ..runtime.scope import open_scopes
 from ..session import session
+from ..watching import hooks
 
 
 class DefaultHeader:
@@ -63,6 +64,7 @@ class DefaultHeader:
     def apply(self) -> None:
         """Guards nest and belong to one thread, so this waits for that thread to be outside any."""
         plan = self._wanted
+        hooks.turn_checks(self, bool(self.request and self.request.check))  # for other threads
         if plan is self._held or open_scopes() or self._thread not in (None, threading.get_ident()):
             return
         self._streams.close()

@@ -20,6 +20,7 @@ FLAGS: dict[str, str | None] = {
     "--async": None,
     "--after": "s",
     "--time": None,
+    "--check": None,
     "--trace": None,
     "--step": None,
     "--isolate": None,
@@ -59,6 +60,7 @@ def parse(
         step="--step" in flags,
         asynchronous="--async" in flags,
         after=after,
+        check="--check" in flags,
         time="--time" in flags,
         isolate="--isolate" in flags,
     )

@@ -32,6 +32,7 @@ class GPUMagic(Magics):
         help='With "cpu", a missing GPU becomes cpu:N. If it is unset, GPUMAGIC_FALLBACK decides.',
     ).tag(config=True)
     watch = Bool(True, help="Whether GPU calls are watched outside guards too.").tag(config=True)
+    check = Bool(False, help="Whether every cell runs as with --check.").tag(config=True)
 
     def __init__(self, shell: Any, runner: Runner, headers: HeaderTransformer) -> None:
         super().__init__(shell)
@@ -45,6 +46,10 @@ class GPUMagic(Magics):
     @observe("watch")
     def _set_watch(self, change: Any) -> None:
         hooks.turn(change.new)
+
+    @observe("check")
+    def _set_check(self, change: Any) -> None:
+        hooks.check_everywhere(change.new)
 
     def unregister(self) -> None:
         manager = self.shell.magics_manager
@@ -64,7 +69,7 @@ class GPUMagic(Magics):
         Usage::
 
             %%device [DEVICES] [--stream NAMES] [--priority high] [--async] [--after NAMES|none]
-                     [--time] [--trace | --step] [--isolate]
+                     [--time] [--check] [--trace | --step] [--isolate]
 
         DEVICES
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
@@ -81,6 +86,8 @@ class GPUMagic(Magics):
             With --async, the streams to wait for instead.
         --time
             Print the GPU's time and the host's.
+        --check
+            Refuse a bad index or launch with an ordinary exception, so that CUDA survives.
         --trace
             Mark every watched call, and the statements inside loops; report the iteration.
         --step

@@ -1,13 +1,11 @@
 """A watched call: a mark before it, a mark after it, and the stack that made it.
 
-Watching is not guarding. It sets no device, waits for nothing, and raises nothing of its own.
+Watching is not guarding. It sets no device, and only under --check or --step does it wait or raise.
 """
 
-import contextlib
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
@@ -46,16 +44,16 @@ def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) ->
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        outermost, marked = False, None
+        outermost, marked, target = False, None, None
         try:
-            if (session.watch or guards or explicit) and not _thread.inside:
+            if (session.watch or guards or explicit or session.checks) and not _thread.inside:
                 try:
                     target = locate(args, kwargs)
                 except Exception:  # the library has the better words for it
                     target = None
                 if target is not None:
                     _thread.inside = outermost = True
-                    marked = _begin(seam, hidden, target, args, explicit)
+                    marked = _begin(seam, hidden, target, args, kwargs, explicit)
             result = function(*args, **kwargs)
             if marked is not None:
                 marked.end()
@@ -63,6 +61,8 @@ def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) ->
         except BaseException as error:
             if marked is not None:
                 marked.fail(error)
+            if target is not None and seam.bounds is None and readiness.known:
+                _explain(error, seam, target, args, kwargs)
             drop_own_frames(error)
             raise
         finally:
@@ -73,7 +73,12 @@ def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) ->
 
 
 def _begin(
-    seam: Seam, hidden: frozenset[str], target: Target, args: tuple[Any, ...], explicit: bool
+    seam: Seam,
+    hidden: frozenset[str],
+    target: Target,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    explicit: bool,
 ) -> "_Marked | None":
     """The path of a call beyond the budget is the one to keep short."""
     name, index, handle, _ = target
@@ -93,6 +98,19 @@ def _begin(
     place = _budget.places.get(key) or _budget.places.setdefault(key, Place(frame and frame.f_code))
     place.count += 1
     _budget.calls += 1
+    if seam.describe and (session.checks or (place.count == 1 and not (explicit or seam.bounds))):
+        made, stream = seam.describe(args, kwargs), _stream(marks)
+        if made is not None and (explicit or seam.bounds or _is_users(frame)):
+            from . import checking
+
+            if not session.checks:
+                checking.first_launch(made, stream, frame)
+            else:
+                active = tracker.current()
+                found = stacks.walk(caller, hidden)
+                site = _site(seam, name, args, found, place, active, explicit)
+                bands = checking.check(made, site, marks, stream, caller, explicit)
+                return _Marked(site, marks, active, perf_counter(), bands)
     now = perf_counter()
     if now >= place.timed_until and (
         now >= _budget.next_mark or (guards and True in guards.values())
@@ -110,6 +128,24 @@ def _begin(
             stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
             shared.places[key] = name, seam.bounds is None, stack
     return None
+
+
+def _stream(marks: StreamMarks) -> Stream:
+    return Stream(marks.name, marks.device, marks.handle)
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    """A package may know better than the checks, as when it passes a strided view on purpose."""
+    return frame is not None and not stacks.is_installed(frame.f_code.co_filename)
+
+
+def _explain(
+    error: BaseException, seam: Seam, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    if seam.describe and recognise.cuda_code(error) in codes.REFUSED_LAUNCH:
+        from . import checking
+
+        checking.explain_refusal(error, seam.describe(args, kwargs))
 
 
 def _site(
@@ -149,15 +185,21 @@ def _site(
 class _Marked:
     """A call that has marks of its own. Under --step it has a wait on either side too."""
 
-    __slots__ = ("_began", "_marks", "_seconds", "_site", "_statement", "_stepper")
+    __slots__ = ("_bands", "_began", "_marks", "_seconds", "_site", "_statement", "_stepper")
 
     def __init__(
-        self, site: Site, marks: StreamMarks, active: tracker.Tracker | None, start: float
+        self,
+        site: Site,
+        marks: StreamMarks,
+        active: tracker.Tracker | None,
+        start: float,
+        bands: Any = None,
     ) -> None:
+        self._bands = bands
         self._site, self._marks, self._stepper = site, marks, None
         if active is not None and active.stepping and not _is_capturing(marks):
             self._stepper, self._statement = active, active.statement
-            active.begin_call(site, Stream(marks.name, marks.device, marks.handle))
+            active.begin_call(site, _stream(marks))
         self._began = marks.begin_call(site)
         self._seconds = perf_counter() - start
 
@@ -170,21 +212,19 @@ class _Marked:
         if stepper := self._stepper:
             self._stepper = None
             stepper.end_call(self._statement, step=True)
+        if self._bands is not None:
+            self._bands.read()
 
     def fail(self, error: BaseException) -> None:
-        if self._stepper is None and self._site not in self._marks.calls and self._began:
-            return  # the wait after it failed
         fatal = recognise.cuda_code(error) in codes.FATAL
         self._marks.abandon_call(self._site, may_have_launched=fatal)
         if self._stepper is not None and not fatal:
             self._stepper.end_call(self._statement, step=False)
-        # Kept beside the error, whose pickle must stay as it is.
-        with contextlib.suppress(TypeError):
-            stream_marks.last_raised = weakref.ref(error), self._site, self._marks
+        stream_marks.note_raised(error, self._site, self._marks)
 
 
 def _is_capturing(marks: StreamMarks) -> bool:
-    return backend_for(DeviceType.CUDA).is_capturing(Stream("", marks.device, marks.handle))
+    return backend_for(DeviceType.CUDA).is_capturing(_stream(marks))
 
 
 def _begin_sharing(marks: StreamMarks, target: Target) -> SharedCalls | None:

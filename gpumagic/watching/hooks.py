@@ -1,6 +1,7 @@
-"""Turning the watching of calls on."""
+"""Turning the watching of calls on, and their checks."""
 
 import functools
+import sys
 from typing import Any
 
 from ..libraries import seams
@@ -28,3 +29,38 @@ def turn(on: bool) -> None:
     session.watch = on
     if on:
         session.once(install)
+
+
+def check_everywhere(on: bool) -> None:
+    session.check = on
+    turn_checks(session, on)
+
+
+def turn_checks(user: object, on: bool) -> None:
+    """They are on, for every thread, while any user wants them."""
+    if on:
+        session.once(install)
+        session.once(_prepare_checks)
+        session.checks.add(user)
+    elif user not in session.checks:
+        return
+    else:
+        session.checks.discard(user)
+    _follow_checks()
+
+
+def _prepare_checks() -> None:
+    session.undo.callback(_follow_checks)
+    session.undo.callback(session.checks.clear)
+    session.before_cell.append(_follow_checks)  # the last cell may have chosen an allocator
+    when_imported("cupy", lambda _: _follow_checks())
+
+
+def _follow_checks() -> None:
+    if hasattr(cupy := sys.modules.get("cupy"), "RawKernel"):
+        from ..checks import bands
+        from . import checking
+
+        bands.turn(cupy, bool(session.checks))
+        if session.checks:
+            checking.name_unwatched_kernels()

@@ -7,7 +7,8 @@ import pytest
 
 import gpumagic as gm
 from gpumagic.backends.cuda import driver
-from gpumagic.checks.launches import check
+from gpumagic.checks import launches
+from gpumagic.libraries import cupy_kernels
 from gpumagic.runtime import launching
 from stand_in import driver_work
 
@@ -15,6 +16,10 @@ np = pytest.importorskip("numpy")
 
 KERNEL_THREADS, KERNEL_STATIC_BYTES, KERNEL_DYNAMIC_BYTES = 0, 1, 8  # CUfunction_attribute
 SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN = 8, 97  # cudaDeviceAttr
+
+
+def check(kernel, device, args, kwargs):
+    launches.refuse_if_wrong(cupy_kernels.describe_raw((kernel, *args), kwargs), device)
 
 
 @pytest.fixture
@@ -94,7 +99,7 @@ def test_sizes_that_cannot_work_are_refused(build, refusal):
     for grid, block, phrase in [
         ((1,), (1025,), "block's x size is 1025, but cuda:0 allows at most 1024"),
         ((1,), (1, 1, 65), "block's z size is 65"),
-        ((1,), (32, 33), "1056 threads, but cuda:0 allows at most 1024"),
+        ((1,), (32, 33), "1,056 threads, but cuda:0 allows at most 1,024"),
         ((1, 65536), (1,), "grid's y size is 65536"),
         ((2**32 + 1,), (1,), "allows at most 2147483647"),
         ((-4,), (1,), "CuPy would take as 1"),
@@ -265,13 +270,13 @@ def test_another_devices_array_is_refused_unless_every_device_reaches_it(cp, exp
         expect("float* x", passing, [(there, "on cuda:0, but the launch is on cuda:1")])
 
 
-def test_an_unreadable_signature_leaves_only_the_limits_to_check(cp, build, refusal):
+def test_an_unreadable_signature_leaves_the_limits_and_the_sizes_to_check(cp, build, refusal):
     for kernel, value in [
         (build("real a", "typedef double real;"), 2.0),
         (build("float a", options=("-DWIDE",), before="#if WIDE\n#define a a, int b\n#endif"), 2.0),
         (build("Pair p", "struct Pair { float a; int b; };"), np.ones(1, "f,i")),
     ]:
-        assert refusal(kernel, (1,), (1,), (value, 1)) is None
+        assert "takes 1 argument, but got 2" in refusal(kernel, (1,), (1,), (value, 1))
         assert "2048" in refusal(kernel, (1,), (2048,), (value, 1))
 
 

@@ -105,3 +105,28 @@ def test_the_second_of_three_launches_in_a_function_is_named(shell, surfacing):
     record = gm.last_error()
     assert (record.kernel, record.stream) == ("fault_700", "side")
     assert [(f.function, f.line) for f in record.stack] == [("step", 3), ("<module>", 1)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "touch[(4, 4), (64, 64)](x)",
+        "gm.launch(touch[(4, 4), (64, 64)], x)",
+        "%%device 0 --check\ntouch[(4, 4), (64, 64)](x)",
+    ],
+)
+def test_a_refused_launch_names_the_limit(shell, cell):
+    shell.ok("x = cuda.device_array(4)")
+    shell.fails(cell)
+    assert "has 4,096 threads, but cuda:0 allows at most 1,024" in str(gm.last_error())
+
+
+@cuda.jit
+def write_16_4(y):
+    y[4] = 1
+
+
+def test_a_write_past_a_cupy_array_shows_in_its_band(shell):
+    shell.variables["kernel"] = write_16_4
+    error = shell.fails("%%device 0 --check\nkernel[1, 1](cp.zeros(4, 'f'))")
+    assert "4 bytes past the end of argument 1 (`y`)" in str(error)

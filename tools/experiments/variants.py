@@ -20,6 +20,7 @@ VARIANTS = {
     "guarded": Variant("%%device 0"),
     "loaded, no header": Variant(),
     "--stream s": Variant("%%device 0 --stream s"),
+    "--check": Variant("%%device 0 --check"),
     "--trace": Variant("%%device 0 --trace"),
     "--step": Variant("%%device 0 --step"),
     "CUDA_LAUNCH_BLOCKING=1": Variant(loaded=False, launch_blocking=True),

@@ -1,0 +1,162 @@
+"""A broken rule of PyTorch's in words: the value, its place, and the likely fix."""
+
+import math
+import sys
+from types import FrameType
+from typing import Any
+
+from ..core.errors import BoundsError
+from ..libraries.seams import Operands
+from .index_rules import Range
+from .tensors import Violation
+
+# By kind: the headline, what the tensor is called, and the fix where no special case applies.
+_WORDS = {
+    "row": (
+        "index {value} is outside the {size} rows of {table}",
+        "indices",
+        "valid indices are 0 to {high}. If the tokenizer has grown, resize the embedding",
+    ),
+    "label": (
+        "label {value} is outside the {size} classes of the scores{inside}",
+        "labels",
+        "valid labels are 0 to {high}. Give the last layer an output for each class",
+    ),
+    "class": (
+        "class {value} is outside the {size} classes of a one-hot encoding{inside}",
+        "classes",
+        "valid classes are 0 to {high}. Raise num_classes, or leave it out",
+    ),
+    "index": (
+        "index {value} is outside {dimension}, of size {size}, in {operation}{inside}",
+        "indices",
+        "valid indices are {low} to {high}",
+    ),
+    "offset": (
+        "offset {value} is outside the {high} indices of the bags{inside}",
+        "offsets after the first",
+        "each offset is where a bag starts, from 0 to {high}",
+    ),
+    "bag": (
+        "a bag has the length {value}{inside}",
+        "bags after the first",
+        "offsets must not fall. They are the bags' starts, and not their lengths",
+    ),
+    "input": (
+        "input {value} of binary_cross_entropy is no probability{inside}",
+        "inputs",
+        "valid inputs are 0 to 1. Give logits to BCEWithLogitsLoss, or apply a sigmoid first",
+    ),
+    "target": (
+        "target {value} of binary_cross_entropy is no probability{inside}",
+        "targets",
+        "valid targets are 0 to 1. Scale them, as from 255 or from -1",
+    ),
+    "weight": (
+        "probability {value} cannot be sampled from{inside}",
+        "probabilities",
+        "probabilities must be finite, and 0 or more. Apply a softmax to logits first",
+    ),
+    "weights": (
+        "a row of probabilities is all zero{inside}",
+        "rows",
+        "each row needs a probability above 0. A mask or a filter may have removed them all",
+    ),
+    "probability": (
+        "probability {value} is outside 0 to 1{inside}",
+        "probabilities",
+        "valid probabilities are 0 to 1. Apply a sigmoid to logits first",
+    ),
+    "rate": ("rate {value} is not 0 or more{inside}", "rates", "a Poisson rate is 0 or more"),
+    "count": ("count {value} is negative{inside}", "repeats", "a count of repeats is 0 or more"),
+    "total": (
+        "the repeats add up to {value}, but output_size is {high}{inside}",
+        "",
+        "give their sum as output_size, or leave it out",
+    ),
+    "mask": (
+        "the mask selects {value} elements, but the source has only {high}{inside}",
+        "",
+        "masked_scatter needs a value for each True. Was the mask broadcast?",
+    ),
+}
+
+
+def error_of(found: Violation, operands: Operands, caller: FrameType | None) -> BoundsError:
+    each, bad = found.range, found.bad
+    first = int(bad.flatten().byte().argmax())
+    position = tuple(int(n) for n in _unravelled(first, bad.shape))
+    value = found.values[position].item()
+    path, module = _module(caller)
+    owns = module is not None and _is_its_weight(module, operands.arguments)
+    inside = f", in {path}" if path else ""
+    headline, noun, fix = _WORDS[each.kind]
+    words = {
+        "value": f"{value:.6g}" if isinstance(value, float) else value,
+        "low": each.low,
+        "high": each.high,
+        "size": f"{each.high + 1:,}",
+        "dimension": "the tensor" if each.dim is None else f"dimension {each.dim}",
+        "operation": operands.name,
+        "table": path if owns else f"the table{inside}",
+        "inside": inside,
+    }
+    error = BoundsError(headline.format_map(words))
+    if noun and position:
+        shape = tuple((bad if each.derive else each.tensor).shape)
+        count = int(bad.sum()) * (math.prod(shape) // bad.numel())
+        place = position[0] if len(position) == 1 else position
+        error.append_message(
+            f"at position {place} of the {noun}, whose shape is {shape}; "
+            f"{count:,} of them {'is' if count == 1 else 'are'} out of range"
+        )
+    error.notes += [
+        "note: nothing was launched, and CUDA is still usable.",
+        f"help: {_special_fix(each, found.values, value) or fix.format_map(words)}",
+    ]
+    return error
+
+
+def _unravelled(number: int, shape: Any) -> list[int]:
+    return [number // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+
+
+def _special_fix(each: Range, values: Any, value: float) -> str | None:
+    if math.isnan(value):
+        return "it is NaN, so an earlier step has diverged or divided by zero. Look there first"
+    valid = f"valid {_WORDS[each.kind][1]} are 0 to {each.high}"
+    if each.kind in ("label", "class"):
+        labelled = values if each.ignore is None else values[values != each.ignore]
+        if labelled.min() >= 1 and labelled.max() == each.high + 1:
+            return f"{valid}. These seem to start at 1: subtract 1"
+        if value in (255, -1) and each.kind == "label" and each.ignore is not None:
+            what = "an unlabelled pixel" if value == 255 else "padding"
+            return f"{valid}. If {value} stands for {what}, pass ignore_index={value}"
+    if each.kind in ("row", "class") and value < 0:
+        return f"{valid}. If {value} marks padding or an ignored label, replace it first"
+    if each.kind == "row" and values.dim() and values.shape[-1] > 1 and (values.diff() == 1).all():
+        return (
+            f"{valid}. These count positions, so the sequence is longer than the position table: "
+            f"cut it to {each.high + 1:,} tokens"
+        )
+    return None
+
+
+def _module(frame: FrameType | None) -> tuple[str, Any]:
+    """The innermost running module's path, such as `Net.tok (Embedding)`, and that module."""
+    kind, running = sys.modules["torch"].nn.Module, []
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), kind):
+            running.append(frame.f_locals["self"])
+        frame = frame.f_back
+    for root in reversed(running):
+        for name, module in root.named_modules():
+            if module is running[0]:
+                own = type(module).__name__
+                return (f"{type(root).__name__}.{name} ({own})" if name else own), module
+    return "", None
+
+
+def _is_its_weight(module: Any, arguments: dict[str, Any]) -> bool:
+    table = arguments.get("weight", arguments.get("self"))
+    return table is not None and module._parameters.get("weight") is table
