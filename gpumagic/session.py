@@ -27,6 +27,7 @@ class Session:
     def __init__(self) -> None:
         self.running = _Running()
         self.isolated = False  # whether this process is the worker of --isolate
+        self.has_left_work = False  # some cell has, so a reloaded extension must look for it
         self.undo = contextlib.ExitStack()
         self._installed: set[Callable[[], object]] = set()
         self.open(None)

@@ -165,7 +165,7 @@ def reports_from_fork(item):
 
 # pytest-forked does this too, but its version 1.7.5 cannot pass on the reports of pytest 9.2.
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_protocol(item):
+def pytest_runtest_protocol(item, nextitem):
     if item.get_closest_marker("unforked") or not hasattr(os, "fork"):
         return None
     # A test that ran in this process may have left another folder's fixtures set up.
@@ -173,6 +173,7 @@ def pytest_runtest_protocol(item):
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for report in reports_from_fork(item):
         item.ihook.pytest_runtest_logreport(report=report)
+    item.session._setupstate.teardown_exact(nextitem)
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
     return True
 

@@ -4,11 +4,15 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from ..backends.cuda import contexts, driver
+
+_PIECE = 1 << 22  # bytes
 
 
 class Arena:
@@ -64,10 +68,40 @@ def upload(host: int, gpu: int | None, address: int, size: int) -> None:
             driver.call("cuStreamSynchronize", contexts.LEGACY)  # the copy may only be staged
 
 
+def _pieces(size: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(_PIECE, size - at)) for at in range(0, size, _PIECE))
+
+
 def same_bytes(first: int, second: int, size: int) -> bool:
-    step = 1 << 22
-    pieces = ((at, min(step, size - at)) for at in range(0, size, step))
     return all(
         ctypes.string_at(first + at, length) == ctypes.string_at(second + at, length)
-        for at, length in pieces
+        for at, length in _pieces(size)
     )
+
+
+def upload_changes(old: int, new: int, gpu: int | None, address: int, size: int) -> None:
+    """Only the bytes that differ, since another thread may have written the others."""
+    import numpy
+
+    def view(start: int, length: int) -> Any:
+        return numpy.ctypeslib.as_array((ctypes.c_uint8 * length).from_address(start))
+
+    for at, length in _pieces(size):
+        if not (differ := view(old + at, length) != view(new + at, length)).any():
+            continue
+        if gpu is None:
+            numpy.copyto(view(address + at, length), view(new + at, length), where=differ)
+        else:
+            merged = numpy.empty(length, "u1")
+            download(merged.ctypes.data, gpu, address + at, length)
+            numpy.copyto(merged, view(new + at, length), where=differ)
+            upload(merged.ctypes.data, gpu, address + at, length)
+
+
+def read_only_memory() -> list[tuple[int, int]]:
+    """The ranges of this process that a write would crash it in. Only Linux tells."""
+    if sys.platform != "linux":
+        return []
+    with open("/proc/self/maps", "rb") as maps:
+        ranges = re.findall(rb"(?m)^(\w+)-(\w+) r-", maps.read())
+    return [(int(low, 16), int(high, 16)) for low, high in ranges]

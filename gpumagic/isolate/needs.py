@@ -20,10 +20,11 @@ class Needs(NamedTuple):
     # Read after a conditional assignment, as a local, or in a text. Sent if they can travel.
     possible: set[str]
     attributes: set[str]
+    imports: set[str]  # `import a.b` binds only a
 
 
 def of_cell(module: ast.Module) -> Needs:
-    needs = Needs(set(), set(), set())
+    needs = Needs(set(), set(), set(), set())
     assigned: set[str] = set()
     for statement in module.body:
         nodes = list(ast.walk(statement))
@@ -35,6 +36,7 @@ def of_cell(module: ast.Module) -> Needs:
         needs.certain.update((read | updated) - maybe - assigned)
         needs.possible.update((read & maybe | _in_texts(nodes)) - assigned)
         needs.attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
+        needs.imports.update(a.name for n in nodes if isinstance(n, ast.Import) for a in n.names)
         assigned |= surely
     return needs
 

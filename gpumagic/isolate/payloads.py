@@ -1,69 +1,97 @@
 """Variables on their way from one process to the other."""
 
 import linecache
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
 from ..libraries.arrays import Layout
 from ..session import session
-from . import functions, layouts, pickling, spans
+from . import layouts, pickling, spans
 from .arena import Arena
+from .changes import Change, fields_of, is_own_module
 from .spans import Block, Span
+
+_CHANGES = "<changes>"
 
 
 class Payload(NamedTuple):
     """Pickled variables, and where their arrays' bytes lie."""
 
     names: list[str]
-    data: bytes  # a pickle for each name, then one for the rest of `Contents`
+    data: bytes  # a pickle for each name, some of which are lists of changes
     layouts: list[Layout]
     spans: list[Span]  # copied into the arena
     borrowed: list[Span]  # the spans that the receiver once sent, at the sender's addresses
     sources: dict[str, tuple[int | None, list[str]]]
+    held: Sequence[int] = ()  # the keys of the objects that were not made just for the pickle
 
 
 class Contents(NamedTuple):
     """A payload, unpacked."""
 
     variables: dict[str, Any]
-    arrays: list[Any]
-    definitions: list[object]
+    objects: dict[int, Any]  # by key
     blocks: list[Block]
-    gradients: list[tuple[Any, bool, Any]]
-    states: list[tuple[Any, functions.State]]
-
-    def update_in_place(self) -> None:
-        """The gradients and closures of objects that this side may have had already."""
-        for tensor, requires_grad, gradient in self.gradients:
-            if tensor.is_leaf:  # its copy is one even if it is not
-                tensor.requires_grad, tensor.grad = requires_grad, gradient
-        for function, state in self.states:
-            functions.set_state(function, state)
+    changes: list[Change]  # still to be made
 
 
 class Packing:
     """A payload in the making. One pickler takes all variables, so shared objects stay shared."""
 
     def __init__(self, namespace: dict[str, Any], known: Mapping[int, int] | None = None) -> None:
+        self._namespace, self._is_input = namespace, known is None
         self.packer = pickling.Packer(namespace, known)
         self.names: list[str] = []
+        self._with_graphs: list[str] = []
+        self._done = 0, 0, 0
+        self._modules: set[types.ModuleType] = set()
 
     def add(self, name: str, value: object) -> None:
+        count = len(self.packer.arrays)
         self.packer.dump(value)
         self.names.append(name)
+        if any(getattr(array, "grad_fn", None) for array in self.packer.arrays[count:]):
+            self._with_graphs.append(name)
 
-    def close(self, also: Sequence[Any] = (), changed: Sequence[Any] = ()) -> None:
-        """The other side has the arrays in `also`, and the `changed` functions, already."""
-        arrays = [*self.packer.arrays, *also]
-        leaves = [array for array in arrays if getattr(array, "is_leaf", False)]
-        gradients = [(leaf, leaf.requires_grad, leaf.grad) for leaf in leaves]
-        states = [(function, functions.state_of(function)) for function in changed]
-        self.packer.dump((list(self.packer.definitions), gradients, states))
+    def add_rest(self, made: Sequence[Change] = ()) -> None:
+        """What pickles leave out. It may bring more functions, which may need more variables."""
+        rest = [*made, *self._left_out()]
+        while rest:
+            self.packer.dump(rest)
+            self.names.append(_CHANGES)
+            rest = list(self._left_out())
+
+    def _left_out(self) -> Iterator[Change]:
+        packer, (arrays, objects, modules) = self.packer, self._done
+        self._done = len(packer.arrays), len(packer.with_own_state), len(packer.modules)
+        for array in packer.arrays[arrays:]:
+            fields = {k: v for k, v in fields_of(array).items() if k != "__class__"}
+            if written := {k: v for k, v in fields.items() if v is not None and v is not False}:
+                yield Change(array, "fields", self._travelling(written))
+        for value in packer.with_own_state[objects:]:
+            # Such as an optimizer's hooks. Anything else may be a handle that is made afresh.
+            fields = {k: v for k, v in fields_of(value).items() if isinstance(v, dict | list | set)}
+            if fields and isinstance(state := value.__getstate__(), dict):
+                dropped = {k: v for k, v in fields.items() if k not in state}
+                if written := self._travelling(dropped):
+                    yield Change(value, "fields", written)
+        for module in dict.fromkeys(packer.modules[modules:]) if self._is_input else ():
+            if module not in self._modules and is_own_module(module):
+                self._modules.add(module)
+                yield Change(module, "fields", self._travelling(fields_of(module)))
+
+    def _travelling(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in fields.items() if not pickling.why_not(v, self._namespace)}
+
+    def notices(self, verb: str) -> list[str]:
+        names = [name for name in self._with_graphs if name.isidentifier()]
+        return [f"{', '.join(names)} {verb} without an autograd graph."] if names else []
 
     def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:
-        described = enumerate(self.packer.layouts)
-        return spans.gather({i: x for i, x in described if not any(b.holds(x) for b in borrowed)})
+        described, find = enumerate(self.packer.layouts), spans.finder(borrowed)
+        return spans.gather({i: x for i, x in described if find(x) is None})
 
     def payload(self, written: list[Span], borrowed: list[Span]) -> Payload:
         packer = self.packer
@@ -72,39 +100,51 @@ class Packing:
         )
 
 
+def objects_held(variables: Mapping[str, Any], namespace: dict[str, Any]) -> dict[int, object]:
+    """By id, all that one more pickling meets. What an earlier one met too, the variables hold."""
+    packing = Packing(namespace)
+    for name, value in variables.items():
+        packing.add(name, value)
+    packing.add_rest()
+    return {id(each): each for each in packing.packer.objects().values()}
+
+
 def unpack(
     payload: Payload,
     box: Arena,
     namespace: dict[str, Any],
-    known: Sequence[Any] = (),
+    known: Mapping[int, Any] | None = None,
     lent: Sequence[Block] = (),
 ) -> Contents:
-    """Changes no variable. `lent` are this process's side of the payload's borrowed spans."""
+    """With `known`, it changes no variable. `lent` are this side of the borrowed spans."""
     blocks = spans.read(payload.spans, payload.layouts, box)
     pairs = list(zip(payload.spans, blocks, strict=True))
     homes = {position: pair for pair in pairs for position in pair[0].members}
     borrowed = list(zip(payload.borrowed, lent, strict=True))
-    arrays = []
+    arrays, find = [], spans.finder(payload.borrowed)
     for position, layout in enumerate(payload.layouts):
-        home = homes.get(position) or next((p for p in borrowed if p[0].holds(layout)), None)
+        home = homes.get(position) if (at := find(layout)) is None else borrowed[at]
         arrays.append(spans.view(layout, *home) if home else layouts.view(layout, ()))
     for file, (cell, lines) in payload.sources.items():
         if cell is not None and session.isolated:
             session.cell_files[file] = cell
         linecache.cache.setdefault(file, (sum(map(len, lines)), None, lines, file))
-    unpacker = pickling.Unpacker(payload.data, namespace, arrays, known)
-    variables = {}
+    unpacker = pickling.Unpacker(payload.data, namespace, arrays, known or {})
+    variables, made = {}, []
     for name in payload.names:
         try:
             variables[name] = unpacker.load()
         except Exception as error:
             raise cannot_travel(name, pickling.reason(error)) from None
-    definitions, gradients, states = unpacker.load()
-    return Contents(variables, arrays, definitions, blocks, gradients, states)
+        made += variables.pop(_CHANGES, ())
+        if known is None and name in variables:
+            namespace[name] = variables[name]
+    return Contents(variables, unpacker.objects(), blocks, made)
 
 
 def cannot_travel(name: str, why: str) -> UsageError:
+    what = f"The variable {name}" if name.isidentifier() else "An object inside the variables"
     return UsageError(
-        f"The variable {name} cannot travel between the notebook and the isolated worker: {why}. "
+        f"{what} cannot travel between the notebook and the isolated worker: {why}. "
         "No variable has changed. Make it inside the cell, or leave --isolate out."
     )

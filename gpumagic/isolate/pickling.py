@@ -1,21 +1,24 @@
 """Pickles of variables, without their arrays' bytes."""
 
+import ctypes
+import hashlib
 import importlib
 import io
 import linecache
 import marshal
 import mmap
+import os
 import pickle
+import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 
 from ..core.stream import Stream
-from ..libraries import recognise
+from ..libraries import numpy, pandas, recognise
 from ..libraries.arrays import Layout
-from ..libraries.cupy import is_raw_kernel
 from ..libraries.cupy_kernels import reduce_watched
 from ..marks import stacks
 from ..runtime import references, streams
@@ -24,10 +27,13 @@ from . import functions
 from .layouts import layout_of
 
 _NAMESPACE, _KNOWN, _ARRAY = "n", "k", "a"
+ATOMS = frozenset({str, bytes, int, float, complex, bool, types.NoneType})
+# The global generators, which are each process's own. Their state travels apart.
+_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand", "torch": "default_generator"}
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler. `known` gives, by id, the position of each object that the other side has."""
+    """A pickler. `known` gives, by id, the key of each object that the other side has."""
 
     def __init__(self, namespace: dict[str, Any], known: Mapping[int, int] | None = None) -> None:
         self._file = io.BytesIO()
@@ -36,19 +42,23 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._known = known or {}
         self._positions: dict[int, int] = {}
         self._cells: dict[int, functions.EmptyCell] = {}
-        self.watched: dict[int, str] = {}  # by id; the names of those that are met go to `met`
-        self.met: list[str] = []
         self.arrays: list[Any] = []
         self.layouts: list[Layout] = []
-        self.definitions: list[object] = []  # functions, classes and kernels
-        self.modules: list[types.ModuleType] = []
+        self.modules: list[types.ModuleType] = []  # also those of functions and classes
         self.functions: list[types.FunctionType] = []  # those whose globals are the namespace
+        self.with_own_state: list[Any] = []  # objects whose __getstate__ may leave things out
 
     def data(self) -> bytes:
         return self._file.getvalue()
 
+    def objects(self) -> dict[int, Any]:
+        """All that was pickled, by the keys under which `Unpacker.objects` has their copies."""
+        return _table(dict(self.memo.copy().values()), self.arrays)
+
     def persistent_id(self, value: Any) -> str | None:
         """Text, since the items of a tuple would be looked up in their turn."""
+        if type(value) in ATOMS:
+            return None
         key = id(value)
         if value is self._namespace:
             return _NAMESPACE
@@ -56,8 +66,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return f"{_KNOWN}{self._known[key]}"
         if key not in self._positions:
             if (layout := layout_of(value)) is None or _can_be_mapped_again(value):
-                if key in self.watched:
-                    self.met.append(self.watched.pop(key))
                 return None
             self._positions[key] = len(self.arrays)
             self.arrays.append(value)
@@ -67,13 +75,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType and value.__globals__ is self._namespace:
-            self.definitions.append(value)
             self.functions.append(value)
             return functions.reduce(value, self._cells)
         if kind is types.CodeType:  # cloudpickle drops its file's name, which reports need
             return marshal.loads, (marshal.dumps(value, 2),)  # 2: the same bytes every time
         if kind is functions.CACHED and value.__module__ == "__main__":
-            self.definitions.append(value)
             return functions.reduce_cached(value)
         if kind is Stream and value in streams.called(value.name):
             return streams.stream, (value.name, value.device)
@@ -82,11 +88,25 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _map, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         if recognise.is_stream(value) or recognise.of(value).is_handle(value):
             raise TypeError(f"a {kind.__name__} holds a handle that only one process can use")
+        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            raise TypeError("it holds an open file")  # cloudpickle would swap it for a StringIO
+        for module, name in _GENERATORS.items():
+            if value is getattr(sys.modules.get(module), "__dict__", {}).get(name):
+                return _global, (module, name)
         if isinstance(value, types.ModuleType):
             self.modules.append(value)
-        elif is_raw_kernel(value) or (isinstance(value, type) and _is_notebooks(value)):
-            self.definitions.append(value)
-        return reduce_watched(value) or super().reducer_override(value)
+        elif isinstance(value, type | types.FunctionType) and value.__module__ in sys.modules:
+            self.modules.append(sys.modules[value.__module__])
+        elif hasattr(getattr(kind, "__getstate__", None), "__code__"):
+            self.with_own_state.append(value)
+        if own := reduce_watched(value) or numpy.reduce(value) or pandas.reduce(value):
+            return own
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and "__slots__" in vars(value):
+            for part in reduced[1]:  # or the copy of the class would have a __dict__ instead
+                if isinstance(part, dict) and "__module__" in part:
+                    part["__slots__"] = vars(value)["__slots__"]
+        return reduced
 
     def globals_used(self, since: int) -> set[str]:
         return {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
@@ -97,8 +117,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return {file: (stacks.cell_of(file), linecache.getlines(file)) for file in files}
 
 
-def _is_notebooks(kind: type) -> bool:
-    return kind.__module__ == "__main__"
+def _table(memo: dict[int, Any], arrays: Sequence[Any]) -> dict[int, Any]:
+    table = {key: value for key, value in memo.items() if type(value) not in ATOMS}
+    return table | {~position: array for position, array in enumerate(arrays)}
+
+
+def _global(module: str, name: str) -> object:
+    return getattr(importlib.import_module(module), name)
 
 
 def _can_be_mapped_again(value: Any) -> bool:
@@ -116,30 +141,83 @@ class Unpacker(pickle.Unpickler):
     """The unpickler for what a Packer wrote."""
 
     def __init__(
-        self, data: bytes, namespace: dict[str, Any], arrays: Sequence[Any], known: Sequence[Any]
+        self,
+        data: bytes,
+        namespace: dict[str, Any],
+        arrays: Sequence[Any],
+        known: Mapping[int, Any],
     ) -> None:
         super().__init__(io.BytesIO(data))
         self._namespace = namespace
-        self._tables = {_ARRAY: arrays, _KNOWN: known}
+        self._tables: dict[str, Any] = {_ARRAY: arrays, _KNOWN: known}
 
     def persistent_load(self, token: str) -> object:
         return self._namespace if token == _NAMESPACE else self._tables[token[0]][int(token[1:])]
 
+    def objects(self) -> dict[int, Any]:
+        return _table(self.memo.copy(), self._tables[_ARRAY])
+
+
+class Known:
+    """In the worker, the objects that have a twin in the notebook."""
+
+    def __init__(self, namespace: dict[str, Any], objects: dict[int, Any]) -> None:
+        self._namespace = namespace
+        self.objects = objects
+        self.keys = {id(value): key for key, value in objects.items()}
+        self.trial_copies: list[object] = []  # kept until their finalizers are muted
+
+    def fingerprint(self, value: object) -> bytes | None:
+        """Of all of it that is not known. None if it cannot be pickled."""
+        packer = Packer(self._namespace, self.keys)
+        packer.fast = True  # so that it does not matter which strings are the same object
+        try:
+            packer.dump(value)
+        except Exception:
+            return None
+        digest = hashlib.blake2b(packer.data())
+        for layout in packer.layouts:
+            low, high = layout.extent()
+            on_host = (ctypes.c_char * (high - low)).from_address(low)
+            digest.update(repr(layout.shape).encode())
+            digest.update(on_host if layout.gpu is None else os.urandom(16))
+        return digest.digest()
+
+    def parts(self, value: Any) -> list[Any]:
+        """As `__reduce__` gives them: a maker, its arguments, a state, and items."""
+        packer = Packer(self._namespace)
+        reduced = packer.reducer_override(value)
+        if reduced is NotImplemented:
+            reducer = packer.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        parts = [reduced] if isinstance(reduced, str) else list(reduced)
+        parts[3:5] = [items and list(items) for items in parts[3:5]]
+        return parts
+
+    def fingerprints_of_parts(self, value: Any) -> tuple[bytes | None, bytes | None]:
+        """One of all but its state, and one of that."""
+        try:
+            parts = self.parts(value)
+        except Exception:
+            return None, None
+        return self.fingerprint([*parts[:2], *parts[3:]]), self.fingerprint(parts[2:3])
+
 
 def why_not(
-    value: object,
-    namespace: dict[str, Any],
-    known: Mapping[int, int] | None = None,
-    objects: Sequence[Any] | None = None,
+    value: object, namespace: dict[str, Any], known: Known | None = None, dead: Collection[int] = ()
 ) -> str | None:
-    """What keeps the value from travelling. With the known `objects`, it is unpickled too."""
-    packer = Packer(namespace, known)
+    """What keeps the value from travelling. In the worker, it is unpickled too."""
+    packer = Packer(namespace, known.keys if known else None)
     try:
         packer.dump(value)
-        if objects is not None:
-            Unpacker(packer.data(), namespace, packer.arrays, objects).load()
+        if known is not None:
+            unpacker = Unpacker(packer.data(), namespace, packer.arrays, known.objects)
+            unpacker.load()
+            known.trial_copies += unpacker.objects().values()
     except Exception as error:
         return reason(error)
+    if any(layout.gpu in dead for layout in packer.layouts):
+        return "it has no GPU to return to, since the notebook's CUDA has died"
     return None
 
 

@@ -12,14 +12,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..backends.cuda import detect, inventory
+from ..core.notices import say
 from ..session import session
 from . import protocol
 from .arena import Arena
 
 _WAKE = 0.1  # seconds
+_MOST_BETWEEN_CELLS = 100_000  # bytes of output
 _LAST_WORDS = 16_000  # bytes
 _START = (
     "import sys; sys.path.append(sys.argv.pop(1)); from gpumagic.isolate.worker import main; main()"
@@ -37,6 +40,8 @@ class Worker:
         self._messages: queue.SimpleQueue[bytes | BaseException | None] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
         self._spawned = threading.Event()
+        self._room: int | None = None  # for output, while no cell runs
+        self.files: dict[str, int] = {}  # the user's modules, with the time of their last edit
         threading.Thread(target=self._run, name="gpumagic-worker", daemon=True).start()
 
     def _run(self) -> None:
@@ -64,7 +69,11 @@ class Worker:
         assert process.stdout is not None
         with process.stdout:
             while data := protocol.receive(process.stdout):
-                self._messages.put(data)
+                room = self._room
+                if room is not None:
+                    self._room = room - len(data)
+                if room is None or room >= len(data):
+                    self._messages.put(data)
         self._messages.put(None)
         process.wait()
 
@@ -73,7 +82,14 @@ class Worker:
         self._spawned.wait()
         return self._parent == os.getpid() and bool(self._process and self._process.poll() is None)
 
+    def rest(self, files: dict[str, int]) -> None:
+        """Called when a cell has ended well."""
+        self._room, self.files = _MOST_BETWEEN_CELLS, files | self.files
+
     def send(self, job: protocol.Job) -> None:
+        room, self._room = self._room, None
+        if room is not None and room < 0:
+            say("some of what the isolated worker printed between cells was dropped.")
         if self.alive and self._process and self._process.stdin:
             with contextlib.suppress(OSError):  # `receive` reports its death
                 protocol.send(job, self._process.stdin)
@@ -97,14 +113,14 @@ class Worker:
         self._stderr.seek(max(os.fstat(self._stderr.fileno()).st_size - _LAST_WORDS, 0))
         return status, self._stderr.read().decode(errors="replace")
 
-    def kill(self) -> None:
+    def kill(self, others: int | None) -> None:
+        """`others` is the signal for the processes that its cells have started."""
         self._spawned.wait()
         if self._process is not None and self._parent == os.getpid():
             with contextlib.suppress(OSError):
-                if sys.platform == "win32":
-                    self._process.kill()
-                else:
-                    os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it started
+                if others is not None and sys.platform != "win32":
+                    os.killpg(self._process.pid, others)
+            self._process.kill()
             self._process.wait()
             with contextlib.suppress(OSError):
                 if self._process.stdin:
@@ -129,16 +145,30 @@ def _visible_devices() -> str | None:
 def warm() -> Worker:
     global _worker
     visible = _visible_devices()
-    if _worker is None or _worker.visible != visible or not _worker.alive:
-        stop()
+    is_stale = _worker is not None and _worker.files != edit_times(_worker.files)
+    if _worker is None or _worker.visible != visible or not _worker.alive or is_stale:
+        replace()
         _worker = Worker(visible)
         session.undo.callback(stop)
     return _worker
 
 
+def edit_times(files: Iterable[str]) -> dict[str, int]:
+    return {file: os.stat(file).st_mtime_ns if os.path.exists(file) else 0 for file in files}
+
+
+def replace(interrupted: bool = False) -> None:
+    """Ends the worker alone. Ctrl-C reaches what it started too, as it does in a plain cell."""
+    _end(signal.SIGINT if interrupted else None)
+
+
 @atexit.register
 def stop() -> None:
+    _end(signal.SIGTERM)
+
+
+def _end(others: int | None) -> None:
     global _worker
     worker, _worker = _worker, None
     if worker is not None:
-        worker.kill()
+        worker.kill(others)

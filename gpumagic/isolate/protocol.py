@@ -12,6 +12,7 @@ from .spans import Span
 
 # Names in a payload that no variable can have.
 VALUE, ERROR = "<value>", "<error>"
+REPLACED = "<replaced>"  # by key, the new objects for those that could not be changed in place
 
 
 class Job(NamedTuple):
@@ -22,6 +23,8 @@ class Job(NamedTuple):
     request: Request
     inputs: Payload
     submodules: list[str]
+    imports: list[str]  # the modules that the cell's statements name
+    dead_gpus: list[int]  # in the notebook
     process_state: ProcessState
     future_flags: int
     colors: str
@@ -46,9 +49,10 @@ class Success(NamedTuple):
 
     outputs: Payload
     changed: dict[int, Span]  # by position among the inputs' spans; the bytes are in the arena
-    mutated: list[str]  # outputs that the cell changed without assigning them
     deleted: list[str]
-    left_behind: dict[str, str]  # by name, the reason
+    imported: list[str]
+    notices: list[str]
+    files: dict[str, int]  # the user's modules that the worker has, and when they were edited
     process_state: ProcessState
 
 

@@ -1,120 +1,150 @@
 """The worker's side of an isolated cell: what came in, and what of it has changed."""
 
-import ctypes
 import functools
-import hashlib
-import os
-import types
+import sys
+from collections.abc import Collection
 from typing import Any
 
-from ..memory.walk import is_users
-from ..runtime.references import can_hold_data
-from . import arena, functions, payloads, pickling, protocol, spans
-from .layouts import layout_of
-from .process_state import ProcessState
+from IPython.display import display
 
-_MOST_HASHED = 2**24  # a larger array counts as a change
+from ..libraries import registry
+from ..memory import walk
+from . import arena, changes, payloads, pickling, protocol, spans
+from .changes import Change
+from .finalizers import Finalizers
+from .process import edit_times
+from .snapshots import CannotPatchError, Snapshot, is_shared_by_name
+
+_NOT_HISTORY = ("open", "exit", "quit", "In", "Out")  # IPython's own, unless the user binds them
 
 
 class Inputs:
     """The variables that came in. Making one puts them into the namespace."""
 
     def __init__(
-        self, payload: payloads.Payload, box: arena.Arena, namespace: dict[str, Any]
+        self,
+        payload: payloads.Payload,
+        box: arena.Arena,
+        namespace: dict[str, Any],
+        finalizers: Finalizers,
     ) -> None:
-        self._box = box
-        self._namespace = namespace
+        self._box, self._namespace, self._finalizers = box, namespace, finalizers
         self._sent_spans = payload.spans
         self._contents = contents = payloads.unpack(payload, box, namespace)
-        contents.update_in_place()
-        namespace.update(contents.variables)
-        self._layouts = [layout_of(array) for array in contents.arrays]
-        # The notebook's side has the same list.
-        self._known = [*contents.arrays, *contents.definitions, *contents.variables.values()]
-        self._fixed = self._positions(len(contents.arrays) + len(contents.definitions))
-        self._fingerprints = {name: self._fingerprint(v) for name, v in contents.variables.items()}
-        self._states_before = self._states()
-
-    def _states(self) -> dict[types.FunctionType, bytes | None]:
-        own = [d for d in self._contents.definitions if isinstance(d, types.FunctionType)]
-        return {function: self._fingerprint(functions.state_of(function)) for function in own}
-
-    def _positions(self, count: int) -> dict[int, int]:
-        """An array that was reshaped in place must come back as a new one."""
-        arrays = zip(self._contents.arrays, self._layouts, strict=True)
-        reshaped = {id(array) for array, layout in arrays if layout_of(array) != layout}
-        return {id(v): i for i, v in enumerate(self._known[:count]) if id(v) not in reshaped}
-
-    def _fingerprint(self, value: object) -> bytes | None:
-        if not can_hold_data(value):
-            return None
-        packer = pickling.Packer(self._namespace, self._fixed)
-        try:
-            packer.dump(value)
-        except Exception:
-            return b"no longer travels"
-        digest = hashlib.blake2b(packer.data())
-        for layout in packer.layouts:  # new ones, or a state that is put in an array for pickling
-            low, high = layout.extent()
-            on_host = layout.gpu is None and high - low <= _MOST_HASHED
-            digest.update(ctypes.string_at(low, high - low) if on_host else os.urandom(16))
-        return digest.digest()
+        changes.apply(contents.changes)
+        self._before = dict(namespace)
+        finalizers.disown(contents.objects.values())
+        held = payloads.objects_held(contents.variables, namespace)
+        self._known = known = pickling.Known(
+            namespace,
+            {
+                key: contents.objects[key]
+                for key in payload.held
+                if id(contents.objects[key]) in held
+            },
+        )
+        self._snapshots = [
+            Snapshot(each, known)
+            for each in known.objects.values()
+            if not is_shared_by_name(each, namespace)
+        ]
 
     def payload_of_error(self, error: BaseException) -> payloads.Payload | None:
         """None if it holds new arrays, since their GPU may be dead."""
-        packing = payloads.Packing(self._namespace, self._fixed)
+        packing = payloads.Packing(self._namespace, self._known.keys)
         try:
             packing.add(protocol.ERROR, error)
-            packing.close()
+            packing.add_rest()
         except Exception:
             return None
         borrowed = [block.span for block in self._contents.blocks]
         return None if packing.packer.arrays else packing.payload([], borrowed)
 
-    def outcome(self, value: object, box: arena.Arena) -> protocol.Success:
-        contents, namespace = self._contents, self._namespace
-        before, fixed = contents.variables, len(contents.arrays) + len(contents.definitions)
-        self._fixed = self._positions(fixed)
-        same = {
-            name
-            for name, old in before.items()
-            if self._fingerprint(old) == self._fingerprints[name]
+    def _changes(self) -> tuple[list[Change], dict[int, object]]:
+        """And by key, the objects that must be replaced. Their holders then count as changed."""
+        replaced: dict[int, object] = {}
+        while True:
+            found, count = list[Change](), len(replaced)
+            for snapshot in reversed(self._snapshots):  # the held before their holders
+                if id(snapshot.target) in self._known.keys:
+                    try:
+                        found += snapshot.changes(lambda value: not self._why_not(value))
+                    except CannotPatchError:
+                        replaced[self._known.keys.pop(id(snapshot.target))] = snapshot.target
+            if len(replaced) == count:
+                return found, replaced
+
+    def _why_not(self, value: object, dead: Collection[int] = ()) -> str | None:
+        return pickling.why_not(value, self._namespace, self._known, dead)
+
+    def _holder(self, target: object) -> str:
+        roots = walk.users_variables(self._namespace)
+        found = walk.Search(self._namespace).find(roots, lambda value: value is target)
+        return next((name for name, _ in found), f"an object of type {type(target).__name__}")
+
+    def outcome(self, value: object, box: arena.Arena, job: protocol.Job) -> protocol.Success:
+        namespace, before = self._namespace, self._before
+        outputs = {
+            name: now
+            for name, now in namespace.items()
+            if before.get(name, self) is not now and (walk.is_users(name) or name in _NOT_HISTORY)
         }
-        known = {id(old): fixed + i for i, (name, old) in enumerate(before.items()) if name in same}
-        known |= self._fixed
-        kept = {
-            name for name, old in before.items() if name in namespace and namespace[name] is old
-        }
-        outputs = {n: v for n, v in namespace.items() if is_users(n) and n not in kept & same}
         if value is not None:
             outputs[protocol.VALUE] = value
-        why_not = functools.partial(pickling.why_not, known=known, objects=self._known)
-        reasons = {name: why_not(output, namespace) for name, output in outputs.items()}
-        changed = [f for f, now in self._states().items() if now != self._states_before[f]]
-        states = {f: why_not(functions.state_of(f), namespace) for f in changed}
-        packing = payloads.Packing(namespace, known)
-        for name in (name for name, why in reasons.items() if why is None):
-            packing.add(name, outputs[name])
-        packing.close(contents.arrays, [function for function in changed if not states[function]])
-        reasons |= {f"the state of {function.__name__}": why for function, why in states.items()}
+        made, replaced = self._changes()
+        why_not = functools.partial(self._why_not, dead=job.dead_gpus)
+        left_behind = {}
+        if why_not((outputs, made, replaced)):
+            left_behind = {name: why for name in outputs if (why := why_not(outputs[name]))}
+            outputs = {name: v for name, v in outputs.items() if name not in left_behind}
+            parts = [part for change in made for part in _parts(change)]
+            reasons = [(part.target, why_not(part)) for part in parts]
+            made = [part for part, (_, why) in zip(parts, reasons, strict=True) if not why]
+            reasons += [(each, why_not(each)) for each in replaced.values()]
+            left_behind |= {f"a change to {self._holder(t)}": why for t, why in reasons if why}
+            replaced = {key: each for key, each in replaced.items() if not why_not(each)}
+        if left_behind.pop(protocol.VALUE, None):
+            display(value)
+        packing = payloads.Packing(namespace, self._known.keys)
+        for name, output in {**outputs, protocol.REPLACED: replaced}.items():
+            packing.add(name, output)
+        packing.add_rest(made)
+        self._finalizers.disown([*packing.packer.objects().values(), *self._known.trial_copies])
 
-        borrowed = [block.span for block in contents.blocks]
+        borrowed = [block.span for block in self._contents.blocks]
         written = spans.write([*borrowed, *packing.new_spans(borrowed)], box)
+        notices = [
+            f"{name} could not come back from the isolated worker: {why}."
+            for name, why in left_behind.items()
+        ]
+        notices += filter(None, (library.left_behind() for library in registry.LIBRARIES))
         return protocol.Success(
             outputs=packing.payload(written[len(borrowed) :], borrowed),
             changed=self._changed(written[: len(borrowed)], box),
-            mutated=[name for name in packing.names if name in kept],
-            deleted=[name for name in before if name not in namespace],
-            left_behind={name: why for name, why in reasons.items() if why is not None},
-            process_state=ProcessState.here(),
+            deleted=[name for name in self._contents.variables if name not in namespace],
+            imported=[name for name in job.imports if name in sys.modules],
+            notices=notices + packing.notices("came back"),
+            files=edit_times(
+                vars(m)["__file__"] for m in list(sys.modules.values()) if changes.is_own_module(m)
+            ),
+            process_state=job.process_state.since(),
         )
 
     def _changed(self, written: list[spans.Span], box: arena.Arena) -> dict[int, spans.Span]:
-        changed = {}
         with self._box.mapped() as sent, box.mapped() as now:
-            for position, (old, new) in enumerate(zip(self._sent_spans, written, strict=True)):
-                described = [self._layouts[member] for member in old.members]
-                writable = any(layout and layout.writable for layout in described)
-                if writable and not arena.same_bytes(sent + old.offset, now + new.offset, old.size):
-                    changed[position] = new
-        return changed
+            return {
+                position: new
+                for position, (old, new) in enumerate(zip(self._sent_spans, written, strict=True))
+                if not arena.same_bytes(sent + old.offset, now + new.offset, old.size)
+            }
+
+
+def _parts(change: Change) -> list[Change]:
+    """So that one attribute or entry that cannot travel holds back no other."""
+    if change.kind == "fields":
+        singles = [change._replace(written={k: v}, removed=()) for k, v in change.written.items()]
+        return [change._replace(written={}), *singles]
+    if change.kind == "mapping":
+        singles = [change._replace(written=[pair], removed=()) for pair in change.written]
+        return [change._replace(written=[]), *singles]
+    return [change]

@@ -1,6 +1,7 @@
 """Spans of memory, in which arrays cross an arena. Overlapping arrays stay views of one."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..libraries.arrays import Layout
@@ -46,6 +47,18 @@ def gather(described: dict[int, Layout]) -> list[Span]:
         else:
             spans.append(Span(gpu, low, high - low, [position]))
     return spans
+
+
+def finder(among: Sequence[Span]) -> Callable[[Layout], int | None]:
+    """A search for the position of the span that holds an array."""
+    starts = sorted((-1 if s.gpu is None else s.gpu, s.address, at) for at, s in enumerate(among))
+
+    def find(layout: Layout) -> int | None:
+        start = -1 if layout.gpu is None else layout.gpu, layout.extent()[0], len(among)
+        after = bisect.bisect(starts, start)
+        return starts[after - 1][2] if after and among[starts[after - 1][2]].holds(layout) else None
+
+    return find
 
 
 def write(spans: Sequence[Span], box: arena.Arena) -> list[Span]:

@@ -1,52 +1,79 @@
 """The notebook's side of an isolated cell: send, relay, and then commit all or nothing."""
 
 import ast
+import bisect
 import contextlib
+import importlib
+import math
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..core.errors import LaunchError, render_as
+from ..core.errors import Error, LaunchError, UsageError, render_as
 from ..core.notices import say
 from ..faults import report
+from ..marks import stream_marks
 from ..marks.sites import Site
 from ..memory import walk
 from ..runtime import pending
 from ..runtime.references import can_hold_data
 from ..runtime.request import Request, portable
-from . import arena, crashes, needs, payloads, pickling, process, protocol, spans
+from . import arena, changes, crashes, needs, payloads, pickling, process, protocol, spans
 from .process_state import ProcessState
 from .protocol import ERROR, VALUE
 from .spans import Block
 
-_NEVER_SENT = ("get_ipython", "exit", "quit", "open")
+_TOO_LATE = "the interrupt came after the isolated cell had ended, and its changes stand."
 _one_at_a_time = threading.Lock()  # subshells share the worker
 
 
-def run(shell: Any, request: Request, text: str, site: Site) -> object:
-    """Returns the cell's last value."""
-    transaction = _Transaction(shell, portable(request), site)
-    wanted = needs.of_cell(ast.parse(text))
-    transaction.pack(wanted)
-    with _one_at_a_time:
-        worker = process.warm()
-        try:
-            return transaction.run(worker, text, wanted)
-        except BaseException:
-            process.stop()  # what its modules hold may be half changed
-            raise
+def run(shell: Any, request: Request, text: str, site: Site, since: int | None = None) -> object:
+    """Returns the cell's last value. `since` is its first line, if earlier ones have run."""
+    transaction = _Transaction(shell, portable(request), site, since)
+    try:
+        wanted = needs.of_cell(ast.parse(text))
+        transaction.pack(wanted)
+        with _one_at_a_time:
+            worker = process.warm()
+            try:
+                return transaction.run(worker, text, wanted)
+            except BaseException as error:
+                # What its modules hold may be half changed.
+                process.replace(interrupted=isinstance(error, KeyboardInterrupt))
+                raise
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            error.add_note(
+                _TOO_LATE if transaction.committed else transaction.true(report.ISOLATED)
+            )
+        elif isinstance(error, Error):
+            error.messages[:], error.notes[:] = (
+                [*map(transaction.true, lines)] for lines in (error.messages, error.notes)
+            )
+        raise
 
 
 class _Transaction:
-    def __init__(self, shell: Any, request: Request, site: Site) -> None:
+    def __init__(self, shell: Any, request: Request, site: Site, since: int | None) -> None:
         self._shell = shell
         self._namespace: dict[str, Any] = shell.user_ns
         self._request = request
         self._site = site
+        self._since = since
         self._packing = payloads.Packing(self._namespace)
         self._sent: dict[str, Any] = {}
+        self.committed = False
+
+    def true(self, text: str) -> str:
+        """A claim that nothing has changed, limited to this part of the cell."""
+        claim = "o variable has changed"
+        return (
+            text.replace(f"{claim}.", f"{claim} from line {self._since} on.")
+            if self._since
+            else text
+        )
 
     def pack(self, wanted: needs.Needs) -> None:
         """Raises UsageError for a variable that cannot travel."""
@@ -56,32 +83,37 @@ class _Transaction:
             for name in wanted.possible - wanted.certain
             if self._has(name) and not pickling.why_not(self._namespace[name], self._namespace)
         }
-        packer, left = self._packing.packer, sorted(wanted.certain | possible)
-        # A variable inside an input may change through it, so it is an input too.
-        variables = walk.users_variables(self._namespace)
-        packer.watched = {id(value): name for name, value in variables if can_hold_data(value)}
+        # The first pickling finds the variables that the functions among them need.
+        trial, left = payloads.Packing(self._namespace), sorted(wanted.certain | possible)
         while left:
-            name, functions = left.pop(), len(packer.functions)
+            name, functions = left.pop(), len(trial.packer.functions)
             if self._has(name) and name not in self._sent:
                 self._sent[name] = self._namespace[name]
                 try:
-                    self._packing.add(name, self._sent[name])
+                    trial.add(name, self._sent[name])
+                    trial.add_rest()
                 except Exception as error:
                     raise payloads.cannot_travel(name, pickling.reason(error)) from None
-                left += sorted(packer.globals_used(since=functions))
-                left += packer.met
-                packer.met.clear()
-        self._packing.close()
+                left += sorted(trial.packer.globals_used(since=functions))
+        # Those go first, since a __setstate__ may need them.
+        for name in sorted(list(self._sent)[::-1], key=lambda n: can_hold_data(self._sent[n])):
+            self._packing.add(name, self._sent[name])
+        self._packing.add_rest()
+        # What both met was not made just for a pickle.
+        held, sent = {id(each) for each in trial.packer.objects().values()}, self._packing.packer
+        self._known = {key: each for key, each in sent.objects().items() if id(each) in held}
 
     def _has(self, name: str) -> bool:
-        special = name in _NEVER_SENT or (name.startswith("__") and name.strip("_"))
-        return name in self._namespace and not special
+        if name not in self._namespace or (name.startswith("__") and name.strip("_")):
+            return False
+        is_ipythons = self._shell.user_ns_hidden.get(name) is self._namespace[name]
+        return not (is_ipythons and name in ("get_ipython", "exit", "quit", "open"))
 
     def _submodules(self, wanted: needs.Needs) -> list[str]:
         """After `import a.b`, the variable is `a`, and importing that alone would lack `b`."""
         packer = self._packing.packer
         used = wanted.attributes.union(*(f.__code__.co_names for f in packer.functions))
-        found = list({module.__name__ for module in packer.modules})
+        found = list({module.__name__ for module in packer.modules} - {"__main__"})
         for package in found:
             found += [name for a in used if (name := f"{package}.{a}") in sys.modules]
         return found
@@ -90,14 +122,17 @@ class _Transaction:
         packer = self._packing.packer
         written = spans.write(self._packing.new_spans(), worker.inbox)
         self._lent = [Block(s, [packer.arrays[i] for i in s.members]) for s in written]
-        self._known = [*packer.arrays, *packer.definitions, *self._sent.values()]
+        for notice in self._packing.notices("went to the isolated worker"):
+            say(notice)
         worker.send(
             protocol.Job(
                 text=text,
                 cell=self._site.cell,
                 request=self._request,
-                inputs=self._packing.payload(written, []),
+                inputs=self._packing.payload(written, [])._replace(held=list(self._known)),
                 submodules=self._submodules(wanted),
+                imports=sorted(wanted.imports),
+                dead_gpus=[gpu.ordinal for gpu in stream_marks.dead],
                 process_state=ProcessState.here(),
                 future_flags=self._shell.compile.flags,
                 colors=self._shell.colors,
@@ -106,10 +141,8 @@ class _Transaction:
         outcome = self._relay(worker)
         if isinstance(outcome, protocol.Failure):
             raise self._error_from(outcome, worker)
-        value = self._commit(outcome, worker)
-        for box in (worker.inbox, worker.outbox):
-            box.resize(0)
-        return value
+        worker.rest(outcome.files)
+        return self._commit(outcome, worker)
 
     def _relay(self, worker: process.Worker) -> protocol.Success | protocol.Failure:
         while True:
@@ -144,39 +177,62 @@ class _Transaction:
             error.filename = self._site.file
         report.mark_explained(error)
         if lines:
-            render_as(error, lines)
+            render_as(error, [self.true(line) for line in lines])
         return error
 
     def _commit(self, success: protocol.Success, worker: process.Worker) -> object:
         # All that can fail comes first.
+        for name in success.imported:
+            with contextlib.suppress(ImportError):  # the path is put right below
+                importlib.import_module(name)
         contents = self._unpack(success.outputs, worker)
+        self._refuse_read_only([self._lent[position] for position in success.changed])
         value = contents.variables.pop(VALUE, None)
-        aliases = {id(self._sent[name]): contents.variables[name] for name in success.mutated}
+        replaced = contents.variables.pop(protocol.REPLACED)
+        successors = {id(self._known[key]): new for key, new in replaced.items()}
         rebound = {
-            name: aliases[id(old)]
+            name: successors[id(old)]
             for name, old in list(self._namespace.items())
-            if id(old) in aliases and walk.is_users(name)
+            if id(old) in successors and walk.is_users(name)
         }
-        with _uninterrupted(), worker.outbox.mapped() as start:
-            for position, changed in success.changed.items():
-                span = self._lent[position].span
-                arena.upload(start + changed.offset, span.gpu, span.address, span.size)
-            contents.update_in_place()
+        with _uninterrupted():
+            self.committed = True
+            with worker.inbox.mapped() as old, worker.outbox.mapped() as new:
+                for position, changed in success.changed.items():
+                    gpu, address, size, _, offset = self._lent[position].span
+                    arena.upload_changes(old + offset, new + changed.offset, gpu, address, size)
+            changes.apply(contents.changes)
             success.process_state.adopt()
             self._namespace.update(rebound | contents.variables)
             for name in success.deleted:
                 self._namespace.pop(name, None)
-        for name, why in success.left_behind.items():
-            say(f"{name} could not come back from the isolated worker: {why}.")
-        self._warn_of_stale_holders(success.mutated)
+            for box in (worker.inbox, worker.outbox):
+                box.resize(0)
+            for notice in success.notices:
+                say(notice)
+            for holder, old_one in self._holders(successors).items():
+                say(
+                    f"{holder} still holds the old {type(old_one).__name__}, which the cell "
+                    "changed, but which can only come back as a new object."
+                )
         return value
 
-    def _warn_of_stale_holders(self, rebound: list[str]) -> None:
-        old = {id(self._sent[name]): name for name in rebound}
-        roots = walk.users_variables(self._namespace) if old else []
-        found = walk.Search(self._namespace).find(roots, lambda value: id(value) in old)
-        for holder, name in dict.fromkeys((holder, old[id(value)]) for holder, value in found):
-            say(f"{name} came back as a new object, and {holder} still holds the old one.")
+    def _holders(self, identities: Collection[int]) -> dict[str, object]:
+        roots = walk.users_variables(self._namespace) if identities else []
+        return dict(walk.Search(self._namespace).find(roots, lambda v: id(v) in identities))
+
+    def _refuse_read_only(self, blocks: list[Block]) -> None:
+        """PyTorch writes to such memory without asking, which crashes a process."""
+        on_host = [block for block in blocks if block.span.gpu is None]
+        ranges = sorted(arena.read_only_memory()) if on_host else []
+        for block in on_host:
+            after = bisect.bisect(ranges, (block.span.address, math.inf))
+            if after and block.span.address < ranges[after - 1][1]:
+                name = next(iter(self._holders({id(each) for each in block.owners})), "an array")
+                raise UsageError(
+                    f"The cell wrote to {name}, whose memory is read-only, as a memory map's can "
+                    "be. No variable has changed. Copy it first, as with .clone()."
+                )
 
 
 @contextlib.contextmanager
@@ -193,4 +249,4 @@ def _uninterrupted() -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, handler)
     if came:
-        say("the interrupt came after the isolated cell had ended, and its changes stand.")
+        say(_TOO_LATE)

@@ -19,7 +19,6 @@ from typing import Any
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import display
 from traitlets.config import Config
 
 from ..core.errors import Error, reporting
@@ -29,6 +28,7 @@ from ..runtime import pending
 from ..session import RUNNER, session
 from . import protocol
 from .arena import Arena
+from .finalizers import Finalizers
 from .results import Inputs
 
 _PR_SET_PDEATHSIG = 1
@@ -141,16 +141,22 @@ def main() -> None:
     shell.display_formatter.active_types = shell.display_formatter.format_types
     shell.extension_manager.load_extension("gpumagic")
     output.attach(channel)
-    boxes, pristine = (Arena(inbox), Arena(outbox)), set(shell.user_ns)
+    boxes, pristine = (Arena(inbox), Arena(outbox)), dict(shell.user_ns)
     while True:
-        outcome = _run(shell, pickle.loads(channel.jobs.get()), *boxes)
+        finalizers, kept = Finalizers(), list[Inputs]()
+        outcome = _run(shell, pickle.loads(channel.jobs.get()), *boxes, finalizers, kept)
         output.flush()
         channel.send(outcome)
         if isinstance(outcome, protocol.Success):
-            for name in set(shell.user_ns) - pristine:
-                del shell.user_ns[name]
-            shell.displayhook.value = None
+            with finalizers.muted():
+                for name in set(shell.user_ns) - set(pristine):
+                    del shell.user_ns[name]
+                shell.user_ns.update(pristine)
+                shell.displayhook.value = shell.last_execution_result = None
+                kept.clear()
             pools.release()  # the notebook needs the GPU's memory more
+        else:
+            threading.Event().wait()  # for its end, with no copy finalized
 
 
 def _adopt_process_state(shell: Any, job: protocol.Job) -> None:
@@ -164,15 +170,23 @@ def _adopt_process_state(shell: Any, job: protocol.Job) -> None:
         shell.run_line_magic("colors", job.colors)
 
 
-def _run(shell: Any, job: protocol.Job, inbox: Arena, outbox: Arena) -> object:
+def _run(
+    shell: Any,
+    job: protocol.Job,
+    inbox: Arena,
+    outbox: Arena,
+    finalizers: Finalizers,
+    kept: list[Inputs],
+) -> object:
     inputs = None
     try:
         _adopt_process_state(shell, job)
         getattr(builtins, RUNNER).cells.default_header.start("", job.request)
-        inputs = Inputs(job.inputs, inbox, shell.user_ns)
+        inputs = Inputs(job.inputs, inbox, shell.user_ns, finalizers)
+        kept.append(inputs)
         error = _run_cell(shell, job.text)
         if error is None:
-            return _succeed(shell, inputs, outbox)
+            return _succeed(shell, inputs, outbox, job)
     except Exception as raised:
         reporting(raised)
         error = raised
@@ -198,11 +212,7 @@ def _run_cell(shell: Any, text: str) -> BaseException | None:
     return error
 
 
-def _succeed(shell: Any, inputs: Inputs, outbox: Arena) -> protocol.Success:
+def _succeed(shell: Any, inputs: Inputs, outbox: Arena, job: protocol.Job) -> protocol.Success:
     shell.flush_traceback()
     pending.finish_all()  # the cell may have used other GPUs than its own
-    value = shell.displayhook.value
-    success = inputs.outcome(value, outbox)
-    if success.left_behind.pop(protocol.VALUE, None):
-        display(value)
-    return success
+    return inputs.outcome(shell.displayhook.value, outbox, job)

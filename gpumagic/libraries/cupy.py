@@ -199,6 +199,16 @@ class CuPy(Library):
         geometry = array.shape, array.strides, array.dtype, array.itemsize
         return Layout("cupy", array.device.id, array.data.ptr, *geometry)
 
+    def left_behind(self) -> str | None:
+        used = getattr(sys.modules.get("cupy.random._generator"), "_random_states", None)
+        if not used:
+            return None
+        used.clear()
+        return (
+            "CuPy's global generator cannot be read, so this cell neither followed nor moved the "
+            "notebook's. To repeat its numbers, call cupy.random.seed() inside the cell."
+        )
+
     def empty(self, size: int, gpu: int | None) -> Any:
         return importlib.import_module("cupy").empty(size, "u1")
 

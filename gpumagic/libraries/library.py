@@ -39,6 +39,7 @@ class Library:
     module: str  # to wait for
     packages: tuple[str, ...]  # where its classes come from
     waits_in = ""  # the function in which a caller waits for the library's own thread
+    state_in = ""  # the module that has its global generator and switches
     # Classes, as `lineage` names them.
     streams: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()  # the endings of those that hold no data, such as kernels
@@ -99,6 +100,25 @@ class Library:
 
     def layout(self, array: Any) -> Layout | None:
         """None for anything whose bytes are not the whole of it."""
+
+    def fields(self, array: Any) -> dict[str, Any]:
+        """The attributes that an array has beside its bytes and its `__dict__`."""
+        return {}
+
+    def moved(self, array: Any, old: Layout, new: Layout) -> dict[str, Any] | None:
+        """The attributes that give another array with the old layout this one's, in place."""
+        reshaped = new._replace(shape=old.shape, strides=old.strides) == old
+        same_bytes = reshaped and new.extent() == old.extent() and array.flags.c_contiguous
+        return {"shape": new.shape} if same_bytes else None
+
+    def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
+        """Its generators and switches, as plain data."""
+
+    def set_global_state(self, module: Any, state: dict[str, Any], with_cuda: bool) -> None:
+        """Takes some of them."""
+
+    def left_behind(self) -> str | None:
+        """A notice about global state that has been used since the last, and cannot be read."""
 
     def empty(self, size: int, gpu: int | None) -> Any:
         """An array of that many bytes. This and `view` import the library, on the right device."""

@@ -15,7 +15,7 @@ from ..core import codes
 from ..core.device import Device, DeviceType
 from ..core.stream import Stream
 from ..session import session
-from . import error_text, seams, torch_operations
+from . import error_text, seams, torch_operations, torch_switches
 from .arrays import Buffer, Layout, PoolUse
 from .cupy import CuPy
 from .library import Adapter, Bind, Library, lineage
@@ -23,6 +23,7 @@ from .numpy import NumPy
 from .seams import Watch
 
 _BLOCK = 512  # its allocator rounds sizes up to this many bytes
+_AUTOGRAD = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
 
 
@@ -111,6 +112,7 @@ class PyTorch(Library):
     """What is known about PyTorch."""
 
     name, module, packages = "PyTorch", "torch", ("torch",)
+    state_in = "torch"
     waits_in = "_engine_run_backward"
     streams = ("torch._CudaStreamBase",)
     tools = ("torch.dtype", "torch.device", "torch.Function")
@@ -190,6 +192,20 @@ class PyTorch(Library):
         size, gpu = array.element_size(), array.device.index if array.is_cuda else None
         geometry = tuple(array.shape), tuple(s * size for s in array.stride()), array.dtype, size
         return Layout("torch", gpu, array.data_ptr(), *geometry, True, kind != "torch.Tensor")
+
+    def fields(self, array: Any) -> dict[str, Any]:
+        if "torch.Tensor" not in lineage(array) or not array.is_leaf:
+            return {}
+        return {name: getattr(array, name) for name in _AUTOGRAD}
+
+    def moved(self, array: Any, old: Layout, new: Layout) -> dict[str, Any] | None:
+        return {"data": array.detach()}
+
+    def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
+        return torch_switches.read(module, with_cuda)
+
+    def set_global_state(self, module: Any, state: dict[str, Any], with_cuda: bool) -> None:
+        torch_switches.write(module, state, with_cuda)
 
     def empty(self, size: int, gpu: int | None) -> Any:
         torch = importlib.import_module("torch")

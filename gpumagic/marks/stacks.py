@@ -111,6 +111,7 @@ def short_path(file: str) -> str:
     return min(inside, key=len, default=file)
 
 
+@functools.lru_cache(maxsize=16384)
 def is_installed(file: str) -> bool:
     """Whether it is a part of Python or of an installed package."""
     standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))

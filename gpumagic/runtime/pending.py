@@ -1,7 +1,10 @@
 """Cells whose work is still running: what they keep alive, and who must wait for them."""
 
+import atexit
 import contextlib
 import itertools
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,8 +18,11 @@ from ..core.stream import Stream
 from ..core.undo import count_changes, revert_changes
 from ..faults import history, output, report
 from ..marks import stream_marks, stream_variables, waiting
+from ..session import session
+from . import references
 
 _WATCH_INTERVAL = 0.01  # seconds
+_LAST_WAIT = 2  # seconds; Jupyter kills a kernel that takes much longer to end
 
 
 class Pending:
@@ -51,8 +57,15 @@ class Pending:
         return self._data is None
 
     def shares(self, data: Mapping[str, Any]) -> bool:
+        """When unsure, it says yes."""
         identities = {id(value) for value in data.values()}
-        return self._data is None or any(n in data or id(v) in identities for n, v in self._data)
+        if self._data is None or any(n in data or id(v) in identities for n, v in self._data):
+            return True
+        if not (data and self._data):
+            return False
+        ours = references.arrays_in((value for _, value in self._data), session.namespace)
+        theirs = references.arrays_in(data.values(), session.namespace)
+        return ours is None or theirs is None or not ours.keys().isdisjoint(theirs)
 
     def poll(self) -> bool:
         with _lock:
@@ -101,6 +114,9 @@ def running() -> list[Pending]:
 def add(pending: Pending) -> None:
     global _watcher
     with _lock:
+        if not session.has_left_work:
+            session.has_left_work = True
+            atexit.register(_report_at_exit)
         if pending not in _pending:
             _pending.append(pending)
         if _watcher is None or not _watcher.is_alive():
@@ -119,6 +135,21 @@ def _watch() -> None:
                 return
         for each in left:
             each.poll()
+
+
+def _report_at_exit() -> None:
+    """No cell is left to raise the last one's failure, as under nbconvert."""
+    deadline = time.monotonic() + _LAST_WAIT
+    while not all(each.poll() for each in running()) and time.monotonic() < deadline:
+        time.sleep(_WATCH_INTERVAL)
+    retire()
+    lines = [f"an --async cell failed, and no cell raised it: {each}" for each in take_failures()]
+    if any(not each.interrupted for each in running()):
+        lines.append("an --async cell was still running, so a failure of its work would go unseen.")
+    console = getattr(sys.stderr, "_original_stdstream_copy", None) or 2  # past ipykernel's pipe
+    for line in lines:
+        with contextlib.suppress(OSError):
+            os.write(console, f"gpumagic: {line}\nhelp: end the notebook with %gpu sync\n".encode())
 
 
 def retire() -> None:

@@ -1,16 +1,19 @@
 """The variables that a cell refers to, of those that can hold data."""
 
 import dis
+import enum
 import numbers
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core.device import Device
 from ..libraries import recognise
+from ..memory.walk import Search
 
 _NAME_OPERATIONS = {f"{v}_{s}" for v in ("LOAD", "STORE", "DELETE") for s in ("NAME", "GLOBAL")}
+_MOST_OBJECTS = 20_000
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic"}
 _DATALESS = (
     *(types.ModuleType, types.FunctionType, type, types.NoneType, types.EllipsisType),
@@ -50,9 +53,24 @@ def can_hold_data(value: object) -> bool:
             seen.add(id(item))
         elif isinstance(item, types.BuiltinFunctionType):
             left.append(item.__self__)  # `x.fill` writes to x
+        elif isinstance(item, type):  # by its attributes
+            members = [m for kind in item.__mro__ for n, m in vars(kind).items() if n[:1] != "_"]
+            left += [m for m in members if not (callable(m) or hasattr(type(m), "__get__"))]
+            left = [each for each in left if not isinstance(each, enum.Enum)]
         elif not isinstance(item, _DATALESS) and not recognise.is_tool(item):
             return True
     return False
+
+
+def arrays_in(values: Iterable[object], variables: Mapping[str, Any]) -> dict[int, object] | None:
+    """By id, the arrays inside those values and their classes. None if there is too much to see."""
+    search = Search(variables, _MOST_OBJECTS)
+    found = {id(array): array for _, array in search.find([("", v) for v in values], _is_array)}
+    return found if search.complete else None
+
+
+def _is_array(value: object) -> bool:
+    return recognise.is_gpu_array(value) or recognise.of(value).layout(value) is not None
 
 
 def may_make_streams(code: types.CodeType, variables: Mapping[str, Any]) -> bool:

@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any
 
 from ..core.errors import Error, UsageError, is_rendered, reporting
-from ..faults import report
 from ..libraries import recognise
 from ..libraries.cupy import is_raw_kernel
 from ..libraries.cupy_kernels import is_watched
@@ -91,7 +90,7 @@ class Cells:
     def isolating(self) -> bool:
         return self.default_header.request is not None and self.default_header.request.isolate
 
-    def isolate(self, line: str | None, first: int, last: int, code: str) -> object:
+    def isolate(self, line: str | None, first: int, last: int, code: str, later: bool) -> object:
         """Runs those lines in the worker. `line` is the header: None if held, "" if several."""
         from ..isolate import transaction
 
@@ -103,10 +102,8 @@ class Cells:
                 raise UsageError("An isolated cell takes one header. Put all the flags in it.")
             request = self.default_header.request if line is None else self._parse(line, frame)
             assert request is not None
-            return transaction.run(self._shell, request, text, site)
+            return transaction.run(self._shell, request, text, site, first if later else None)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                error.add_note(report.ISOLATED)
             if not is_rendered(error):
                 reporting(error)
                 tracebacks.from_outside_the_body(error, self._shell)

@@ -46,7 +46,8 @@ class Extension:
 
         headers = HeaderTransformer(shell)
         self._put_first("input_transformers_cleanup", headers)
-        self._put_first("ast_transformers", BlockTransformer(shell, self._held))
+        self._blocks = BlockTransformer(shell, self._held)
+        self._put_first("ast_transformers", self._blocks)
         magics = GPUMagic(shell, self._runner, headers)
         shell.register_magics(magics)
         session.undo.callback(magics.unregister)
@@ -66,13 +67,17 @@ class Extension:
         session.undo.callback(remove)
 
     def _held(self) -> str | None:
-        return self._runner.cells.held() if self._runner.in_use else None
+        return self._runner.cells.held() if self._runner.in_use or session.has_left_work else None
 
     def _before(self, info: Any) -> None:
         running = session.running
         if running.cell is None or not inside_a_cell():
             session.cell = running.cell = self._shell.displayhook.prompt_count
             running.info, running.tree_is_due = info, True
+            transformers = self._shell.ast_transformers
+            if len(transformers) > 1 and self._blocks in transformers[:-1]:
+                transformers.remove(self._blocks)  # the others must not see the calls that it adds
+                transformers.append(self._blocks)
             for callback in session.before_cell:
                 callback()
 

@@ -67,6 +67,12 @@ class HeaderTransformer:
 
     def _as_own_cell(self, body: list[str]) -> list[str]:
         """Applies the rules that look at a cell's first line: magics, indents and prompts."""
+        if (
+            len(body) == 1
+            and body[0][:1].isalpha()
+            and body[0].split()[0] in self._shell.magics_manager.magics["line"]
+        ):
+            return [self._shell.prefilter_manager.prefilter_lines(body[0]).rstrip("\n") + "\n"]
         if not body or not body[0].startswith(("%%", " ", "\t", ">>>", "In [")):
             return body
         text: str = self._shell.input_transformer_manager.transform_cell("".join(body))

@@ -79,12 +79,17 @@ def _within(body: list[ast.stmt], where: ast.AST, method: str, *args: Any) -> li
 
 
 def _isolated(
-    body: list[ast.stmt], where: ast.AST, header: str | None, interactivity: str, display: str
+    body: list[ast.stmt],
+    where: ast.AST,
+    header: str | None,
+    interactivity: str,
+    display: str,
+    later: bool = False,
 ) -> ast.stmt:
-    """The worker gets the statements as text, by their lines."""
+    """The worker gets the statements as text, by their lines. `later` ones follow other code."""
     first, _ = lines_of(body[0])
     code = ast.unparse(ast.Module(body, []))
-    call = runner_call("isolate", where, header, first, body[-1].end_lineno, code)
+    call = runner_call("isolate", where, header, first, body[-1].end_lineno, code, later)
     return runner_statement("keep" if interactivity == "none" else display, where, call)
 
 
@@ -134,6 +139,7 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
     deep = any(_DEEP.search(line) for line in (held, *lines))
     may_isolate = any(_ISOLATE.search(line) for line in (held, *lines))
     out: list[ast.stmt] = []
+    later = False
     for own, group in itertools.groupby(statements, _is_own_magic):
         part = list(group)
         if own:
@@ -141,13 +147,14 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
             continue
         first, last = part[0], part[-1] is statements[-1]
         shown = interactivity if last else "none"
-        apart = _isolated(part, first, None, shown, "show") if may_isolate else None
+        apart = _isolated(part, first, None, shown, "show", later) if may_isolate else None
         body = marked(part, first, deep)
         _display_last(body, shown, "show")
         body = _within(body, first, "implicit")
         if apart is not None:
             body = [ast.If(runner_call("isolating", first), [apart], body, **place(first))]
         out += [*body, ast.Pass(**place(first))]
+        later = True
     module.body[start:] = out
 
 

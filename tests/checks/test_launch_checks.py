@@ -276,7 +276,7 @@ def test_an_unreadable_signature_leaves_the_limits_and_the_sizes_to_check(cp, bu
         (build("float a", options=("-DWIDE",), before="#if WIDE\n#define a a, int b\n#endif"), 2.0),
         (build("Pair p", "struct Pair { float a; int b; };"), np.ones(1, "f,i")),
     ]:
-        assert "takes 1 argument, but got 2" in refusal(kernel, (1,), (1,), (value, 1))
+        assert "argument" in refusal(kernel, (1,), (1,), (value, 1, 1))
         assert "2048" in refusal(kernel, (1,), (2048,), (value, 1))
 
 

@@ -86,10 +86,10 @@ def test_odd_arrays_survive_the_trip(notebook):
     assert notebook.eval("repr(copies) == repr(odd) == shown, flat.shape") == (True, (2, 3))
 
 
-def test_other_mutable_inputs_come_back_by_rebinding(notebook):
+def test_other_mutable_inputs_change_in_place(notebook):
     ok(notebook, "log = first = [1]; kept = [log]")
     ok(notebook, ISOLATED + "log.append(2)")
-    assert notebook.eval("log, first, kept") == ([1, 2], [1, 2], [[1]])
+    assert notebook.eval("log, first, kept") == ([1, 2], [1, 2], [[1, 2]])
 
 
 def test_functions_and_classes_bring_what_they_use_and_share_the_cells_variables(notebook):
@@ -241,6 +241,6 @@ def test_no_change_is_silently_lost(notebook, setup, cell, holds):
     assert notebook.eval(f"bool({holds})")
 
 
-def test_a_variable_left_holding_the_old_object_is_named(notebook):
-    ok(notebook, "inner = []; outer = {'inner': inner}")
-    assert "outer still holds" in ok(notebook, ISOLATED + "inner.append(1)").stderr
+def test_a_variable_left_holding_an_object_that_cannot_change_in_place_is_named(notebook):
+    ok(notebook, "inner = np.zeros(2); outer = {'inner': inner}")
+    assert "outer still holds" in ok(notebook, ISOLATED + "inner.dtype = 'i8'").stderr

@@ -74,3 +74,19 @@ def test_it_still_works_after_the_notebooks_own_cuda_has_died(child_env):
 def test_a_compiled_kernels_handle_never_reaches_the_other_process(notebook):
     assert notebook.run("handle = ok.kernel").ok
     assert "The variable handle cannot travel" in notebook.run(ISOLATED + "handle").traceback
+
+
+def test_after_a_fatal_fault_a_new_array_has_no_gpu_to_return_to(cp, child_env):
+    with extension_loaded(child_env(), KERNELS) as notebook:
+        notebook.run("%%device 0\nbad(*G)")
+        notebook.run("import time; late = []\ndef slow(): time.sleep(0.3); late.append(1)")
+        notebook.run("%%device cpu --stream a --async\ngm.launch(slow)")
+        result = notebook.run("%%device 0 --isolate\nz = cp.ones(3)\nn = len(late)")
+        assert result.ok and notebook.eval("n") == 1
+        assert result.text.count("\n") == 1 and "z could not come back" in result.text
+        assert "no GPU to return to" in result.text
+
+
+def test_cupys_global_generator_gets_a_notice(notebook):
+    fake = "cp.random._generator._random_states[1] = 'used'"  # the stand-in has no cuRAND
+    assert "CuPy's global generator" in notebook.run(ISOLATED + fake).stderr

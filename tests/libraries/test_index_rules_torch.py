@@ -12,8 +12,6 @@ from gpumagic.checks.index_rules import RULES
 from gpumagic.libraries.seams import Operands
 from gpumagic.libraries.torch_operations import OPERATIONS
 
-pytestmark = pytest.mark.unforked
-
 
 class Judge(TorchDispatchMode):
     """Gives each operation's arguments to its rule, and then to the CPU's kernel."""
@@ -102,9 +100,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("most_copied", [tensors.MOST_COPIED, 0], ids=["copied", "reduced"])
-@pytest.mark.parametrize("case", CASES)
-def test_a_rule_refuses_just_what_the_cpu_does(case, most_copied, monkeypatch):
+def test_each_rule_refuses_just_what_the_cpu_does(most_copied, monkeypatch):
     monkeypatch.setattr(tensors, "MOST_COPIED", most_copied)
+    for case in CASES:  # in one process, since a mode's first use takes seconds
+        compare(case)
+
+
+def compare(case):
     verdicts = set()
     for seed in range(60):
         failed = False
@@ -113,9 +115,9 @@ def test_a_rule_refuses_just_what_the_cpu_does(case, most_copied, monkeypatch):
                 CASES[case](Inputs(seed))
             except (IndexError, RuntimeError):
                 failed = True
-        assert judge.met and judge.refused == failed, seed
+        assert judge.met and judge.refused == failed, (case, seed)
         verdicts.add(failed)
-    assert verdicts == ({False} if case == "x[no mask, i]" else {False, True})
+    assert verdicts == ({False} if case == "x[no mask, i]" else {False, True}), case
 
 
 def refuses(operation, **arguments):

@@ -221,7 +221,7 @@ def test_with_watching_off_only_guards_watch(shell, machine):
 
 def test_a_cell_under_time_keeps_its_lines_and_its_functions(shell, surfacing):
     shell.ok("%%time\ndef step():\n    bad(*G)")
-    shell.fails(f"%%time\n\ny = 1\nstep()\n{SYNC}")
+    shell.run(f"%%time\n\ny = 1\nstep()\n{SYNC}")
     assert gm.last_error().messages[2:4] == [
         "in step, In[2], line 3: bad(*G)",
         "at In[3], line 4: step()",

@@ -61,9 +61,9 @@ class Worker:
         return end
 
     def milestone(self) -> Milestone:
-        """Reached when the jobs that are queued now have ended."""
-        last = self._last
-        return Milestone.now() if last is None or last.done() else last
+        """Reached when the jobs that are queued now have ended. For a job, those before it."""
+        last, is_own = self._last, getattr(_running, "worker", None) is self
+        return Milestone.now() if last is None or last.done() or is_own else last
 
     def wait(self) -> None:
         if not self.idle:
