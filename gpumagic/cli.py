@@ -12,9 +12,11 @@ from . import __version__
 from .core.errors import UsageError
 from .core.notices import encodable
 from .lint.files import lint_file, walk
+from .lint.headers import Headers
 from .lint.tokens import SILENCER
 
 CLEAN, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+_LINT_HINT = "(name a check of your own with lint's --check NAME)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a file, or a directory to search for .cu, .cuh and .ipynb files",
+        help="a file, or a directory to search for .cu, .cuh, .py and .ipynb files",
     )
     lint.add_argument(
         "--check",
@@ -89,6 +91,15 @@ def _parser() -> argparse.ArgumentParser:
         type=_check_name,
         metavar="NAME",
         help="a macro or function of yours that counts as a launch check (repeatable)",
+    )
+    lint.add_argument(
+        "-I",
+        dest="folders",
+        action="append",
+        default=[],
+        type=_include_folder,
+        metavar="DIR",
+        help='a directory to search for the headers of #include "..." (repeatable)',
     )
     lint.set_defaults(run=_lint)
 
@@ -165,6 +176,12 @@ def _check_name(text: str) -> str:
     return name
 
 
+def _include_folder(text: str) -> Path:
+    if not os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a directory")
+    return Path(text)
+
+
 def _lint(arguments: argparse.Namespace) -> int:
     status = CLEAN
 
@@ -174,19 +191,24 @@ def _lint(arguments: argparse.Namespace) -> int:
         _say(f"gpumagic lint: {path}: {reason}", sys.stderr)
 
     paths = walk(arguments.paths, lambda error: refuse(error.filename, error.strerror))
-    if not paths:
-        _say("gpumagic lint: found no .cu, .cuh or .ipynb files", sys.stderr)
+    headers, read_cuda = Headers(arguments.folders), False
     for path in paths:
         try:
-            reports = lint_file(path, arguments.check)
+            result = lint_file(path, arguments.check, headers)
         except OSError as error:
             refuse(path, error.strerror)
         except UsageError as error:
             refuse(path, error)
         else:
-            for line, column, message in reports:
-                _say(f"{path}:{line}:{column}: {message}", sys.stdout)
+            read_cuda |= result.has_cuda
+            for reason, header in result.skipped.items():
+                note = f'findings may be wrong: "{header}" was not read: {reason}'
+                _say(f"gpumagic lint: {path}: {note}", sys.stderr)
+            for line, column, message in result.reports:
+                _say(f"{path}:{line}:{column}: {message} {_LINT_HINT}", sys.stdout)
                 status = max(status, FINDINGS)
+    if not read_cuda and status == CLEAN:
+        _say("gpumagic lint: read no CUDA, so nothing was checked", sys.stderr)
     return status
 
 

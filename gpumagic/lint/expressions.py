@@ -23,6 +23,7 @@ _DISCARDS: tuple[list[str], ...] = (
     ["std", "::", "ignore", "="],
 )
 _LONGEST_PREFIX = 8
+MAX_ARGUMENTS = 127  # The most that C promises a macro.
 
 
 class Launch(NamedTuple):
@@ -35,9 +36,13 @@ class Launch(NamedTuple):
 
 @dataclass
 class Names:
-    """What counts as a check, and the macros that leave their launch for the user to check."""
+    """What counts as a check, and the macros that leave their launch for the user to check.
+
+    `wrappers` check after running an argument. Each has the positions of such arguments.
+    """
 
     checks: set[str]
+    wrappers: dict[str, set[int]] = field(default_factory=dict)
     launchers: set[str] = field(default_factory=set)
     used_launchers: set[str] = field(default_factory=set)
 
@@ -60,6 +65,7 @@ class Code:
         self.words = [token.text for token in tokens]
         self.closer = pair_brackets(self.words)
         self._next_mention = self._link_mentions()
+        self._wrapped = self._find_wrapped()
 
     def word(self, index: int) -> str:
         return self.words[index] if 0 <= index < len(self.words) else ""
@@ -83,6 +89,8 @@ class Code:
                     continue  # Wrapped, as in CHECK(LAUNCH(...)).
                 description = f"launch in macro '{word}'"
             else:
+                continue
+            if index in self._wrapped:
                 continue
             end = self.tokens[statement.own[-1]].offset
             found.append(Launch(self.tokens[start].offset, end, description))
@@ -108,6 +116,21 @@ class Code:
         words = [self.words[index] for index in statement.own]
         declares_status = len(words) <= 5 and words[:1] in (["cudaError_t"], ["cudaError"])
         return (declares_status and "(" not in words) or not _WAITS.isdisjoint(words)
+
+    def _find_wrapped(self) -> set[int]:
+        """The tokens of the arguments that a wrapper checks."""
+        wrapped: set[int] = set()
+        for call, word in enumerate(self.words):
+            if word not in self.names.wrappers or self.word(call + 1) != "(" or call in wrapped:
+                continue
+            position, index = 0, call + 2
+            while index < self.closer[call + 1]:
+                after = self.closer.get(index, index) + 1
+                position += self.words[index] == ","
+                if position in self.names.wrappers[word]:
+                    wrapped.update(range(index, after))
+                index = after
+        return wrapped
 
     def _link_mentions(self) -> dict[int, int]:
         places: dict[str, list[int]] = {}

@@ -2,16 +2,16 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .expressions import TORCH_CHECKS, Code, Launch, Names
+from .expressions import Code, Launch
 from .flow import UNCHECKED, Flow
-from .preprocessor import Macro, preprocess
+from .macros import Macros
+from .preprocessor import Include, Macro, preprocess
 from .tokens import Lines, Silencer, tokenize
 
-_MAY_LAUNCH = re.compile(r"<<[ \t]*+<|cudaLaunch")
-_EARLIER_LAUNCH = Launch(-1, 0, "")
+_MAY_LAUNCH = re.compile(r"<<[ \t]*+<|cudaLaunch|include[ \t]*+\"")
 
 
 class Finding(NamedTuple):
@@ -21,14 +21,31 @@ class Finding(NamedTuple):
     message: str
 
 
-def find_unchecked(source: str, checks: Iterable[str] = ()) -> list[Finding]:
-    """The findings, in order. `checks` are more names that count as a launch check."""
+def find_unchecked(
+    source: str,
+    checks: Iterable[str] = (),
+    included: Callable[[str], Iterable[Macro]] = lambda name: (),
+) -> list[Finding]:
+    """The findings, in order.
+
+    `checks` are more names that count as a launch check. `included` gives a header's macros.
+    """
     if not _MAY_LAUNCH.search(source):
         return []
     items, silencers = tokenize(source)
     unit = preprocess(items)
-    names = Names({*TORCH_CHECKS, *checks})
-    findings, left_to_users = _read_macros(unit.macros, names)
+    macros = Macros(checks)
+    names = macros.names
+    findings: dict[Launch, str] = {}
+    left_to_users: dict[str, list[Launch]] = {}
+    for item in unit.definitions:
+        if isinstance(item, Include):
+            for macro in included(item.name):
+                macros.learn(macro)  # What is wrong in a header is found by linting that.
+        else:
+            inside, left = macros.learn(item)
+            findings |= inside
+            left_to_users.setdefault(item.name, []).extend(left)
     for tokens in (unit.code, *unit.spares):
         flow = Flow(Code(tokens, names))
         waiting = flow.run(set())
@@ -43,33 +60,6 @@ def find_unchecked(source: str, checks: Iterable[str] = ()) -> list[Finding]:
         Finding(launch.start, f"{launch.description} {findings[launch]}")
         for launch in _not_silenced(sorted(findings), silencers, lines)
     ]
-
-
-def _read_macros(
-    macros: list[Macro], names: Names
-) -> tuple[dict[Launch, str], dict[str, list[Launch]]]:
-    """Learns which macros check and which launch.
-
-    Returns the findings inside macros, and the launches that each leaves for its user to check.
-    """
-    findings: dict[Launch, str] = {}
-    left_to_users: dict[str, list[Launch]] = {}
-    given, not_checks = set(names.checks), set()
-    for name, body in macros:
-        flow = Flow(Code(body, names))
-        waiting = flow.run({_EARLIER_LAUNCH})
-        if flow.findings.pop(_EARLIER_LAUNCH, None) or _EARLIER_LAUNCH in waiting:
-            not_checks.add(name)
-        # A macro that checks in one build and not in another is a conditional check.
-        if name in given or name not in not_checks:
-            names.checks.add(name)
-        else:
-            names.checks.discard(name)
-        findings |= flow.findings
-        if launches := waiting - {_EARLIER_LAUNCH}:
-            names.launchers.add(name)
-            left_to_users.setdefault(name, []).extend(launches)
-    return findings, left_to_users
 
 
 def _not_silenced(launches: list[Launch], silencers: list[Silencer], lines: Lines) -> list[Launch]:

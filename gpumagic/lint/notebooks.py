@@ -1,20 +1,21 @@
-"""A notebook's CUDA cells, and where their text lies in its file."""
+"""A notebook's code cells, and where their text lies in its file."""
 
 import json
 import json.scanner
 import re
+import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from ..core.errors import UsageError
 
-_CUDA_HEADER = re.compile(
-    r"""\s*+%%(?:
-          (?:cu|cuda|cuda_group_save)(?!\S)
-        | (?:writefile|file)[ \t][^\n]*?\.cuh?["']?(?!\S)
-    )[^\n]*+""",
-    re.VERBOSE | re.IGNORECASE,
-)
+_CELL_MAGIC = re.compile(r"\s*+%%(\S++)([^\n]*+)")
+_CUDA_MAGICS = {"cu", "cuda", "cuda_group_save"}
+_FOREIGN_MAGICS = {
+    *("bash", "sh", "shell", "script", "sx", "system", "!", "perl", "ruby", "sql"),
+    *("html", "javascript", "js", "latex", "markdown", "svg"),
+}
+_CPP_SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inl")
 # Whatever JSON decodes to one character: a surrogate pair, another escape, or itself.
 _ONE_CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.DOTALL)
 
@@ -40,13 +41,35 @@ class _PlacingDecoder(json.JSONDecoder):
         return placed, end
 
 
-class CudaCell:
-    """A cell of CUDA. `number` counts all cells from 1. In `source`, the magic's line is blank."""
+class Cell:
+    """A code cell. `number` counts all cells from 1. In `source`, the magic's line is blank.
 
-    def __init__(self, number: int, source: str, pieces: list[_PlacedString]) -> None:
+    `file` is the name that the cell is written to, if any.
+    """
+
+    def __init__(self, number: int, pieces: list[_PlacedString]) -> None:
         self.number = number
-        self.source = source
+        self.source = "".join(pieces)
+        self.language: Literal["cuda", "python", "other"] = "python"
+        self.file = ""
+        self.appends = False
         self._pieces = pieces
+        if magic := _CELL_MAGIC.match(self.source):
+            self.source = re.sub(r"[^\n]", " ", magic[0]) + self.source[magic.end() :]
+            self._obey(magic[1].lower(), _split(magic[2]))
+
+    def _obey(self, magic: str, words: list[str]) -> None:
+        if magic in ("writefile", "file"):
+            self.file = next((word for word in words if not word.startswith("-")), "")
+            self.appends = "-a" in words or "--append" in words
+            if self.file.lower().endswith(_CPP_SUFFIXES):
+                self.language = "cuda"
+            elif not self.file.lower().endswith(".py"):
+                self.language = "other"
+        elif magic in _CUDA_MAGICS:
+            self.language = "cuda"
+        elif magic in _FOREIGN_MAGICS:
+            self.language = "other"
 
     def offsets_in(self, notebook: str) -> list[int]:
         """The offset in the notebook's text of each character of `source`."""
@@ -57,7 +80,14 @@ class CudaCell:
         ]
 
 
-def cuda_cells(notebook: str) -> Iterator[CudaCell]:
+def _split(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        return line.split()
+
+
+def code_cells(notebook: str) -> Iterator[Cell]:
     for number, cell in enumerate(_cells(notebook), 1):
         if not isinstance(cell, dict):
             raise UsageError(f"not a notebook: cell {number} is not a JSON object")
@@ -67,10 +97,7 @@ def cuda_cells(notebook: str) -> Iterator[CudaCell]:
         pieces: list[Any] = source if isinstance(source, list) else [source]
         if not all(isinstance(piece, str) for piece in pieces):
             raise UsageError(f"not a notebook: the source of cell {number} is not text")
-        text = "".join(pieces)
-        if header := _CUDA_HEADER.match(text):
-            blank = re.sub(r"[^\n]", " ", header[0])
-            yield CudaCell(number, blank + text[header.end() :], pieces)
+        yield Cell(number, pieces)
 
 
 def _cells(notebook: str) -> list[object]:

@@ -18,6 +18,13 @@ class Macro(NamedTuple):
 
     name: str
     body: list[Token]
+    parameters: list[str]
+
+
+class Include(NamedTuple):
+    """An `#include "name"`."""
+
+    name: str
 
 
 @dataclass
@@ -25,7 +32,7 @@ class Unit:
     """A run of code. `spares` are branches that repeat an earlier one's unclosed brackets."""
 
     code: list[Token] = field(default_factory=list)
-    macros: list[Macro] = field(default_factory=list)
+    definitions: list[Macro | Include] = field(default_factory=list)
     spares: list[list[Token]] = field(default_factory=list)
 
 
@@ -67,7 +74,9 @@ class _Reader:
         elif name == "endif" and self.open:
             self.close(directive.offset)
         elif name == "define" and rest and self.live:
-            self.unit.macros.append(_macro(directive.tokens[1:]))
+            self.unit.definitions.append(_macro(directive.tokens[1:]))
+        elif name == "include" and rest and rest[0].startswith('"') and self.live:
+            self.unit.definitions.append(Include(rest[0].strip('"')))
 
     def close(self, offset: int) -> None:
         self._end_branch()
@@ -115,10 +124,12 @@ class _Reader:
 
 def _macro(tokens: list[Token]) -> Macro:
     name, *body = tokens
+    parameters = []
     if body and body[0] == Token("(", name.offset + len(name.text)):
         last = next((index for index, token in enumerate(body) if token.text == ")"), len(body))
+        parameters = "".join(token.text for token in body[1:last]).split(",")
         body = body[last + 1 :]
-    return Macro(name.text, body)
+    return Macro(name.text, body, parameters)
 
 
 def preprocess(items: list[Token | Directive]) -> Unit:

@@ -81,6 +81,8 @@ def tokenize(source: str) -> tuple[list[Token | Directive], list[Silencer]]:
             if match[0] in ("0", "1"):  # `#if 0` and `#if 1` need their value.
                 token = Token(match[0], offset)
             if directive:
+                if len(directive.tokens) == 1 and directive.tokens[0].text == "include":
+                    token = Token(match[0], offset)  # The header's name.
                 directive.tokens.append(token)
             elif token.text == "#" and line_is_empty:
                 items.append(directive := Directive([], offset))

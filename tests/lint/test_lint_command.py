@@ -10,12 +10,16 @@ from pathlib import Path
 import pytest
 
 from gpumagic.cli import main
-from gpumagic.lint.files import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES
+from gpumagic.lint.reading import MAX_NOTEBOOK_BYTES, MAX_SOURCE_BYTES
 
 pytestmark = pytest.mark.unforked
 
 SOURCE = '#include "a.h"\nvoid f() {\n  /* é */ scale<<<1, 2>>>(x);\n  verify();\n}\n'
-MESSAGE = "launch of 'scale' has no launch check after it"
+MESSAGE = (
+    "launch of 'scale' has no launch check after it "
+    "(name a check of your own with lint's --check NAME)"
+)
+NO_CUDA = "gpumagic lint: read no CUDA, so nothing was checked\n"
 
 
 @pytest.fixture
@@ -58,7 +62,16 @@ def test_directories_are_searched_once_without_hidden_ones(lint):
 @pytest.mark.parametrize("style", [{"indent": 1, "ensure_ascii": False}, {}])
 @pytest.mark.parametrize("split", [str, lambda text: text.splitlines(keepends=True)])
 @pytest.mark.parametrize(
-    "header", ["%%cuda", "%%cu", "%%cuda -c '-O3'", "%%writefile a.cu", '%%writefile -a "a b.cuh"']
+    "header",
+    [
+        "%%cuda",
+        "%%cu",
+        "%%cuda -c '-O3'",
+        "%%writefile x.cpp",
+        "%%file x.h",
+        "%%writefile a.cu",
+        '%%writefile -a "a b.cuh"',
+    ],
 )
 def test_a_notebook_finding_names_the_cell_and_points_into_the_file(lint, header, split, style):
     text = notebook(SOURCE, split(f"{header}\n{SOURCE.replace('é', 'é😀')}"), **style)
@@ -70,7 +83,7 @@ def test_a_notebook_finding_names_the_cell_and_points_into_the_file(lint, header
 
 @pytest.mark.parametrize("header", ["%%writefile a.py", "%%writefile a.cu.txt", "%%cupy"])
 def test_other_cells_are_left_alone(lint, header):
-    assert lint("n.ipynb", files={"n.ipynb": notebook(f"{header}\n{SOURCE}")}) == (0, "", "")
+    assert lint("n.ipynb", files={"n.ipynb": notebook(f"{header}\n{SOURCE}")}) == (0, "", NO_CUDA)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +129,7 @@ def test_damaged_notebooks_are_read_or_refused(lint, size):
         content = bytearray(notebook("%%cuda\n" + SOURCE).encode())
         content[chance.randrange(len(content))] = chance.randrange(256)
         status, _, err = lint("n.ipynb", files={"n.ipynb": content})
-        assert bool(err) == (status == 2)
+        assert (err not in ("", NO_CUDA)) == (status == 2)
         statuses.add(status)
     assert statuses == {0, 1, 2}
 
