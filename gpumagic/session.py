@@ -40,6 +40,7 @@ class Session:
         self.check = False  # whether they are checked there too
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
         self.cell: int | None = None  # the newest that is running, on any thread
+        self.cuda_started: str | None = None  # when, such as "in In[3]"
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks
         # Called around each whole cell. They stay empty until a GPU is in use.
         self.before_cell: list[Callable[[], object]] = []

@@ -7,7 +7,10 @@ from typing import NamedTuple
 REFUSED_LAUNCH = (1, 9, 701)  # for its grid, block or shared memory
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
+NOT_INITIALIZED = 3
 DEVICE_UNAVAILABLE = 46
+NO_BINARY = 209
+PTX_TOO_NEW = 222
 INVALID_HANDLE = 400
 NOT_READY = 600
 ASSERT = 710

@@ -3,7 +3,7 @@
 import shlex
 import sys
 
-from ..backends.cuda import packages
+from ..backends.cuda import nvml, packages
 from ..backends.cuda.packages import numbers, version
 from . import toolkit
 from .findings import Section
@@ -80,10 +80,20 @@ def _check_cupy_compiler(section: Section, name: str, major: int) -> None:
 def _torch(section: Section) -> None:
     installed, cuda = version("torch"), packages.torch_cuda()
     build = f"CUDA {cuda}" if cuda else "built without CUDA"
+    build = f"ROCm {rocm}" if (rocm := packages.torch_cuda("hip")) else build
     section.row("PyTorch", f"{installed}, {build}" if installed else _ABSENT)
     if cuda:
         # From 2.11 on, the default build is for CUDA 13.
         _check_major(section, "PyTorch", numbers(cuda)[0], 'pip install "torch<2.11"')
+        capabilities = {card.name: nvml.capability(card) for card in nvml.cards()}
+        built = packages.torch_architectures() if any(capabilities.values()) else []
+        for name, capability in capabilities.items():
+            if built and capability and not packages.runs_on(built, capability):
+                section.problem(
+                    f"PyTorch is built for {', '.join(built)}, but {name} is "
+                    f"sm_{capability[0]}{capability[1]}, so it has no kernel image for it.",
+                    "install a newer build for a new GPU, or the one for CUDA 12.6 for an old GPU.",
+                )
 
 
 def _numba(section: Section) -> None:

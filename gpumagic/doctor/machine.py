@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ..backends.cuda import detect, inventory, nvml
+from ..backends.cuda import detect, inventory, nvml, packages
 from ..core.sizes import size_text
 from .findings import Section
 
@@ -63,7 +63,12 @@ def hardware() -> Section:
 def _no_driver(section: Section) -> None:
     text = f"no NVIDIA driver was found: {detect.LIBRARY} does not load."
     fallback = _setting_command("GPUMAGIC_FALLBACK", "cpu")
-    if sys.platform == "darwin":
+    if packages.torch_cuda("hip"):
+        text = "PyTorch is built for ROCm, but gpumagic does not support AMD GPUs."
+        section.problem(
+            text, "PyTorch itself is unaffected. To run %%device cells on the CPU:", fallback
+        )
+    elif sys.platform == "darwin":
         section.problem(text, "macOS has none. To run GPU cells on the CPU:", fallback)
     elif sys.platform == "win32":
         section.problem(text, "install it and reboot, or run GPU cells on the CPU:", fallback)

@@ -39,6 +39,14 @@ def unusable(gpus: Gpus) -> str:
     )
 
 
+def next_run(flag: str, device: Device | None = None) -> str:
+    """How to run with a flag from here, after a fatal fault."""
+    if not session.namespace:
+        return f"gpumagic run {flag}"
+    where = f" {device.index}" if device else ""
+    return flag if session.isolated else f"After the restart, %device{where} {flag}"
+
+
 def losses(gpus: Gpus) -> list[str]:
     """The note on what a fatal fault has cost."""
     alive = {device.ordinal for device in gpus.alive}

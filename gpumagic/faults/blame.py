@@ -11,15 +11,15 @@ from ..marks import stream_variables, tracker
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks, all_marks
 from . import narration, suspects
+from .aftermath import next_run
 
 _OLDER = "before {} had started on the GPU: the fault is older"
 _NONE_MISSING = "no mark is missing, so the marks cannot place it"
-_USE_STEP = "help: under %%device --step, a wait after each statement and call names the cause"
-_USE_TRACE = "help: under %%device --trace, every call has a mark of its own"
 UNWATCHED = [
     "note: no watched call was running. gpumagic cannot look inside a C++ extension, compiled "
     "code, or a CuPy kernel that was made before it was loaded",
-    "help: to tell such calls apart, wrap them in gpumagic.launch() or gpumagic.annotate()",
+    "help: to tell such calls apart, wrap them in gpumagic.launch(), or, under a guard, in "
+    "gpumagic.annotate()",
 ]
 
 Unfinished = list[tuple[StreamMarks, Site]]
@@ -36,6 +36,14 @@ class Finding:
     stream: str | None = None
 
 
+def _help(flag: str, does: str) -> str:
+    return f"help: {next_run(flag).replace('After', 'after', 1)} {does}"
+
+
+def _use_step() -> str:
+    return _help("--step", "waits after each statement and call, and so names the cause")
+
+
 def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
     site = site.with_lines()
     doing = "launching" if verb == "raised" else "running"
@@ -44,7 +52,9 @@ def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
     messages += narration.inside(site)
     if place := site.describe():
         messages.append(f"{verb} by {place}")
-    notes = [_USE_TRACE] if site.shared and site.shared.first else []
+    notes = []
+    if site.shared and site.shared.first:
+        notes.append(_help("--trace", "gives every call a mark of its own"))
     return Finding(messages, notes, site, on.device if on else None, _name(on) if on else None)
 
 
@@ -75,9 +85,9 @@ def _unplaced(
     elif around is not None and site is not None and around.streams[0].device in dead:
         finding = at_site(site, "queued", around.streams[0] if len(around.streams) == 1 else None)
     else:
-        return Finding([_NONE_MISSING], [_USE_STEP])
+        return Finding([_NONE_MISSING], [_use_step()])
     doubt = f"note: {_NONE_MISSING} for certain: older or unmarked work is a suspect too"
-    finding.notes += [doubt, _USE_STEP]
+    finding.notes += [doubt, _use_step()]
     return finding
 
 
@@ -141,10 +151,12 @@ def _from_marks(
     site = finding.site
     if not calls and not (site and (site.kernel or site.blurred)) and _has_marks(unfinished):
         finding.notes += UNWATCHED
+    if around is not None and around.stepping:
+        return finding
     if site is None or others:
-        finding.notes.append(_USE_STEP)
-    elif site.is_block() and around is not None and not site.shared:
-        finding.notes.append("help: --trace also marks inside loops, and gives the iteration")
+        finding.notes.append(_use_step())
+    elif site.is_block() and site.cell and around is not None and not site.shared:
+        finding.notes.append(_help("--trace", "also marks inside loops, and gives the iteration"))
     return finding
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import re
 import threading
 import traceback
-from collections.abc import Callable
 
 from ..backends.cuda import driver, inventory
 from ..core import codes, errors, ranks
@@ -16,17 +16,21 @@ from ..libraries.error_text import NO_CODE
 from ..libraries.registry import LIBRARIES
 from ..marks import sites, stacks, stream_marks, tracker
 from ..marks.sites import Site
-from ..memory import holders, listing
+from ..memory import holders, listing, whole_gpu
 from ..session import session
-from . import blame, evidence, history, narration, repeats, suspects
-from .aftermath import Gpus, losses, probe, still_usable, unusable
+from . import advice, blame, evidence, hints, history, narration, repeats, suspects
+from .advice import ISOLATED, optional
+from .aftermath import Gpus, losses, probe, unusable
 from .blame import Finding
 from .history import ErrorRecord
 
 _EXPLAINED = "_gpumagic_explained"
 _REPEAT = "this is no new error: it repeats"
+_MAY_BE_OLDER = (
+    "note: it may be older than this line: CUDA keeps a refused launch's error for whoever asks "
+    "next. gpumagic lint finds an extension's launches that are not checked"
+)
 _ORIGIN = "_gpumagic_origin"
-ISOLATED = "note: the cell was isolated, so no variable has changed."
 _UNHARMED = (
     "note: the cell was isolated: the notebook's CUDA is unharmed, and no variable has changed."
 )
@@ -59,10 +63,14 @@ def _explain(error: BaseException) -> None:
         if is_explained(error):
             return
         try:
+            if mistake := recognise.mistake(error):
+                mark_explained(error)
+                error.add_note("\n".join(hints.of_mistake(error, mistake)))
+                return
             record = _record(error)
         except Exception as failure:  # nothing that a report gathers may replace the error
             mark_explained(error)
-            error.add_note(_lacking("report", failure))
+            error.add_note(advice.lacking("report", failure))
             return
         if record is not None:
             _attach(error, record)
@@ -90,26 +98,13 @@ def adopt(error: BaseException, record: ErrorRecord) -> str:
     verdict = ISOLATED if gpus.dead else _UNHARMED
     if killed:
         shared = "note: the cell was isolated, but CUDA died here too, as it can under MPS."
-        verdict = "\n".join([shared, *_optional("list of lost variables", lambda: losses(gpus))])
+        verdict = "\n".join([shared, *optional("list of lost variables", lambda: losses(gpus))])
     notes = [verdict if note == ISOLATED else note for note in record.notes]
     record = dataclasses.replace(record, notes=notes, sticky=bool(killed))
     _keep(record, killed)
     vars(error).pop("__notes__", None)
     _attach(error, record)
     return verdict
-
-
-def _lacking(part: str, failure: Exception) -> str:
-    reason = str(failure).partition("\n")[0]
-    return f"note: gpumagic has no {part} for this error ({type(failure).__name__}: {reason})"
-
-
-def _optional(part: str, gather: Callable[[], list[str]]) -> list[str]:
-    """Notes that the report can do without."""
-    try:
-        return gather()
-    except Exception as failure:
-        return [_lacking(part, failure)]
 
 
 def is_repeat(error: LaunchError) -> bool:
@@ -121,9 +116,9 @@ def _record(error: BaseException) -> ErrorRecord | None:
     own = error if isinstance(error, LaunchError) else None
     code = recognise.cuda_code(error)
     origin: Finding | None = vars(error).pop(_ORIGIN, None)
-    log = _optional("driver log", functools.partial(evidence.driver_log, code)) if code else []
+    log = optional("driver log", functools.partial(evidence.driver_log, code)) if code else []
     gpus = probe() if code is not None else Gpus({}, [])
-    if code == NO_CODE and not (code := next(iter(gpus.dead.values()), None)):
+    if code == NO_CODE and not (code := next(iter(gpus.dead.values()), None) or _if_full(error)):
         return None
     dead = [device for device in gpus.dead if device not in stream_marks.dead]
     sticky = bool(dead or (gpus.dead and not gpus.alive))
@@ -131,9 +126,15 @@ def _record(error: BaseException) -> ErrorRecord | None:
     if sticky and not dead and (first := history.fatal((own and own.device) or _current_gpu())):
         history.count_repeat(again_in_sight=True)
         return _repeat(first, gpus)
-    asserts = _optional("assert text", lambda: evidence.asserts(code, dead))
+    asserts = optional("assert text", lambda: evidence.asserts(code, dead))
     finding = origin or (blame.after_fault(dead, code) if dead else None)
     finding = finding or (_noticed_in_cell(gpus) if sticky else _where_raised(error, gpus))
+    if not sticky and not origin and hints.may_be_older(error, code):
+        finding.messages = [
+            re.sub("^raised (by|in) ", "noticed in ", line).replace("while launching", "in")
+            for line in finding.messages
+        ]
+        finding.notes.append(_MAY_BE_OLDER)
     if own is not None:
         head, details = own.messages, own.notes
     elif code is not None:
@@ -144,28 +145,32 @@ def _record(error: BaseException) -> ErrorRecord | None:
     stream = (own and own.stream) or finding.stream
     site = finding.site
     met = _met_in(error, site) if sticky else []
-    cause = _assert_cause(site, asserts) if code == codes.ASSERT else _limit(error)
-    remedy = _remedy(site, code, bool(cause), device)
+    cause = advice.assert_cause(site, asserts) if code == codes.ASSERT else advice.limit(error)
+    remedy = advice.use_check(site, code, bool(cause), device)
     notes = [
         *details,
         *met,
         *asserts,
         *log,
-        *_advice(code, sticky, gpus, cause, remedy),
+        *advice.closing(code, sticky, gpus, cause, remedy),
         *finding.notes,
     ]
+    tailored = optional("hint", lambda: hints.of_code(code, device))
     if code == codes.OUT_OF_MEMORY and not sticky and session.namespace and not session.isolated:
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
-        notes += _optional(
+        tailored += optional(
             "list of memory",
             lambda: listing.notes(holders.census(session.namespace, error), on_gpu),
         )
+    if any(map(_is_help, tailored)):  # it replaces the code's own
+        notes = [line for line in notes if not _is_help(line)]
+    notes += tailored
     place = [*finding.messages, *_noticed(site), *location(device, stream)]
+    if isinstance(error, BoundsError):  # its traceback has the place
+        place = []
     record = ErrorRecord(
-        messages=[*head]
-        if isinstance(error, BoundsError)
-        else [*head, *place],  # its traceback has it
-        notes=sorted(notes, key=lambda line: line.startswith("help:")),
+        messages=[*head, *place],
+        notes=sorted(notes, key=_is_help),
         code=code,
         sticky=sticky,
         device=device,
@@ -177,6 +182,24 @@ def _record(error: BaseException) -> ErrorRecord | None:
     )
     _keep(record, dead)
     return record
+
+
+def _is_help(line: str) -> bool:
+    return line.startswith("help:")
+
+
+def _if_full(error: BaseException) -> int | None:
+    """cuBLAS and cuDNN say that they could not start, when it was memory that they lacked."""
+    unstarted = re.search("_STATUS_(NOT_INITIALIZED|ALLOC_FAILED|INTERNAL_ERROR)", str(error))
+    gpu = _current_gpu() if unstarted else None
+    return codes.OUT_OF_MEMORY if gpu and whole_gpu.is_nearly_full(gpu.ordinal) else None
+
+
+def record_unseen_death() -> None:
+    """For a fatal fault that the user's code has caught, or that nothing has met yet."""
+    for device in (cuda := backend_for(DeviceType.CUDA)).in_use():
+        if device not in stream_marks.dead:
+            _explain(cuda.dead(device) or Exception())
 
 
 def _keep(record: ErrorRecord, killed: list[Device]) -> None:
@@ -235,50 +258,6 @@ def location(device: Device | None, stream: str | None) -> list[str]:
         name = inventory.name_of(device.ordinal) if on_gpu else None
         lines.append(f"on {device} ({name})" if name else f"on {device}")
     return [*lines, host] if (host := ranks.host_and_rank()) else lines
-
-
-def _advice(
-    code: int | None, sticky: bool, gpus: Gpus, cause: str | None, remedy: str
-) -> list[str]:
-    if code is None:
-        return []
-    cause = f"help: {cause or codes.explain(code).cause}"
-    if session.isolated:
-        return [ISOLATED, cause + remedy]
-    if sticky:
-        cause += remedy or ("; --isolate survives a retry" if session.namespace else "")
-        return [*_optional("list of lost variables", lambda: losses(gpus)), cause]
-    return [still_usable(gpus), cause] if driver.ready() else [cause]
-
-
-def _limit(error: BaseException) -> str | None:
-    return next((text for each, text in evidence.limits.items() if each is error), None)
-
-
-def _remedy(site: Site | None, code: int | None, is_explained: bool, device: Device | None) -> str:
-    """The advice to use --check, where that would have refused the call."""
-    if site is None or session.checks:
-        return ""
-    calls = [(site.kernel, site.call.is_kernel)] if site.call else []
-    calls += [place[:2] for place in site.shared.places.values()] if site.shared else []
-    if not session.namespace:
-        how = "gpumagic run --check"
-    elif session.isolated:
-        how = "--check"
-    else:
-        how = f"After the restart, %device {device.index if device else 0} --check"
-    if code == codes.ASSERT and is_explained and any(not is_kernel for _, is_kernel in calls):
-        return f". {how} names it, and CUDA survives"
-    misfit = next((evidence.misfits[name] for name, _ in calls if name in evidence.misfits), None)
-    return f". In one of its launches, {misfit}. {how} refuses that" if misfit else ""
-
-
-def _assert_cause(site: Site | None, asserts: list[str]) -> str | None:
-    operation = site.kernel if site and site.call and not site.call.is_kernel else None
-    if site and site.kernel and not operation:
-        return "the kernel's own assert did not hold"
-    causes = (library.assert_cause(operation, "".join(asserts)) for library in LIBRARIES)
-    return next(filter(None, causes), None)
 
 
 def _met_in(error: BaseException, site: Site | None) -> list[str]:

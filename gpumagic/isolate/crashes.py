@@ -6,6 +6,7 @@ import signal
 from ..core.device import Device
 from ..core.errors import LaunchError
 from ..faults import report
+from ..faults.advice import ISOLATED
 from ..faults.blame import Finding
 from ..faults.history import ErrorRecord
 from ..marks.sites import Site
@@ -36,7 +37,7 @@ def error_for(status: int, stderr: str, site: Site, device: Device) -> LaunchErr
         finding.notes.append("note: it wrote:\n" + "\n".join(f"    {line}" for line in last))
     if status == _KILLED:
         finding.notes.append("help: the system may have run out of host memory")
-    notes = sorted([*finding.notes, report.ISOLATED], key=lambda line: line.startswith("help:"))
+    notes = sorted([*finding.notes, ISOLATED], key=lambda line: line.startswith("help:"))
     messages = [*error.messages, *finding.messages, *report.location(device, None)]
     report.adopt(
         error, ErrorRecord(messages, notes, device=device, cell=site.cell, lines=site.lines)

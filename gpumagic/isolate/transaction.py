@@ -14,6 +14,7 @@ from typing import Any
 from ..core.errors import Error, LaunchError, UsageError, render_as
 from ..core.notices import say
 from ..faults import report
+from ..faults.advice import ISOLATED
 from ..marks import stream_marks
 from ..marks.sites import Site
 from ..memory import walk
@@ -45,9 +46,7 @@ def run(shell: Any, request: Request, text: str, site: Site, since: int | None =
                 raise
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
-            error.add_note(
-                _TOO_LATE if transaction.committed else transaction.true(report.ISOLATED)
-            )
+            error.add_note(_TOO_LATE if transaction.committed else transaction.true(ISOLATED))
         elif isinstance(error, Error):
             error.messages[:], error.notes[:] = (
                 [*map(transaction.true, lines)] for lines in (error.messages, error.notes)
@@ -96,7 +95,8 @@ class _Transaction:
                     raise payloads.cannot_travel(name, pickling.reason(error)) from None
                 left += sorted(trial.packer.globals_used(since=functions))
         # Those go first, since a __setstate__ may need them.
-        for name in sorted(list(self._sent)[::-1], key=lambda n: can_hold_data(self._sent[n])):
+        newest_first = reversed(self._sent)
+        for name in sorted(newest_first, key=lambda n: can_hold_data(self._sent[n])):
             self._packing.add(name, self._sent[name])
         self._packing.add_rest()
         # What both met was not made just for a pickle.
@@ -166,13 +166,13 @@ class _Transaction:
             with contextlib.suppress(Exception):
                 error = self._unpack(failure.error, worker).variables[ERROR]
         lines = list(failure.traceback)
-        if lines and report.ISOLATED not in "".join(lines):
-            lines.append(report.ISOLATED)
+        if lines and ISOLATED not in "".join(lines):
+            lines.append(ISOLATED)
         if isinstance(error, LaunchError):
             error.sticky = False
         if failure.record is not None:
             verdict = report.adopt(error, failure.record)
-            lines = [line.replace(report.ISOLATED, verdict) for line in lines]
+            lines = [line.replace(ISOLATED, verdict) for line in lines]
         if isinstance(error, SyntaxError):  # IPython draws these itself, from the file
             error.filename = self._site.file
         report.mark_explained(error)

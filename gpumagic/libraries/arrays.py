@@ -16,6 +16,8 @@ class PoolUse(NamedTuple):
 
     live: int  # bytes that arrays use
     cached: int  # bytes kept for later arrays
+    stuck: int = 0  # of those, the bytes that share a block with a live array, if the pool tells
+    peak: int | None = None  # of the live bytes, since its counter was last reset
 
 
 class Layout(NamedTuple):

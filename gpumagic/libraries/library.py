@@ -35,7 +35,7 @@ class Library:
     It is asked only about values of its own classes, and runs no code of their subclasses.
     """
 
-    name: str
+    name = ""
     module: str  # to wait for
     packages: tuple[str, ...]  # where its classes come from
     waits_in = ""  # the function in which a caller waits for the library's own thread
@@ -75,6 +75,9 @@ class Library:
     def error_code(self, error: Any) -> int | None:
         """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
 
+    def mistake(self, error: Any) -> str | None:
+        """For an error without a code: "devices" if they were mixed, or "fork"."""
+
     def compile_errors(self, error: Any) -> list[str] | None:
         """Notes for a report, if the error is its compiler's."""
 
@@ -86,6 +89,10 @@ class Library:
 
     def attached(self, array: Any) -> list[object]:
         """The arrays that it keeps alive out of the garbage collector's sight."""
+        return []
+
+    def saved(self, array: Any, seen: set[object]) -> list[object]:
+        """The arrays that its autograd graph keeps, apart from the nodes in `seen`."""
         return []
 
     def pool_use(self, index: int) -> PoolUse | None:

@@ -32,9 +32,20 @@ def compile_errors(error: BaseException) -> list[str] | None:
     return of(error).compile_errors(error)
 
 
+def mistake(error: BaseException) -> str | None:
+    asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
+    return next(filter(None, (library.mistake(error) for library in asked)), None)
+
+
+def kind_of_holder(value: object) -> str:
+    """Either "model" or "optimizer", or else empty."""
+    kinds = class_lineage(type(value))  # type: ignore[arg-type]
+    return "model" if "torch.Module" in kinds else "optimizer" if "torch.Optimizer" in kinds else ""
+
+
 def may_be_failure(error: BaseException) -> bool:
     """False for an exception that has nothing to do with a device."""
-    own = isinstance(error, LaunchError)
+    own = isinstance(error, LaunchError) or mistake(error) is not None
     return own or cuda_code(error) is not None or compile_errors(error) is not None
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,12 @@ from .numpy import NumPy
 from .seams import Watch
 
 _BLOCK = 512  # its allocator rounds sizes up to this many bytes
+_MOST_NODES = 500_000
+_MISTAKES = {
+    "devices": r"tensors to be on the same device|on the same device as the indexed"
+    r"|Input type \(torch\.(cuda\..* \(torch\.[A-Z]|[A-Z].* \(torch\.cuda)",
+    "fork": r"(?s)CUDA in forked subprocess|in DataLoader worker.*initialization error",
+}
 _AUTOGRAD = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
 
@@ -104,6 +111,11 @@ def _read(tensor: Any, attribute: str) -> Any:
         return found() if attribute == "untyped_storage" else found
 
 
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def _place(gpu: int | None) -> str:
     return "cpu" if gpu is None else f"cuda:{gpu}"
 
@@ -168,15 +180,38 @@ class PyTorch(Library):
         is_leaf = "torch.Tensor" in lineage(array) and _read(array, "is_leaf")
         return [_read(array, "grad")] if is_leaf else []
 
+    def saved(self, array: Any, seen: set[object]) -> list[object]:
+        """Past the unpack hooks, which could run a checkpoint's forward pass."""
+        left, found = [_read(array, "grad_fn")] if "torch.Tensor" in lineage(array) else [], []
+        while left and len(seen) < _MOST_NODES:
+            if (node := left.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            left += [following for following, _ in node.next_functions]
+            for name in _saved_names(type(node)):  # type: ignore[arg-type]
+                with contextlib.suppress(RuntimeError, AttributeError):  # freed, or before 2.9
+                    raw = getattr(node, name)
+                    found += [each.data for each in (raw if isinstance(raw, tuple) else [raw])]
+        return [each for each in found if self.is_gpu_array(each)]
+
+    def mistake(self, error: Any) -> str | None:
+        text = str(error)
+        return next((name for name, words in _MISTAKES.items() if re.search(words, text)), None)
+
     def pool_use(self, index: int) -> PoolUse | None:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if cuda is None or not cuda.is_initialized():
             return None
         try:
-            live = cuda.memory_allocated(index)
-        except RuntimeError:  # a pluggable allocator, such as RMM's, keeps no statistics
+            counts = cuda.memory_stats_as_nested_dict(index)
+            live, reserved, stuck = (
+                counts[f"{kind}_bytes"]["all"]
+                for kind in ("allocated", "reserved", "inactive_split")
+            )
+        except (RuntimeError, KeyError):  # a pluggable allocator, such as RMM's, keeps none
             return None
-        return PoolUse(live, cuda.memory_reserved(index) - live)
+        cached = reserved["current"] - live["current"]
+        return PoolUse(live["current"], cached, stuck["current"], live["peak"])
 
     def release(self, index: int) -> None:
         if (use := self.pool_use(index)) and use.cached:

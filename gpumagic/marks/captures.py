@@ -1,13 +1,20 @@
 """Whether the user's code may have a graph capture open, going by its text.
 
-The answer only makes a wait search harder for the streams that it must not touch.
+The answer only makes gpumagic search harder for the streams that are capturing.
 """
 
+import contextlib
 import functools
 import linecache
 import re
 
+from ..backends.cuda import driver
+from ..core.backend import backend_for
+from ..core.device import DeviceType
+from ..core.errors import LaunchError
+from ..core.notices import say
 from ..session import session
+from . import stream_variables
 from .sites import Site
 
 _CAPTURE = re.compile(r"begin_capture|capture_begin|\.graph\(")
@@ -26,3 +33,20 @@ def possible(site: Site | None) -> bool:
         _in_history = _in_history or any(map(_CAPTURE.search, cells[_cells_read:]))
         _cells_read = len(cells)
     return _in_history or (site is not None and _in_file(site.file, site.cell))
+
+
+def say_if_open() -> bool:
+    """After a cell has failed, and after each later one until the capture has ended."""
+    if not driver.ready():
+        return False
+    cuda, names = backend_for(DeviceType.CUDA), []
+    with contextlib.suppress(LaunchError):  # CUDA has died, which is worse
+        streams = {f"{gpu}'s current stream": cuda.get_stream(gpu) for gpu in cuda.in_use()}
+        streams |= stream_variables.cuda_streams(nested=possible(None))
+        names = [name for name, stream in streams.items() if cuda.is_capturing(stream)]
+    if names:
+        say(
+            f"a graph capture is still open on {names[-1]}, so work on it is recorded, and not "
+            "run. Call that stream's end_capture(), or a PyTorch graph's capture_end()."
+        )
+    return bool(names)

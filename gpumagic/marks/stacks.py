@@ -111,11 +111,15 @@ def short_path(file: str) -> str:
     return min(inside, key=len, default=file)
 
 
-@functools.lru_cache(maxsize=16384)
+@functools.cache
+def _standard_library() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), "<frozen"
+
+
 def is_installed(file: str) -> bool:
     """Whether it is a part of Python or of an installed package."""
-    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-    return standard or bool(re.search(r"[/\\](site|dist)-packages[/\\]", file))
+    in_packages = "-packages" in file and re.search(r"[/\\](site|dist)-packages[/\\]", file)
+    return bool(in_packages) or file.startswith(_standard_library())
 
 
 def source(file: str, lines: tuple[int, int], text: str = "") -> str:

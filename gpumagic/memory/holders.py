@@ -9,7 +9,9 @@ from ..libraries.arrays import Buffer
 from . import kept_by_ipython, pools
 from .walk import Search, users_variables
 
-_MOST_ALIASES = 3
+GRAPH = "the autograd graph behind "
+PINNED = "free, but in one block with "
+_MOST_ALIASES = 6
 _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
 
@@ -20,6 +22,7 @@ class Holder(NamedTuple):
     size: int  # bytes
     device: int
     releasable: bool  # by `%gpu free`
+    is_variable: bool = False
 
 
 class Census(NamedTuple):
@@ -30,12 +33,14 @@ class Census(NamedTuple):
     complete: bool
 
 
+_Found = dict[Buffer, tuple[Any, list[str]]]  # an array in each buffer, and who holds it
+
+
 def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -> Census:
     """`raising` is an error on its way to becoming the last traceback."""
     shell = kept_by_ipython.current_shell()
-    search = Search(namespace)
+    search, rest = Search(namespace), Search(namespace)
     variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
-    owners = _buffers(search, variables)
     frames = [
         *kept_by_ipython.locals_of(kept_by_ipython.last_exception()),
         *kept_by_ipython.locals_of(raising),
@@ -44,34 +49,80 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
         *kept_by_ipython.outputs(shell),
         *((kept_by_ipython.TRACEBACK, value) for value in frames),
     ]
-    rest = Search(namespace)
-    unseen = {b: names[:1] for b, names in _buffers(rest, behind).items() if b not in owners}
+    owned, graphs = _buffers(search, variables)
+    unseen, unseen_graphs = _buffers(rest, behind)
+    rows = {b: (names[0], True, False) for b, (_, names) in (unseen_graphs | unseen).items()}
+    rows |= {b: (GRAPH + names[0], False, False) for b, (_, names) in graphs.items()}
+    rows |= {b: (label, False, True) for b, label in _labels(owned, dict(variables)).items()}
 
-    sizes: collections.Counter[tuple[str, int, bool]] = collections.Counter()
-    for buffer in _outermost([*owners, *unseen]):
-        names = owners.get(buffer) or unseen[buffer]
-        more = ", ..." if len(names) > _MOST_ALIASES else ""
-        label = ", ".join(names[:_MOST_ALIASES]) + more
-        sizes[label, buffer.device, buffer not in owners] += buffer.size
+    sizes: collections.Counter[tuple[str, int, bool, bool]] = collections.Counter()
     live: collections.Counter[int] = collections.Counter()
-    for (_, device, _), size in sizes.items():
-        live[device] -= size
-    for library, device, use in pools.by_library():
+    buffers = _outermost(list(rows))
+    for buffer in buffers:
+        label, releasable, is_variable = rows[buffer]
+        sizes[label, buffer.device, releasable, is_variable] += buffer.size
+        live[buffer.device] -= buffer.size
+    kept = graphs | owned
+    uses = list(pools.by_library())
+    for _, device, use in uses:
         live[device] += use.live
-        sizes[f"{library}'s cache", device, True] += use.cached
+    unreached = {device for device, size in live.items() if size > 0}
+    for library, device, use in uses:
+        own = [b for b in buffers if b.device == device]
+        staying = [b for b in own if b in kept and recognise.of(kept[b][0]).name == library]
+        left = use.cached
+        for pin, spare in pools.pinned(staying, own) if left else ():
+            spare = min(spare, left)
+            sizes[PINNED + rows[pin][0], device, False, False] += spare
+            left -= spare
+        if device in unreached:  # what pins those blocks is not known, and may well stay
+            stuck = min(max(use.stuck - (use.cached - left), 0), left)
+            sizes["free, but in blocks with other arrays", device, False, False] += stuck
+            left -= stuck
+        sizes[f"{library}'s cache", device, True, False] += left
     ranked = [
-        Holder(name, size, gpu, free) for (name, gpu, free), size in sizes.most_common() if size
+        Holder(name, size, device, releasable, is_variable)
+        for (name, device, releasable, is_variable), size in sizes.most_common()
+        if size >= (_WORTH_A_ROW if name.startswith("free, ") else 1)
     ]
     unexplained = {device: size for device, size in live.items() if size >= _WORTH_A_ROW}
     return Census(ranked, unexplained, search.complete and rest.complete)
 
 
-def _buffers(search: Search, roots: list[tuple[str, Any]]) -> dict[Buffer, list[str]]:
-    found: dict[Buffer, dict[str, None]] = {}
+def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Found]:
+    """Those that the roots hold, and those that their autograd graphs have saved."""
+    aliases = collections.defaultdict(list)  # a search credits an object to its first name only
+    for name, value in roots:
+        aliases[id(value)].append(name)
+    names_of = {name: aliases[id(value)] for name, value in roots}
+    held: _Found = {}
+    saved: _Found = {}
+    seen: set[object] = set()
     for name, array in search.find(roots, recognise.is_gpu_array):
-        if buffer := recognise.of(array).buffer(array):
-            found.setdefault(buffer, {})[name] = None
-    return {buffer: list(names) for buffer, names in found.items()}
+        library = recognise.of(array)
+        if buffer := library.buffer(array):
+            names = held.setdefault(buffer, (array, []))[1]
+            names += [each for each in names_of[name] if each not in names]
+        for each in library.saved(array, seen):
+            if buffer := library.buffer(each):
+                saved.setdefault(buffer, (each, [name]))
+    return held, saved
+
+
+def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
+    """All the names, and for a model or an optimizer, which part of it a buffer is."""
+    kinds = {name: recognise.kind_of_holder(value) for name, value in variables.items()}
+    arrays = [array for array, _ in owned.values()]
+    gradients = {id(each) for array in arrays for each in recognise.of(array).attached(array)}
+    labels = {}
+    for buffer, (array, names) in owned.items():
+        part = "gradients" if id(array) in gradients else ""
+        part = "parameters" if type(array).__name__ == "Parameter" else part
+        models = [name for name in names if kinds[name] != "optimizer"]
+        names, part = (models or names, part) if part else (names, "" if models else "state")
+        label = ", ".join(names[:_MOST_ALIASES]) + ", ..." * (len(names) > _MOST_ALIASES)
+        labels[buffer] = f"{label} ({part})" if part and any(map(kinds.get, names)) else label
+    return labels
 
 
 def _outermost(buffers: list[Buffer]) -> list[Buffer]:

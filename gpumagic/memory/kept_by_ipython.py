@@ -36,6 +36,7 @@ def outputs(shell: Any) -> list[tuple[str, object]]:
     numbered = [(n, v) for n, v in shell.user_ns_hidden.items() if n[0] == "_" and n[1:].isdigit()]
     kept += [(f"Out[{name[1:]}]", value) for name, value in numbered]
     kept += [(name, getattr(shell.displayhook, name, None)) for name in UNDERSCORES]
+    kept += [("%run", vars(module)) for module in shell._main_mod_cache.values()]
     return [*kept, ("_", getattr(shell.last_execution_result, "result", None))]
 
 
@@ -78,6 +79,7 @@ def _holding_gpu_memory(shell: Any) -> dict[int, object]:
 def drop_outputs(shell: Any) -> None:
     """Only the displayed values that hold GPU memory."""
     doomed = _holding_gpu_memory(shell)
+    shell.clear_main_mod_cache()  # the functions that %run made keep their own globals
     history = shell.history_manager.output_hist
     for number in [number for number, value in history.items() if id(value) in doomed]:
         del history[number]
@@ -107,7 +109,7 @@ def drop_traceback(shell: Any) -> bool:
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
     if shell is not None:
-        shell.InteractiveTB.tb = None
+        shell.InteractiveTB.tb = shell.InteractiveTB.pdb = None  # %debug keeps its last frames
         if shell.last_execution_result is not None:
             shell.last_execution_result.error_in_exec = None
     return error is not None

@@ -1,11 +1,13 @@
 """The libraries' memory pools. For the shell's thread only. Nothing here starts CUDA or a GPU."""
 
-from collections.abc import Iterator
+import bisect
+import contextlib
+from collections.abc import Iterator, Sequence
 
-from ..backends.cuda import contexts
+from ..backends.cuda import contexts, driver
 from ..core.backend import backend_for
 from ..core.device import DeviceType
-from ..libraries.arrays import PoolUse
+from ..libraries.arrays import Buffer, PoolUse
 from ..libraries.registry import LIBRARIES
 
 
@@ -20,6 +22,27 @@ def by_library() -> Iterator[tuple[str, int, PoolUse]]:
         with contexts.bound(index):
             uses = [(library.name, library.pool_use(index)) for library in LIBRARIES]
         yield from ((name, index, use) for name, use in uses if use)
+
+
+def pinned(staying: Sequence[Buffer], live: Sequence[Buffer]) -> list[tuple[Buffer, int]]:
+    """The free bytes in each block that those buffers keep from the driver, with one of them.
+
+    All are on one GPU, in the order of their addresses.
+    """
+    found, end = [], 0
+    addresses = [each.address for each in live]
+    with contexts.bound(staying[0].device) if staying else contextlib.nullcontext():
+        for buffer in staying:
+            if buffer.address < end:
+                continue
+            failed, base, size = driver.api().cuMemGetAddressRange(buffer.address)
+            if not int(failed):
+                end = int(base) + size
+                inside = live[
+                    bisect.bisect_left(addresses, int(base)) : bisect.bisect_left(addresses, end)
+                ]
+                found.append((buffer, max(size - sum(each.size for each in inside), 0)))
+    return sorted(found, key=lambda pair: -pair[1])
 
 
 def sample() -> dict[int, PoolUse]:

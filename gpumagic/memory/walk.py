@@ -85,4 +85,5 @@ def names_holding_gpu_data(namespace: Mapping[str, Any], but_on: Collection[int]
             but_on and (buffer := recognise.of(array).buffer(array)) and buffer.device in but_on
         )
     }
-    return [name for name, _ in variables if name in holders]
+    objects = {id(value) for name, value in variables if name in holders}  # under all their names
+    return [name for name, value in variables if id(value) in objects]

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ..faults import report
 from ..runtime import activity
 from .cluster import watcher_of
 from .snapshot import Status, take
@@ -13,6 +14,7 @@ def status(cluster: Any = None) -> Status:
 
     With an ipyparallel client as `cluster`, the same for each of its engines.
     """
+    report.record_unseen_death()
     activity.publish()
     if cluster is None:
         return take()

@@ -10,6 +10,8 @@ from ..core.errors import UsageError
 from ..core.notices import say, say_once
 from ..core.sizes import size_text
 
+_BUSY = 10  # percent
+
 
 def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
     """Only CUDA knows its ordinals. Starting it creates no context."""
@@ -24,9 +26,15 @@ def auto() -> Device:
     if not inventory.count():
         say("auto is cpu:0, as there is no GPU.")
         return Device(DeviceType.CPU, 0)
-    free = {gpu: nvml.read(gpu.card).memory_free if gpu.card else None for gpu in _numbered_gpus()}
-    best = max(free, key=lambda gpu: free[gpu] or 0)
-    room = free[best]
+    read = {gpu: nvml.read(gpu.card) if gpu.card else nvml.Reading() for gpu in _numbered_gpus()}
+
+    def merit(gpu: inventory.Gpu) -> tuple[float, bool]:
+        """A busy GPU must be emptier than an idle one by a tenth of its memory."""
+        is_busy = (read[gpu].utilization or 0) >= _BUSY
+        return (read[gpu].memory_free or 0) - is_busy * (read[gpu].memory_total or 0) / 10, is_busy
+
+    best = max(read, key=merit)
+    room = read[best].memory_free
     why = "free memory is n/a" if room is None else f"{size_text(room)} free"
     say(f"auto is cuda:{best.ordinal} ({best.name}, {why}), until the kernel restarts.")
     return Device(DeviceType.CUDA, best.ordinal)

@@ -5,7 +5,7 @@ import gc
 from ..core.device import DeviceType
 from ..core.sizes import size_text
 from ..faults import aftermath, history
-from ..memory import kept_by_ipython, pools
+from ..memory import kept_by_ipython, pools, whole_gpu
 from . import pending
 
 
@@ -30,4 +30,9 @@ def free() -> str:
     pools.release()
     after = _reserved()
     text = f"{size_text(max(before - after, 0))} came back; this notebook holds {size_text(after)}."
+    whole = sum(account.own or 0 for account in whole_gpu.accounts().values())
+    if whole > after:
+        text += f" With its contexts and other libraries, this process holds {size_text(whole)}."
+    if whole_gpu.jax_preallocates():
+        text += f" {whole_gpu.JAX_SWITCH}."
     return f"{text} %debug has lost its frames." if had_traceback else text

@@ -3,9 +3,15 @@
 import time
 from collections.abc import Sequence
 
+from ..backends.cuda import inventory, nvml
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
+from ..core.sizes import size_text
 from ..core.stream import Stream
+from ..libraries.arrays import PoolUse
+from ..memory import pools
+
+_NVML_WINDOW = 1  # second, over which it averages at most
 
 
 def _duration(seconds: float) -> str:
@@ -19,6 +25,8 @@ class Stopwatch:
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self._streams = streams
+        self._on_gpu = streams[0].device.type is DeviceType.CUDA
+        self._before = self._pools()
         self._starts = self._record()
         self._began = time.perf_counter()
         self._ends: list[Event | None] | None = None
@@ -33,14 +41,45 @@ class Stopwatch:
         if self._ends is None:
             self._host = time.perf_counter() - self._began
             self._ends = self._record()
+            self._after = self._pools()
 
     def text(self) -> str:
         """Once the streams' work has ended."""
-        parts = []
+        parts, longest = [], 0.0
         for stream, start, end in zip(self._streams, self._starts, self._ends or (), strict=True):
+            taken = "n/a"
             if start and end:
                 end.wait()
-            taken = _duration(end.seconds_since(start)) if start and end else "n/a"
+                taken = _duration(seconds := end.seconds_since(start))
+                longest = max(longest, seconds)
             parts.append(taken if len(self._streams) == 1 else f"{taken} on {stream.device}")
-        kind = "GPU" if self._streams[0].device.type is DeviceType.CUDA else "Stream"
-        return f"{kind} time: {', '.join(parts)}; host time: {_duration(self._host)}"
+        kind = "GPU" if self._on_gpu else "Stream"
+        times = f"{kind} span: {', '.join(parts)}; host time: {_duration(self._host)}"
+        pace = [self._pace(longest)] if self._on_gpu and longest else []
+        return "\n".join(["; ".join([times, *pace]), *self._memory()])
+
+    def _pace(self, span: float) -> str:
+        """A span includes idle time, so only a backlog at its end or NVML tells who was slower."""
+        if span > self._host * 1.1 + 1e-3:
+            return "the GPU set the pace"
+        ordinal = self._streams[0].device.index
+        card = next((gpu.card for gpu in inventory.gpus() if gpu.ordinal == ordinal), None)
+        busy = nvml.read(card).utilization if card and span >= _NVML_WINDOW else None
+        if busy is None:
+            return "the host set the pace, or waited for each result"
+        return f"the {'GPU' if busy >= 80 else 'host'} set the pace (GPU {busy}% busy at the end)"
+
+    def _pools(self) -> dict[tuple[str, int], PoolUse]:
+        uses = pools.by_library() if self._on_gpu else ()
+        return {(library, gpu): use for library, gpu, use in uses}
+
+    def _memory(self) -> list[str]:
+        """The user's counter is never reset, so the peak is known only if it is a new record."""
+        net, peaks = 0, []
+        for (library, gpu), use in self._after.items():
+            before = self._before.get((library, gpu), PoolUse(0, 0))
+            net += use.live - before.live
+            if use.peak and use.peak > (before.peak or 0):
+                peaks.append(f"; {library}'s peak on cuda:{gpu}: {size_text(use.peak)}")
+        change = f"GPU memory: {'-' if net < 0 else '+'}{size_text(abs(net))}"
+        return [change + "".join(peaks)] if net or peaks else []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from IPython.display import display
 
 from ..core.errors import UsageError
-from ..faults import history
+from ..faults import history, report
 from ..memory import holders, listing
 from ..monitor.reading import status
 from ..monitor.views import ErrorView
@@ -61,4 +61,6 @@ def run(line: str) -> None:
         known = ", ".join(name for name in COMMANDS if name)
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
     pending.retire()  # so that a fault of an --async cell shows
+    if command == "error":
+        report.record_unseen_death()
     COMMANDS[command]()

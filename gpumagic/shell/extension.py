@@ -40,6 +40,7 @@ class Extension:
         self._shell = shell
         self._runner = Runner(shell)
         self._quiet: Any = None
+        self._capture_left_open = False
         self._visibility = VisibilityWatch()
         setattr(builtins, RUNNER, self._runner)
         session.undo.callback(self._retire)
@@ -90,9 +91,14 @@ class Extension:
         if (error := getattr(result, "error_in_exec", None)) is not None:
             _report_if_unguarded(error)
         if self._visibility.after_cell(running.cell) and session.watch:
-            from ..faults import output
+            from ..faults import output, stuck
 
             session.once(output.fold_asserts)
+            session.once(stuck.listen)
+        if self._capture_left_open or (error is not None and session.cuda_started):
+            from ..marks import captures
+
+            self._capture_left_open = captures.say_if_open()
         session.cell, running.cell, running.info, running.tree_is_due = None, None, None, False
         for callback in session.after_cell:
             callback()

@@ -4,6 +4,7 @@ import os
 
 from ..backends.cuda import detect
 from ..core.notices import say
+from ..session import session
 
 
 class VisibilityWatch:
@@ -16,7 +17,7 @@ class VisibilityWatch:
 
     def _look(self, when: str) -> None:
         if detect.cuda_started():
-            self._started = when
+            self._started = session.cuda_started = when
             self._setting = self._in_force = os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def after_cell(self, cell: int | None) -> bool:

@@ -13,7 +13,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     """Its imports would slow the loading of the extension."""
     global known
     from ..backends.cuda import detect, driver
-    from ..faults import output
+    from ..faults import output, stuck
 
     if not detect.cuda_started():  # as with a library's build for AMD's GPUs
         return False
@@ -27,6 +27,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     session.undo.callback(at_cell_end)
     session.after_cell.append(at_cell_end)
     session.once(output.fold_asserts)
+    session.once(stuck.listen)
     return True
 
 

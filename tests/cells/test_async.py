@@ -97,7 +97,7 @@ def test_after_an_interrupt_the_next_cell_does_not_race(shell, machine):
 def test_time_gives_the_gpus_time_and_the_hosts(shell, capsys):
     shell.ok("%%device 0 --time\nslow(*G)")
     gpu, unit = re.search(
-        r"GPU time: ([\d.]+) (m?s); host time: ", capsys.readouterr().out
+        r"GPU span: ([\d.]+) (m?s); host time: ", capsys.readouterr().out
     ).groups()
     assert float(gpu) >= (400 if unit == "ms" else 0.4)
 
@@ -179,7 +179,7 @@ def test_an_async_cells_time_appears_when_it_ends(child_env):
     updates = [content for kind, content in later.outputs if kind == "update_display_data"]
     shown = [content for kind, content in started.outputs if kind == "display_data"]
     assert updates[-1]["transient"] == shown[0]["transient"]
-    assert re.fullmatch(r"Stream time: .*s; host time: .*s", updates[-1]["data"]["text/plain"])
+    assert re.fullmatch(r"Stream span: .*s; host time: .*s", updates[-1]["data"]["text/plain"])
 
 
 @pytest.mark.parametrize(

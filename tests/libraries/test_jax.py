@@ -139,3 +139,15 @@ def test_starting_it_leaves_the_other_libraries_on_the_guards_gpu(cp, monkeypatc
     with gm.device(1):
         start()
         assert cp.empty(1).device.id == 1
+
+
+def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch):
+    """XLA does not run on the stand-in, so the test takes its share of the GPU for it."""
+    machine.gpus[0].total = 100 * 2**20
+    cp.cuda.runtime.malloc(75 * 2**20)
+    monkeypatch.setitem(xla_bridge._backends, "cuda", jax.devices()[0].client)
+    shell = Shell("import cupy as cp")
+    shell.fails("cp.empty(40 * 2**20, 'b')")
+    report = str(gm.last_error())
+    assert "the rest of this process 75.0 MiB" in report
+    assert report.endswith("XLA_PYTHON_CLIENT_PREALLOCATE=false")

@@ -130,3 +130,10 @@ def test_a_write_past_a_cupy_array_shows_in_its_band(shell):
     shell.variables["kernel"] = write_16_4
     error = shell.fails("%%device 0 --check\nkernel[1, 1](cp.zeros(4, 'f'))")
     assert "4 bytes past the end of argument 1 (`y`)" in str(error)
+
+
+def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):
+    machine.gpus[0].total = 100 * 2**20
+    shell.ok("theirs = cuda.device_array(90 * 2**20, 'b')")
+    shell.fails("cp.empty(20 * 2**20, 'b')")
+    assert "the rest of this process 90.0 MiB" in str(gm.last_error())

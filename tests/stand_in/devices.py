@@ -49,6 +49,8 @@ class Gpu:
     used: int = 0
     reserved: int = 0  # by the driver
     utilization: int = 0
+    others: dict[int, int] = field(default_factory=dict)  # other processes' bytes, by their id
+    own_id: int | None = None  # by which NVML lists this process, as it may in a container
     temperature: int = 40
     power: int = 70_000
     power_limit: int = 700_000
@@ -58,7 +60,7 @@ class Gpu:
 
     @property
     def free(self) -> int:
-        return max(0, self.total - self.reserved - self.used)
+        return max(0, self.total - self.reserved - self.used - sum(self.others.values()))
 
     @property
     def uuid_bytes(self) -> bytes:

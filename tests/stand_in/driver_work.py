@@ -130,6 +130,12 @@ class WorkCalls:
         for out, size in zip((free, total), self.memory.free_and_total(), strict=True):
             out.write("N", size)
 
+    def cuMemGetAddressRange(self, base: Pointer, size: Pointer, address: int) -> None:
+        if (region := self.memory.find(address)) is None:
+            raise Refusal(status.NOT_FOUND)
+        base.write("P", region.start)
+        size.write("N", region.size)
+
     def cuMemAlloc(self, out: Pointer, size: int) -> None:
         out.write("P", self.memory.allocate(size))
 

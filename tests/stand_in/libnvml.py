@@ -64,7 +64,7 @@ class MonitorCalls:
 
     def _memory(self, handle: int) -> tuple[int, int, int, int]:
         gpu = self._gpu(handle)
-        used = gpu.used + sum(part.used for part in gpu.instances)
+        used = gpu.used + sum(gpu.others.values()) + sum(part.used for part in gpu.instances)
         return gpu.total, gpu.reserved, max(0, gpu.total - gpu.reserved - used), used
 
     def nvmlErrorString(self, code: Unsigned) -> int:
@@ -147,11 +147,13 @@ class MonitorCalls:
     ) -> None:
         gpu = self._gpu(handle)
         (room,) = count.read("I")
-        count.write("I", gpu.has_context)
-        if gpu.has_context:
-            if not room:
-                raise Refusal(_INSUFFICIENT_SIZE)
-            out.write("IQ2I", os.getpid(), gpu.used, _NO_INSTANCE, _NO_INSTANCE)
+        listed = {gpu.own_id or os.getpid(): gpu.used} if gpu.has_context else {}
+        listed |= gpu.others
+        count.write("I", len(listed))
+        if room < len(listed):
+            raise Refusal(_INSUFFICIENT_SIZE)
+        rows = [word for pair in listed.items() for word in (*pair, _NO_INSTANCE, _NO_INSTANCE)]
+        out.write("IQ2I" * len(listed), *rows)
 
     def nvmlDeviceGetMigMode(self, handle: int, current: Pointer, pending: Pointer) -> None:
         for out in (current, pending):

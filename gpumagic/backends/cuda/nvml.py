@@ -118,6 +118,14 @@ def read(card: Card) -> Reading:
     )
 
 
+def processes(card: Card) -> dict[int, int | None] | None:
+    """The bytes that each process holds, by its id. In a container, the ids may be the host's."""
+    found = (
+        None if card.handle is None else _ask("nvmlDeviceGetComputeRunningProcesses", card.handle)
+    )
+    return _then(found, lambda listed: {int(each.pid): each.usedGpuMemory for each in listed})
+
+
 def capability(card: Card) -> tuple[int, int] | None:
     """The compute capability, such as (7, 5)."""
     found = None if card.handle is None else _ask("nvmlDeviceGetCudaComputeCapability", card.handle)

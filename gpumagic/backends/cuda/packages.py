@@ -49,15 +49,39 @@ def cupy_builds() -> dict[str, int | None]:
     return builds
 
 
-def torch_cuda() -> str | None:
-    """Such as "12.4". None without PyTorch, and for a CPU build."""
+def torch_cuda(platform: str = "cuda") -> str | None:
+    """Such as "12.4". None without PyTorch, and for another build. ROCm's platform is "hip"."""
     try:
         spec = importlib.util.find_spec("torch")
         text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
     except (OSError, ValueError):
         return None
-    match = re.search(r"""^cuda\b[^=\n]*=\s*['"]([\d.]+)""", text, re.MULTILINE)
+    match = re.search(rf"""^{platform}\b[^=\n]*=\s*['"]([\d.]+)""", text, re.MULTILINE)
     return match[1] if match else None
+
+
+def torch_architectures() -> list[str]:
+    """Such as sm_90 and compute_90. Only the library knows, so a child may have to import it."""
+    if "torch" in sys.modules:
+        return str(sys.modules["torch"]._C._cuda_getArchFlags() or "").split()
+    import subprocess  # not while the extension loads
+
+    program = "import torch; print(torch._C._cuda_getArchFlags() or '')"
+    return subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True
+    ).stdout.split()
+
+
+def runs_on(architectures: list[str], capability: tuple[int, int]) -> bool:
+    """Compiled code runs on later GPUs of its own major version, and PTX on all later ones."""
+    for kind, major, minor, only in re.findall(
+        r"(sm|compute)_(\d+)(\d)(a?)", " ".join(architectures)
+    ):
+        built = int(major), int(minor)
+        fits = built <= capability and (kind == "compute" or built[0] == capability[0])
+        if built == capability or (fits and not only):
+            return True
+    return False
 
 
 def library_majors() -> dict[str, int]:

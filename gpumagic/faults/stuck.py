@@ -1,0 +1,104 @@
+"""The notice for a Ctrl-C that cannot get through, since a call is blocked behind a hung kernel.
+
+Python handles a signal only between bytecodes, but writes its number to the wake-up descriptor at
+once. A thread reads it there.
+"""
+
+import contextlib
+import contextvars
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+
+from ..core.notices import say
+from ..marks import stacks, stream_marks
+from ..session import session
+from . import blame, narration
+
+_PATIENCE = 0.5  # seconds
+
+
+class _Listener:
+    """The thread that reads the wake-up descriptor, and passes all on to the one before."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        self._earlier = -1
+        self._cell = contextvars.copy_context()
+        self._thread = threading.Thread(target=self._listen, name="gpumagic-signals", daemon=True)
+        self._thread.start()
+
+    def arm(self) -> None:
+        self._cell = contextvars.copy_context()  # by which ipykernel places a thread's output
+        with contextlib.suppress(ValueError):  # only the main thread may
+            if (earlier := signal.set_wakeup_fd(self._writer)) != self._writer:
+                self._earlier = earlier
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError, OSError):
+            if (later := signal.set_wakeup_fd(self._earlier)) != self._writer:
+                signal.set_wakeup_fd(later)
+        with contextlib.suppress(OSError):
+            os.write(self._writer, b"\0")  # a forked child may keep the pipe open
+        self._thread.join(_PATIENCE)
+
+    def _listen(self) -> None:
+        while b"\0" not in (numbers := os.read(self._reader, 64)):
+            if self._earlier != -1:
+                with contextlib.suppress(OSError):
+                    os.write(self._earlier, numbers)
+            if signal.SIGINT in numbers and _unfinished():
+                before = _position()
+                time.sleep(_PATIENCE)
+                if session.cell and before == _position() and (work := _unfinished()):
+                    self._cell.run(say, _notice(work))
+        os.close(self._reader)
+        os.close(self._writer)
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _position() -> tuple[object, ...]:
+    frame = _main_frame()
+    return session.cell, id(frame), frame and frame.f_lasti
+
+
+def _unfinished() -> list[str]:
+    lines = []
+    for marks in stream_marks.all_marks():
+        if marks.device not in stream_marks.dead and (site := marks.unfinished()):
+            known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
+            lines += known or [f'earlier work on stream "{marks.name}" of {marks.device}']
+    return lines
+
+
+def _notice(work: list[str]) -> str:
+    frames = traceback.walk_stack(_main_frame())
+    own = next(
+        (each for each in frames if not stacks.is_installed(each[0].f_code.co_filename)), None
+    )
+    where = f" {narration.line_of(narration.frame_of(own[0].f_code, own[1]))}" if own else ""
+    return "\n".join(
+        [
+            f"Ctrl-C cannot break the call{where}",
+            "It may be waiting for the GPU, which is still busy:",
+            *(f"  {line}" for line in work),
+            "If that work never ends, only a restart of the Jupyter kernel stops it.",
+        ]
+    )
+
+
+def listen() -> None:
+    """Give it to `session.once`."""
+    if sys.platform != "win32" and session.shell is not None and not session.isolated:
+        listener = _Listener()
+        listener.arm()
+        session.before_cell.append(listener.arm)
+        session.undo.callback(listener.close)

@@ -1,0 +1,159 @@
+"""PyTorch's everyday errors: each gets its cause, and a step that works."""
+
+import pytest
+import torch
+
+import gpumagic as gm
+from notebook import extension_loaded
+from shells import Shell
+
+pytestmark = pytest.mark.gpus(1)
+
+MIB = 2**20
+SETUP = """\
+import torch
+from torch import nn
+new = lambda mib, **more: torch.empty(mib * 2**18, device="cuda", **more)
+"""
+HEADERS = pytest.mark.parametrize("header", ["%%device 0\n", ""], ids=["guarded", "plain"])
+
+
+@pytest.fixture
+def shell():
+    return Shell(SETUP)
+
+
+@pytest.fixture
+def small(machine):
+    machine.gpus[0].total = 400 * MIB
+    return machine.gpus[0]
+
+
+def notes(error):
+    return "\n".join(getattr(error, "__notes__", ()))
+
+
+@HEADERS
+def test_a_running_total_is_blamed_for_its_graph(shell, small, header):
+    shell.ok("w = new(20, requires_grad=True)")
+    loop = header + "total = 0\nfor _ in range(40):\n    loss = w.exp().sum()\n    total = total + "
+    report = notes(shell.fails(loop + "loss"))
+    assert "the largest holders: the autograd graph behind total, at least 3" in report
+    assert "loss.detach() or loss.item()" in report and "smaller batch" not in report
+    shell.ok(loop + "loss.detach()")
+
+
+def test_following_a_graph_runs_no_hook(shell, capsys):
+    shell.ok("""
+import torch.utils.checkpoint
+unpacked = []
+w = new(8, requires_grad=True)
+with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: unpacked.append(1) or t):
+    hooked = (w * 2).sin().sum()
+kept = torch.utils.checkpoint.checkpoint(
+    lambda t: unpacked.append(2) or t.sin().sum(), w * 2, use_reentrant=False
+)
+unpacked.clear()
+""")
+    shell.ok("%gpu memory")
+    assert (
+        "8.0 MiB  cuda:0  the autograd graph behind hooked  (at least)" in capsys.readouterr().out
+    )
+    assert shell.variables["unpacked"] == []
+
+
+def test_a_small_tensor_in_a_large_block_is_named_and_nothing_is_promised(shell, small, capsys):
+    shell.ok("big = new(300); del big; small = new(2)")
+    report = notes(shell.fails("new(350)"))
+    assert "free, but in one block with small 298.0 MiB" in report and "releases" not in report
+    shell.ok("del small\n%gpu free")
+    shell.ok("x = new(350)")
+
+
+def test_what_is_promised_comes_back(shell, capsys):
+    shell.ok("big = new(300); del big; small = new(2); a = new(400); del a")
+    shell.ok("%gpu memory\n%gpu free")
+    printed = capsys.readouterr().out
+    assert "releases the 400.0 MiB" in printed and "400.0 MiB came back" in printed
+
+
+@pytest.mark.parametrize(
+    "status",
+    ["CUDA error: CUBLAS_STATUS_NOT_INITIALIZED", "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"],
+)
+def test_a_library_that_cannot_start_on_a_full_gpu_is_out_of_memory(shell, small, status):
+    failure = f"raise RuntimeError({status!r})"
+    shell.ok("x = new(2)")
+    assert "holders" not in notes(shell.fails(failure))
+    shell.ok("hog = new(370)")
+    assert "the largest holders: hog 370.0 MiB" in notes(shell.fails(failure))
+
+
+def test_a_model_is_split_and_its_optimizer_is_apart(shell, capsys):
+    shell.ok("""
+model = nn.Linear(2048, 1024, bias=False).cuda(); best = model
+opt = torch.optim.Adam(model.parameters())
+model(torch.empty(1, 2048, device="cuda")).sum().backward(); opt.step()
+""")
+    shell.ok("%gpu memory")
+    printed = capsys.readouterr().out
+    assert "16.0 MiB  cuda:0  opt (state)" in printed
+    for part in ("parameters", "gradients"):
+        assert f"8.0 MiB  cuda:0  model, best ({part})" in printed
+
+
+@HEADERS
+def test_mixed_devices_are_told_by_variable(shell, header):
+    shell.ok("net = nn.Linear(4, 2).cuda()\ndef step(net, xb):\n    return net(xb)")
+    error = shell.fails(f"{header}step(net, torch.ones(3, 4, device='cpu'))")
+    assert type(error) is RuntimeError
+    assert "note: net is on cuda:0, xb on cpu (in step, In[2], line 3)" in notes(error)
+    shell.ok(f"{header}step(net, torch.ones(3, 4, device='cpu').to('cuda'));")
+
+
+@pytest.mark.unforked
+def test_cuda_in_a_dataloader_worker_leads_to_spawn(child_env):
+    with extension_loaded(child_env(), SETUP) as notebook:
+        notebook.run(
+            "%%writefile data.py\nimport torch\nclass Data:\n    def __len__(self): return 1\n"
+            "    def __getitem__(self, i): return torch.empty(7, device='cuda').numel()"
+        )
+        started = notebook.run("import data\nx = new(1)").count
+        cell = "list(torch.utils.data.DataLoader(data.Data(), num_workers=1{}))"
+        shown = notebook.run(cell.format("")).traceback
+        advice = 'multiprocessing_context="spawn"'
+        assert f"CUDA started in In[{started}]" in shown and advice in shown
+        assert notebook.run(cell.format(f", {advice}")).value == "[tensor([7])]"
+
+
+@pytest.mark.parametrize(
+    ("built", "words"),
+    [
+        ("sm_70 sm_80", "is sm_90, but this PyTorch is built for sm_70, sm_80"),
+        ("sm_90", "LIST=9.0"),
+    ],
+)
+def test_no_kernel_image_gets_the_gpus_architecture(shell, machine, monkeypatch, built, words):
+    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: built)
+    shell.ok("x = new(1)")
+    assert words in notes(
+        shell.fails("raise RuntimeError('CUDA error: no kernel image is available')")
+    )
+
+
+@HEADERS
+def test_an_extensions_refused_launch_is_not_charged_to_the_next_line(shell, machine, header):
+    shell.ok("x = new(1)\nimport ctypes\nruntime = ctypes.CDLL('libcudart.so.13')")
+    shell.ok("assert runtime.cudaMemset(ctypes.c_void_p(16), 0, ctypes.c_size_t(8)) == 1")
+    shell.fails(f"{header}y = x + 1")
+    report = str(gm.last_error())
+    assert "may be older" in report and "raised" not in report
+    shell.ok(f"{header}y = x + 1")
+
+
+def test_time_gives_the_peak_and_leaves_the_users_counter(shell, capsys):
+    shell.ok("%%device 0 --time\nnew(64); x = new(8)")
+    assert "GPU memory: +8.0 MiB; PyTorch's peak on cuda:0: 64.0 MiB" in capsys.readouterr().out
+    shell.ok("%%device 0 --time\ny = new(8)")
+    assert capsys.readouterr().out.endswith("GPU memory: +8.0 MiB\n")
+    assert torch.cuda.max_memory_allocated() == 64 * MIB
