@@ -8,7 +8,7 @@ from notebook import extension_loaded
 
 GPUS = 8
 SECONDS = 10
-# Every reading changes at every poll, which is the panel's worst case.
+# Every reading, and 20 processes on each GPU, change at every poll: the panel's worst case.
 SETUP = """
 import json, random, time
 import stand_in
@@ -20,11 +20,18 @@ def timed_read(card):
     start = time.thread_time()
     gpu = stand_in.machine.gpus[card.index]
     gpu.utilization, gpu.used = random.randrange(100), random.randrange(gpu.total)
+    gpu.others = {5**10 + n: random.randrange(2**28) for n in range(20)}
     reading = read(card)
     in_nvml.append(time.thread_time() - start)
     return reading
 
-nvml.read = timed_read
+def timed_list(*args, processes=nvml.processes):
+    start = time.thread_time()
+    listed = processes(*args)
+    in_nvml.append(time.thread_time() - start)
+    return listed
+
+nvml.read, nvml.processes = timed_read, timed_list
 panel = gpumagic.Dashboard()
 send = panel.comm.send
 

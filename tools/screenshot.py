@@ -13,25 +13,13 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 import stand_in  # noqa: E402
 from lab import Tab, running_lab, whats_missing  # noqa: E402
 
-# The stand-in has no sensors, so a thread makes its readings follow the streams' work.
 SETUP = """\
 %load_ext gpumagic
-import threading, time
+import os, threading
 import cupy as cp
-import gpumagic, kernels, stand_in
-from gpumagic.marks.stream_marks import all_marks
+import gpumagic, kernels, sensors, stand_in
 
-def imitate_sensors():
-    while True:
-        busy = [marks.device.index for marks in all_marks() if marks.queued()]
-        for index, gpu in enumerate(stand_in.machine.gpus):
-            goal = min(busy.count(index) * 88, 98)
-            gpu.utilization += int((goal - gpu.utilization) * 0.4)
-            gpu.temperature += round((36 + goal * 0.45 - gpu.temperature) * 0.1)
-            gpu.power = 70_000 + gpu.utilization * 5_000
-        time.sleep(0.2)
-
-threading.Thread(target=imitate_sensors, daemon=True).start()
+threading.Thread(target=sensors.imitate, daemon=True).start()
 scale = cp.RawKernel(
     'extern "C" __global__ void scale(float *x, long long n) { x[n + threadIdx.x] *= 2; }', "scale"
 )
@@ -39,8 +27,14 @@ decode, step, score = kernels.spin(3000), kernels.spin(4000), kernels.spin(2000)
 for kernel in (scale, decode, step, score):
     kernel.compile()
 n, blocks, one = 1 << 30, 1 << 22, ((1,), (1,), ())
-stand_in.machine.gpus[0].used += 1 << 30
-stand_in.machine.gpus[1].used += 5 << 29"""
+stand_in.machine.gpus[1].others = {os.getppid(): 5 << 29}"""
+FUNCTIONS = """\
+def rescale(x):
+    scale((blocks,), (256,), (x, n))
+
+def train(x):
+    score(*one)
+    rescale(x)"""
 # Each cell, and the seconds until the next.
 CELLS = [
     ("%%device 0 --stream load\nbatches = cp.empty(6 << 28, cp.float32)\nscore(*one)", 0.5),
@@ -48,15 +42,12 @@ CELLS = [
     ("%%device 1 --stream train --priority high --async\nx = cp.empty(n, 'f')\nstep(*one)", 1),
     ("%%device 0 --stream eval --async --after load\nscore(*one)", 4),
 ]
-FAULT = """\
-%%device 1 --stream train
-score(*one)
-with gpumagic.annotate("batch 12"):
-    gpumagic.launch(scale, (blocks,), (256,), (x, n))"""
+FAULT = "%%device 1 --stream train\ntrain(x)"
 
 
 def play(tab: Tab) -> None:
     tab.run(SETUP)
+    tab.run(FUNCTIONS)
     tab.run("%gpu panel")
     tab.page.wait_for_selector(".gpumagic-panel")
     for cell, pause in CELLS:

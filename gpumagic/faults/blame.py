@@ -191,8 +191,8 @@ def _block(entry: Site) -> str:
 
 def _name(stream: Stream | StreamMarks) -> str:
     """A library's stream goes by its variable's name, if it has one."""
-    variables = stream_variables.cuda_streams() if stream.name.startswith("0x") else {}
-    return next((name for name, s in variables.items() if s.handle == stream.handle), stream.name)
+    names = stream_variables.names_by_handle() if stream.name.startswith("0x") else {}
+    return names.get(stream.handle, stream.name)
 
 
 def _where(marks: StreamMarks) -> str:

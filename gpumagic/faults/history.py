@@ -94,8 +94,11 @@ def last_error() -> ErrorRecord | None:
     return next(iter(errors()), None)
 
 
-def clear() -> None:
+def clear(until: float) -> None:
+    """Forgets the errors that were recorded up to that time."""
     global _fatal_cleared
     with _lock:
+        later = [record for record in _records if record.time > until]
         _records.clear()
-        _fatal_cleared = _fatal is not None
+        _records.extend(later)
+        _fatal_cleared = _fatal is not None and (_fatal_cleared or _fatal.time <= until)

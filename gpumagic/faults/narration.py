@@ -5,10 +5,11 @@ from types import CodeType
 
 from ..marks import stacks
 from ..marks.sites import SharedCalls, Site
-from .history import Frame
+from .history import ErrorRecord, Frame
 
 _MOST_FRAMES = 12
 _MOST_PLACES = 6
+_FOLDED = " more frames, in gpumagic.last_error().stack"
 
 
 def frame_of(code: CodeType, line: int, site: Site | None = None) -> Frame:
@@ -59,11 +60,22 @@ def inside(site: Site) -> list[str]:
     lines = [line_of(frame) for frame in inner]
     if (spare := len(lines) - _MOST_FRAMES) > 1:
         half = _MOST_FRAMES // 2
-        lines[half:-half] = [f"... {spare} more frames, in gpumagic.last_error().stack"]
+        lines[half:-half] = [f"... {spare}{_FOLDED}"]
     lines += site.annotations
     for line, count, value in reversed(site.iterations):
         shown = f" ({value})" if value else ""
         lines.append(f"in iteration {count}{shown} of the loop at line {line}")
+    return lines
+
+
+def unfolded(record: ErrorRecord) -> list[str]:
+    """Its messages, with the frames that a deep stack's report leaves out."""
+    lines: list[str] = []
+    for line in record.messages:
+        if line.startswith("... ") and line.endswith(_FOLDED) and record.stack:
+            lines += map(line_of, record.stack[_MOST_FRAMES // 2 :][: int(line.split()[1])])
+        else:
+            lines.append(line)
     return lines
 
 

@@ -11,14 +11,14 @@ import threading
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..core.errors import Error, LaunchError, UsageError, render_as
+from ..core.errors import Error, LaunchError, UsageError, render_as, reporting
 from ..core.notices import say
 from ..faults import report
 from ..faults.advice import ISOLATED
 from ..marks import stream_marks
 from ..marks.sites import Site
 from ..memory import walk
-from ..runtime import pending
+from ..runtime import activity, pending
 from ..runtime.references import can_hold_data
 from ..runtime.request import Request, portable
 from . import arena, changes, crashes, needs, payloads, pickling, process, protocol, spans
@@ -32,11 +32,12 @@ _one_at_a_time = threading.Lock()  # subshells share the worker
 
 def run(shell: Any, request: Request, text: str, site: Site, since: int | None = None) -> object:
     """Returns the cell's last value. `since` is its first line, if earlier ones have run."""
-    transaction = _Transaction(shell, portable(request), site, since)
+    request = portable(request)
+    transaction = _Transaction(shell, request, site, since)
     try:
         wanted = needs.of_cell(ast.parse(text))
         transaction.pack(wanted)
-        with _one_at_a_time:
+        with _one_at_a_time, _on_the_timeline(site, request):
             worker = process.warm()
             try:
                 return transaction.run(worker, text, wanted)
@@ -52,6 +53,20 @@ def run(shell: Any, request: Request, text: str, site: Site, since: int | None =
                 [*map(transaction.true, lines)] for lines in (error.messages, error.notes)
             )
         raise
+
+
+@contextlib.contextmanager
+def _on_the_timeline(site: Site, request: Request) -> Iterator[None]:
+    rows = tuple((choice.device, activity.ISOLATED) for choice in request.devices)
+    bar = activity.begin(site.cell, rows)
+    try:
+        yield
+    except BaseException as error:
+        reporting(error)
+        bar.note(error)
+        raise
+    finally:
+        bar.finish()
 
 
 class _Transaction:

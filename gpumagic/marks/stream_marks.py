@@ -30,7 +30,7 @@ class StreamMarks:
         self.device = stream.device
         self.handle = stream.handle
         self.name = stream.name
-        self.priority = stream.priority
+        self.priority: int | None = stream.priority  # None if the driver has not been asked
         self.kept = False  # a named stream's marks are never dropped
         self.first_refused: Site | None = None  # CUDA was dead when this site ended
         self.shared = False  # two threads have marked it at once, since it was last idle
@@ -128,6 +128,13 @@ class StreamMarks:
                 return site
         return None
 
+    def next_call(self) -> Site | None:
+        """The oldest watched call whose work is not known to have ended."""
+        arrived = self._counter.read()
+        sites = (site for number, site in self._marks.copy() if not _has_arrived(number, arrived))
+        calls = (site for site in sites if site.call or site.shared)
+        return next(calls, self._unmarked if self.shared_calls else None)
+
     def unfinished(self) -> Site | None:
         """The oldest site whose work is not known to have ended."""
         if site := self.queued():
@@ -178,7 +185,10 @@ def on_gpu(index: int, handle: int) -> StreamMarks:
     if marks := _by_stream.get((_CUDA, index, handle, None)):
         return marks
     name = {0: "default", 1: "default", _PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")
-    return marks_of(Stream(name, Device(DeviceType.CUDA, index), 0 if handle == 1 else handle))
+    marks = marks_of(Stream(name, Device(DeviceType.CUDA, index), 0 if handle == 1 else handle))
+    if name.startswith("0x"):
+        marks.priority = None
+    return marks
 
 
 def all_marks() -> list[StreamMarks]:

@@ -40,6 +40,18 @@ def cuda_streams(nested: bool = False, names: Iterable[str] | None = None) -> di
     return found
 
 
+def names_by_handle() -> dict[int, str]:
+    """Makes no driver call, so any thread may ask."""
+    variables = session.namespace.copy()
+    wanted = set(filter(recognise.is_stream_type, set(map(type, variables.values()))))
+    found: dict[int, str] = {}
+    for name, value in variables.items() if wanted else ():
+        if type(value) in wanted and walk.is_users(name):
+            with contextlib.suppress(Exception):  # the protocol is anybody's code
+                found.setdefault(recognise.stream_handle(value), name)
+    return found
+
+
 def _adopt(name: str, value: object) -> Stream:
     handle = recognise.stream_handle(value)
     known = _adopted.get(id(value))

@@ -4,9 +4,9 @@ import os
 import sys
 from typing import NamedTuple
 
-from ..backends.cuda import inventory, nvml
+from ..backends.cuda import inventory, nvml, processes
 from ..core.backend import backend_for
-from ..core.device import DeviceType
+from ..core.device import Device, DeviceType
 
 _NEARLY_FULL = 2**29  # bytes free, in which cuBLAS or cuDNN may fail to start
 JAX_SWITCH = (
@@ -24,24 +24,15 @@ class Account(NamedTuple):
     own: int | None
 
 
-def _with_context() -> list[int]:
-    return [device.ordinal for device in backend_for(DeviceType.CUDA).in_use()]
-
-
-def _own(processes: dict[int, int | None] | None) -> int | None:
-    """Of a GPU on which this process has a context, so that a lone process must be this one."""
-    if processes and len(processes) == 1:
-        return next(iter(processes.values()))
-    return (processes or {}).get(os.getpid())
-
-
 def account(ordinal: int) -> Account | None:
     inventory.refresh()
-    card = next((gpu.card for gpu in inventory.gpus() if gpu.ordinal == ordinal), None)
-    reading = nvml.read(card) if card else nvml.Reading()
-    if card is None or reading.memory_total is None:
+    gpu = next((each for each in inventory.gpus() if each.ordinal == ordinal), None)
+    reading = nvml.read(gpu.card) if gpu and gpu.card else nvml.Reading()
+    if gpu is None or reading.memory_total is None:
         return None
-    own = _own(nvml.processes(card)) if ordinal in _with_context() else 0
+    own: int | None = 0
+    if Device(DeviceType.CUDA, ordinal) in backend_for(DeviceType.CUDA).in_use():
+        own = next((each.memory for each in processes.on(gpu) or () if each.is_this), None)
     return Account(reading.memory_total, reading.memory_free or 0, reading.memory_used or 0, own)
 
 

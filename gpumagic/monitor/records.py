@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from ..backends.cuda.processes import Process
 from ..core.device import Device, DeviceType, as_device
 from ..faults import history
 
@@ -26,6 +27,7 @@ class GpuStatus:
     power_limit: float | None
     memory_live: int | None  # in this process's arrays at the last cell's end, if a panel is open
     memory_cached: int | None  # held by its pools for reuse, likewise
+    processes: tuple[Process, ...] | None = None
 
     @property
     def device(self) -> Device | None:
@@ -38,10 +40,11 @@ class StreamStatus:
 
     name: str
     device: Device
-    priority: int  # lower is more urgent
+    priority: int | None  # lower is more urgent
     busy: bool
     waiting: bool  # busy, but behind other work
     work: str | None  # such as `In[7], line 3: step(x)`
+    handle: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Snapshot:
     streams: tuple[StreamStatus, ...]
     error: history.ErrorRecord | None
     engines: tuple[EngineStatus, ...] | None = None  # None unless a cluster was asked
+    needs_restart: bool = False  # after a fatal error, even one that was cleared
+    falls_back: bool = False  # whether a header's missing GPU becomes the CPU
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
@@ -77,9 +82,11 @@ class Snapshot:
             error["stack"] = tuple(history.Frame(**frame) for frame in error.get("stack", ()))
         return cls(
             device=_with_device(fields)["device"],
-            gpus=tuple(GpuStatus(**gpu) for gpu in fields["gpus"]),
+            gpus=tuple(_gpu(gpu) for gpu in fields["gpus"]),
             streams=tuple(StreamStatus(**_with_device(each)) for each in fields["streams"]),
             error=history.ErrorRecord(**error) if error else None,
+            needs_restart=fields.get("needs_restart", False),
+            falls_back=fields.get("falls_back", False),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +99,12 @@ def _fields(record: Any) -> dict[str, Any]:
     if isinstance(record, Snapshot) and record.engines is None:
         names.remove("engines")
     return {name: _json(getattr(record, name)) for name in names}
+
+
+def _gpu(fields: dict[str, Any]) -> GpuStatus:
+    listed = fields.get("processes")
+    processes = None if listed is None else tuple(Process(**each) for each in listed)
+    return dataclasses.replace(GpuStatus(**fields), processes=processes)
 
 
 def _with_device(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """One frozen picture of the devices, the streams and the last error, behind every view."""
 
-from ..backends.cuda import inventory, nvml
-from ..core.device import DeviceType
+from ..backends.cuda import inventory, nvml, processes
+from ..core.errors import UsageError
 from ..faults import history
-from ..marks.stream_marks import StreamMarks, all_marks
-from ..runtime import activity
+from ..marks import stream_marks
+from ..runtime import activity, devices
 from . import views
-from .records import EngineStatus as EngineStatus  # where stored pickles look for it
-from .records import GpuStatus, Snapshot, StreamStatus
+from .records import EngineStatus as EngineStatus  # where stored pickles look for these two
+from .records import GpuStatus, Snapshot
+from .records import StreamStatus as StreamStatus
+from .stream_rows import active_streams
 from .wording import describe
 
 
@@ -21,30 +23,31 @@ class Status(Snapshot):
         return views.status_html(describe(self))
 
 
-def take() -> Status:
+def take(with_processes: bool = True) -> Status:
     """Makes no CUDA call, so any thread may use it. The device is the one last published."""
-    streams = [_look_at(marks) for marks in all_marks()]
-    streams.sort(key=lambda each: (each.device.type is DeviceType.CPU, each.device.index))
     return Status(
         device=activity.device,
-        gpus=tuple(_read(gpu) for gpu in inventory.gpus()),
-        streams=tuple(streams),
+        gpus=tuple(_read(gpu, with_processes) for gpu in inventory.gpus()),
+        streams=active_streams(),
         error=history.last_error(),
+        needs_restart=history.fatal() is not None,
+        falls_back=_falls_back(),
     )
 
 
-def _look_at(marks: StreamMarks) -> StreamStatus:
-    busy = marks.busy
-    site = marks.unfinished() if busy else None
-    waiting = site is not None and site.is_older and bool(site.file) and marks.queued() is site
-    work = (site.describe() or None) if site else None
-    return StreamStatus(marks.name, marks.device, marks.priority, busy, waiting, work)
+def _falls_back() -> bool:
+    try:
+        return devices.falls_back()
+    except UsageError:
+        return False
 
 
-def _read(gpu: inventory.Gpu) -> GpuStatus:
+def _read(gpu: inventory.Gpu, with_processes: bool) -> GpuStatus:
     reading = nvml.read(gpu.card) if gpu.card else nvml.Reading()
     pools, ordinal = activity.pools, -1 if gpu.ordinal is None else gpu.ordinal
-    live, cached = (None, None) if pools is None else pools.get(ordinal, (0, 0))
+    is_dead = any(device.index == ordinal for device in stream_marks.dead)
+    unsampled = (None, None) if pools is None or is_dead else (0, 0)
+    live, cached = (pools or {}).get(ordinal, unsampled)
     return GpuStatus(
         ordinal=gpu.ordinal,
         nvml_index=gpu.card.index if gpu.card else None,
@@ -53,4 +56,5 @@ def _read(gpu: inventory.Gpu) -> GpuStatus:
         **{name: value for name, value in vars(reading).items() if name != "memory_free"},
         memory_live=live,
         memory_cached=cached,
+        processes=processes.on(gpu) if with_processes else None,
     )

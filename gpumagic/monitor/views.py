@@ -7,12 +7,23 @@ from html import escape
 from ..core.errors import render
 from ..faults.history import ErrorRecord
 from .timeline import Bar
-from .wording import SHARES, EngineWords, ErrorWords, GpuWords, StatusWords, clock, describe_error
+from .wording import (
+    MISSING,
+    RESTART,
+    SHARES,
+    EngineWords,
+    ErrorWords,
+    GpuWords,
+    StatusWords,
+    clock,
+    describe_error,
+)
 
 Rows = Sequence[Sequence[str]]
 
 _NO_ERROR = "No error recorded."
 _NO_STREAMS = "No streams in use."
+_MOST_UNFOLDED = 9
 _CELL = "text-align:left;padding:3px 18px 3px 8px"
 _ENGINE_BOX = "margin:8px 0;padding:6px 10px;border:1px solid #8885;border-radius:6px"
 _ERROR_BOX = "margin:8px 0;padding:2px 10px;border-left:3px solid var(--jp-error-color1,#d32f2f)"
@@ -21,45 +32,56 @@ _ERROR_BOX = "margin:8px 0;padding:2px 10px;border-left:3px solid var(--jp-error
 class ErrorView:
     """An error's record, or the lack of one, for `display`."""
 
-    def __init__(self, record: ErrorRecord | None) -> None:
-        self._words = describe_error(record) if record else None
+    def __init__(self, record: ErrorRecord | None, dead: bool = False) -> None:
+        self._words = describe_error(record, dead=dead) if record else None
+        self._restart = RESTART if dead and not (record and record.sticky) else ""
 
     def __repr__(self) -> str:
-        return _error_text(self._words)
+        return _error_text(self._words, self._restart)
 
     def _repr_html_(self) -> str:
-        return _html_root(_error_html(self._words))
+        return _html_root(_error_html(self._words, self._restart))
 
 
 def status_text(words: StatusWords) -> str:
     parts = [
         f"Current device: {words['device']}",
         f"{_text_table(_gpu_rows(words))}\n{words['gpu_note']}".strip(),
+        _text_table(_process_rows(words)),
         _text_table(_stream_rows(words)) or _NO_STREAMS,
-        _error_text(words["error"]),
+        _error_text(words["error"], words["restart"]),
     ]
     if cluster := words["cluster"]:
         parts += [f"Engines: {cluster['summary']}", *map(_engine_text, cluster["engines"])]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def status_html(words: StatusWords) -> str:
+    rows = _process_rows(words)
+    processes = _html_table(rows)
+    if len(rows) > _MOST_UNFOLDED:
+        processes = _html_fold(f"Processes ({len(rows) - 1})", processes)
     return _html_root(
         f"<div>Current device: <b>{escape(words['device'])}</b></div>",
         _html_table(_gpu_rows(words)),
         _html_line(words["gpu_note"]),
+        processes,
         _html_table(_stream_rows(words)) or _html_line(_NO_STREAMS),
-        _error_html(words["error"]),
+        _error_html(words["error"], words["restart"]),
         _cluster_html(words),
     )
 
 
 def frozen_html(
-    words: StatusWords, bars: Sequence[Bar], earlier: Sequence[ErrorWords], now: float
+    words: StatusWords,
+    bars: Sequence[Bar],
+    earlier: Sequence[ErrorWords],
+    now: float,
+    outcomes: Sequence[str],
 ) -> str:
-    """The status, with the timeline and the earlier errors."""
+    """The status, with the timeline, the earlier errors, and what the last buttons did."""
     return _html_root(
-        _html_line(f"Frozen at {clock(now)}"),
+        *map(_html_line, [f"Frozen at {clock(now)}", *outcomes]),
         status_html(words),
         _html_fold(f"Earlier errors ({len(earlier)})", "".join(map(_error_html, earlier))),
         _html_fold("Timeline", _html_table(_bar_rows(words, bars, now))),
@@ -76,9 +98,9 @@ def _bar_rows(words: StatusWords, bars: Sequence[Bar], now: float) -> Rows:
             "" if bar.cell is None else f"In[{bar.cell}]",
             words["streams"][bar.row]["name"],
             words["streams"][bar.row]["device"],
-            clock(bar.start),
-            f"{(bar.end or now) - bar.start:.2f} s",
-            "failed" if bar.failed else "running" if bar.end is None else "done",
+            clock(bar.start) if bar.start else "",
+            f"{(bar.end or now) - bar.start:.2f} s" if bar.start else "",
+            (bar.stopped_by or "done") if bar.end else "running" if bar.start else "waiting",
         )
         for bar in bars
     ]
@@ -123,6 +145,15 @@ def _gpu_rows(words: StatusWords) -> Rows:
     return [("GPU", "Name", "Memory", "Utilization", "Temp", "Power"), *rows] if rows else []
 
 
+def _process_rows(words: StatusWords) -> Rows:
+    rows = []
+    for gpu in words["gpus"]:
+        unknown = [(MISSING, MISSING, MISSING, MISSING, False)] * (gpu["processes"] is None)
+        for pid, user, command, memory, is_this in gpu["processes"] or unknown:
+            rows.append((gpu["device"], pid + " (this one)" * is_this, user, command, memory))
+    return [("GPU", "Process", "User", "Command", "Memory"), *rows] if rows else []
+
+
 def _split_text(gpu: GpuWords) -> str:
     parts = [f"{name} {size}" for name, (size, _) in zip(SHARES, gpu["split"], strict=False)]
     return f" ({', '.join(parts)})" if any(size != "0 B" for size, _ in gpu["split"][:2]) else ""
@@ -141,10 +172,11 @@ def _text_table(rows: Rows) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _error_text(error: ErrorWords | None) -> str:
+def _error_text(error: ErrorWords | None, restart: str) -> str:
     if error is None:
-        return _NO_ERROR
-    return f"{error['title']} ({error['verdict']}):\n{render(error['messages'], error['notes'])}"
+        return restart or _NO_ERROR
+    stack = render(error["messages"], error["notes"])
+    return f"{restart}\n{error['title']} ({error['verdict']}):\n{stack}".lstrip()
 
 
 def _html_root(*parts: str) -> str:
@@ -168,11 +200,13 @@ def _html_table(rows: Rows) -> str:
     return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def _error_html(error: ErrorWords | None) -> str:
+def _error_html(error: ErrorWords | None, restart: str = "") -> str:
+    warning = f'<div style="{_ERROR_BOX}"><b>{restart}</b></div>' if restart else ""
     if error is None:
-        return _html_line(_NO_ERROR)
+        return warning or _html_line(_NO_ERROR)
     stack = escape(render(error["messages"], error["notes"]))
     return (
-        f'<div style="{_ERROR_BOX}"><b>{escape(error["title"])}</b> ({escape(error["verdict"])})'
+        f'{warning}<div style="{_ERROR_BOX}">'
+        f"<b>{escape(error['title'])}</b> ({escape(error['verdict'])})"
         f'<pre style="margin:4px 0;white-space:pre-wrap">{stack}</pre></div>'
     )

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import TypedDict
 
-from ..core.device import Device
+from ..backends.cuda.processes import Process
+from ..core.device import DeviceType
 from ..core.sizes import size_text
+from ..faults import narration
 from ..faults.history import ErrorRecord
 from .records import EngineStatus, GpuStatus, Snapshot, StreamStatus
 
 MISSING = "n/a"
 SHARES = ("arrays", "cache", "other")
+RESTART = "CUDA needs a restart of the Jupyter kernel, after a fatal error that was cleared."
+_WIDEST_LINE = 400
+_MOST_LINES = 60
+_MOST_PROCESSES = 16
+_WORTH_A_ROW = 2**30  # bytes; less may be the driver's own
+
+ProcessWords = tuple[str, str, str, str, bool]  # id, user, command, memory, and whether it is this
 
 Share = tuple[str, float]  # a size, and its percentage of the GPU's memory
 
@@ -27,6 +37,7 @@ class GpuWords(TypedDict):
     utilization: str
     temperature: str
     power: str
+    processes: list[ProcessWords] | None
 
 
 class StreamWords(TypedDict):
@@ -51,6 +62,7 @@ class StatusWords(TypedDict):
     gpu_note: str
     streams: list[StreamWords]
     error: ErrorWords | None
+    restart: str  # empty unless one is needed, and the error does not say so
     cluster: ClusterWords | None
 
 
@@ -68,12 +80,14 @@ class ClusterWords(TypedDict):
 
 
 def describe(status: Snapshot) -> StatusWords:
+    error, dead = status.error, status.needs_restart
     return {
         "device": str(status.device or MISSING),
-        "gpus": [_describe_gpu(gpu, status.device) for gpu in status.gpus],
+        "gpus": [_describe_gpu(gpu, status) for gpu in status.gpus],
         "gpu_note": _gpu_note(status),
         "streams": [_describe_stream(stream) for stream in status.streams],
-        "error": describe_error(status.error) if status.error else None,
+        "error": describe_error(error, dead=dead) if error else None,
+        "restart": RESTART if dead and not (error and error.sticky) else "",
         "cluster": describe_cluster(status.engines),
     }
 
@@ -106,7 +120,11 @@ def clock(seconds: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(seconds))
 
 
-def describe_error(record: ErrorRecord, title: str = "Last error") -> ErrorWords:
+def describe_error(
+    record: ErrorRecord, title: str = "Last error", dead: bool = False
+) -> ErrorWords:
+    """`dead` is whether some error has killed CUDA."""
+    survived = "not fatal" if dead else "no restart needed"
     facts = [title]
     if record.cell is not None:
         facts.append(f"In[{record.cell}]")
@@ -115,24 +133,75 @@ def describe_error(record: ErrorRecord, title: str = "Last error") -> ErrorWords
     return {
         "title": ", ".join(facts),
         "fatal": record.sticky,
-        "verdict": "restart needed" if record.sticky else "no restart needed",
-        "messages": list(record.messages),
-        "notes": list(record.notes),
+        "verdict": "restart needed" if record.sticky else survived,
+        "messages": _clipped(narration.unfolded(record)),
+        "notes": _clipped(record.notes),
     }
 
 
+def _clipped(texts: Sequence[str]) -> list[str]:
+    lines = [line for text in texts for line in text.splitlines()]
+    if (spare := len(lines) - _MOST_LINES) > 1:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"... {spare:,} more lines"]
+    return [
+        f"{line[:_WIDEST_LINE]}... ({len(line) - _WIDEST_LINE:,} more characters in last_error())"
+        if len(line) > _WIDEST_LINE
+        else line
+        for line in lines
+    ]
+
+
 def _gpu_note(status: Snapshot) -> str:
-    if not status.gpus:
-        return "NVML shows no GPU to this process."
-    if any(gpu.ordinal is None for gpu in status.gpus):
-        return "CUDA numbers the GPUs when it starts."
-    return ""
+    if unnumbered := [gpu for gpu in status.gpus if gpu.ordinal is None]:
+        example = f"%%device {_title(unnumbered[0], status)}"
+        return f"CUDA numbers the GPUs when it starts. Until then, choose one as in {example}"
+    if status.gpus:
+        return ""
+    if status.device and status.device.type is DeviceType.CUDA:
+        return "NVML gives no readings here. The GPUs are listed once CUDA has started."
+    if status.falls_back:
+        return "No GPU found. A cell that names one runs on the CPU instead."
+    return (
+        "No GPU found. %%device cpu works, but a cell that names a GPU fails, unless you set "
+        '%config GPUMagic.fallback = "cpu". %gpu doctor looks for the cause.'
+    )
 
 
-def _describe_gpu(gpu: GpuStatus, current: Device | None) -> GpuWords:
-    used, total = gpu.memory_used, gpu.memory_total
+def _title(gpu: GpuStatus, status: Snapshot) -> str:
+    """What a header takes: the ordinal, or else as much of the UUID as tells it apart."""
+    if gpu.device or not gpu.uuid:
+        return str(gpu.device or f"cuda:{MISSING}")
+    others = [each.uuid for each in status.gpus if each.uuid and each is not gpu]
+    starts = (gpu.uuid[:length] for length in range(len("GPU-1234"), len(gpu.uuid)))
+    return next((s for s in starts if not any(o.startswith(s) for o in others)), gpu.uuid)
+
+
+def describe_processes(
+    listed: Sequence[Process] | None, used: int | None
+) -> list[ProcessWords] | None:
+    """`used` is the whole GPU's memory in use, of which a container may hide the owners."""
+    if listed is None:
+        return None
+
+    def size(memory: int | None) -> str:
+        return MISSING if memory is None else size_text(memory)
+
+    rows = [
+        (str(p.pid), p.user or MISSING, p.command or MISSING, size(p.memory), p.is_this)
+        for p in listed[:_MOST_PROCESSES]
+    ]
+    if rest := listed[_MOST_PROCESSES:]:
+        rows.append(("", "", f"{len(rest)} more", size(sum(p.memory or 0 for p in rest)), False))
+    hidden = (used or 0) - sum(each.memory or 0 for each in listed)
+    if hidden > _WORTH_A_ROW and all(each.memory is not None for each in listed):
+        rows.append((MISSING, MISSING, MISSING, size(hidden), False))
+    return rows
+
+
+def _describe_gpu(gpu: GpuStatus, status: Snapshot) -> GpuWords:
+    used, total, current = gpu.memory_used, gpu.memory_total, status.device
     return {
-        "device": str(gpu.device or f"cuda:{MISSING}"),
+        "device": _title(gpu, status),
         "name": gpu.name or MISSING,
         "index": "" if gpu.nvml_index in (None, gpu.ordinal) else f"NVML {gpu.nvml_index}",
         "current": current is not None and gpu.device == current,
@@ -142,6 +211,7 @@ def _describe_gpu(gpu: GpuStatus, current: Device | None) -> GpuWords:
         "utilization": _measure(gpu.utilization, "%"),
         "temperature": _measure(gpu.temperature, " °C"),
         "power": _measure(gpu.power, " W"),
+        "processes": describe_processes(gpu.processes, used),
     }
 
 
@@ -162,10 +232,11 @@ def _split(gpu: GpuStatus) -> list[Share]:
 
 
 def _describe_stream(stream: StreamStatus) -> StreamWords:
+    priority = "high" if (stream.priority or 0) < 0 else "normal"
     return {
         "name": stream.name,
         "device": str(stream.device),
-        "priority": "high" if stream.priority < 0 else "normal",
+        "priority": MISSING if stream.priority is None else priority,
         "state": "waiting" if stream.waiting else "busy" if stream.busy else "idle",
         "work": stream.work or "",
     }

@@ -1,26 +1,22 @@
 """What the buttons do to the notebook. Each runs on the shell's thread, and says what happened."""
 
-from collections.abc import Callable
-
 from ..runtime import pending, reclaim
 
-
-def _sync() -> str:
-    pending.finish_all()
-    return "All queued work has ended."
+ACTIONS = ("sync", "free", "clear")
 
 
-ACTIONS: dict[str, Callable[[], str]] = {
-    "sync": _sync,
-    "free": reclaim.free,
-    "clear": lambda: pending.clear_errors() or "The errors are cleared.",
-}
+def perform(name: str, newest_seen: float) -> tuple[str, bool]:
+    """The outcome in words, and whether it is a failure. No cell is there to take a traceback.
 
-
-def perform(name: str) -> tuple[str, bool]:
-    """The outcome in words, and whether it is a failure. No cell is there to take a traceback."""
+    `newest_seen` is the time of the newest error that the page showed at the press.
+    """
     try:
-        return ACTIONS[name](), False
+        if name == "clear":
+            return pending.clear_errors(newest_seen) or "The errors are cleared.", False
+        if name == "free":
+            return reclaim.free(), False
+        pending.finish_all()
+        return "All queued work has ended.", False
     except KeyboardInterrupt:
         return "Interrupted.", True
     except Exception as error:

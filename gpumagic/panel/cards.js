@@ -2,6 +2,7 @@
 
 const PLOT_SECONDS = { least: 10, most: 180 };
 const LONGEST_JOINED_GAP = 5; // seconds. A longer one is a rest, and stays blank.
+const MOST_UNFOLDED = 3; // processes
 const SHARES = [
   ["arrays", "This notebook's live arrays, at the last cell's end"],
   ["cache", "What its pools keep for reuse, at the last cell's end"],
@@ -84,6 +85,21 @@ function memorySplit(gpu) {
   ];
 }
 
+function processList(processes) {
+  if (!processes?.length) {
+    return element("div", "processes label", processes ? "No processes" : "Processes: n/a");
+  }
+  const rows = processes.map(([pid, user, command, memory, isThis]) => {
+    const title = `Process ${pid}, user ${user}: ${command}${isThis ? " (this kernel)" : ""}`;
+    const who = isThis ? [element("span", "own", "this kernel"), ` ${user} ${command}`] : `${user} ${command}`;
+    const parts = [element("span", "muted", pid), element("span", "who", who), element("span", "value", memory)];
+    return element("div", "process", parts, { title });
+  });
+  const folded = rows.length > MOST_UNFOLDED ? rows.splice(MOST_UNFOLDED - 1) : [];
+  const fold = [element("summary", "", `${folded.length} more`), ...folded];
+  return element("div", "processes", [...rows, folded.length > 0 && element("details", "", fold)]);
+}
+
 function gpuCard(gpu, samples) {
   const name = gpu.index ? `${gpu.name} (${gpu.index})` : gpu.name;
   return element(
@@ -98,6 +114,7 @@ function gpuCard(gpu, samples) {
       ]),
       ...memorySplit(gpu),
       readings(gpu, samples),
+      processList(gpu.processes),
     ],
     { role: "group", "aria-label": gpu.device },
   );

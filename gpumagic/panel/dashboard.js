@@ -1,8 +1,8 @@
-// The whole panel: its buttons, its errors, and its talk with the kernel.
+// The whole panel, and its buttons.
 
 const KEPT_SAMPLES = 180;
-const REPORT_INTERVAL = 10_000; // milliseconds
-const SLOW_ANSWER = 600;
+const SLOW_ANSWER = 600; // milliseconds
+const TIME_TO_READ = 5000;
 const BUTTONS = {
   sync: ["Sync", "Wait for all queued work, as %gpu sync does"],
   free: ["Free memory", "Release the memory that no variable holds, as %gpu free does"],
@@ -10,15 +10,9 @@ const BUTTONS = {
   freeze: ["Freeze", "Replace the panel with static HTML"],
 };
 const TRAITS = (
-  "device gpus gpu_note sample streams work bars now error earlier dead engines " +
-  "cell_running outcome paused ended"
+  "device gpus gpu_note sample processes streams work bars now error earlier newest restart " +
+  "engines cell_running outcomes paused ended"
 ).split(" ");
-
-const newId = () => Math.random().toString(36).slice(2);
-
-function emptySection(title, text) {
-  return element("div", "row", [element("span", "heading", title), element("span", "muted", text)]);
-}
 
 function currentDevice(device) {
   return element("span", "row", [
@@ -30,7 +24,7 @@ function currentDevice(device) {
 function header(state, presses, samples) {
   const button = ([action, [label, title]]) => {
     const queued = presses.some((press) => press.action === action);
-    const useless = action === "clear" && !state.error;
+    const useless = (action === "clear" && !state.error) || presses.at(-1)?.action === "freeze";
     // Unlike `disabled`, this leaves the keyboard's focus where it is.
     return element("button", queued ? "button queued" : "button", label, {
       type: "button",
@@ -42,49 +36,23 @@ function header(state, presses, samples) {
   return element("div", "header", [
     element("span", "brand", "gpumagic"),
     currentDevice(state.device),
-    element("span", "label span", state.sample && `plots: last ${duration(plotSpan(samples))}`),
-    element("span", "paused", state.paused),
+    element("span", "label span", state.gpus.length > 0 && `plots: last ${duration(plotSpan(samples))}`),
     !state.ended && element("div", "buttons", Object.entries(BUTTONS).map(button)),
+    element("div", "paused", state.paused, { role: "status" }),
   ]);
 }
 
-function notice(state, presses, outcome) {
-  let [kind, text] = outcome ? [outcome.failed ? "bad" : "", outcome.text] : ["", ""];
-  if (presses.length) {
+// A press waits in the kernel's queue, behind every cell that was started before it.
+function notices(state, presses, outcomes) {
+  const lines = outcomes.map(({ text, failed }) => element("div", failed ? "notice bad" : "notice", text));
+  if (presses.length && !state.ended) {
     const names = presses.map(({ action }) => BUTTONS[action][0]).join(" and ");
+    const when = "once the running cell, and any queued behind it, have ended.";
     // A cell that holds the GIL can keep the kernel from saying that it is running.
-    const slow = presses[0].slow ? " If a cell is running, it will act when the cell ends." : "";
-    kind = "";
-    text = state.cell_running ? `${names} will act when the cell ends.` : `${names}…${slow}`;
+    const slow = presses[0].slow ? ` If a cell is running, it will act ${when}` : "";
+    lines.push(element("div", "notice", state.cell_running ? `${names} will act ${when}` : `${names}…${slow}`));
   }
-  return element("div", `notice ${kind}`, !state.ended && text, { role: "status" });
-}
-
-function errorBox(error) {
-  const [headline = "", ...stack] = error.messages;
-  return element("div", "error", [
-    element("div", "error-title", [
-      element("span", "heading", error.title),
-      element("span", error.fatal ? "verdict fatal" : "verdict", error.verdict),
-    ]),
-    element("div", "message headline", headline),
-    ...stack.map((line) => element("div", "message", line)),
-    ...error.notes.map((line) => element("div", "note", line)),
-  ]);
-}
-
-function errorSection(error, earlier = [], dead = false) {
-  if (!error) {
-    return emptySection("Last error", dead ? "cleared, but CUDA needs a restart" : "none recorded");
-  }
-  return element("div", "section", [
-    element("div", "last", errorBox(error)),
-    earlier.length > 0 &&
-      element("details", "earlier", [
-        element("summary", "", `Earlier errors (${earlier.length})`),
-        ...earlier.map(errorBox),
-      ]),
-  ]);
+  return element("div", "notices", lines, { role: "status" });
 }
 
 function engineBox({ title, place, state, problem, status }) {
@@ -98,83 +66,48 @@ function engineBox({ title, place, state, problem, status }) {
     ]),
     status && gpuSection(status.gpus, status.gpu_note),
     status && streamSection(status.streams),
-    status && errorSection(status.error),
+    status && errorSection(status),
   ]);
 }
 
-function readingParts(state, samples, trackWidth) {
+function readingParts(state, { samples, processes }, trackWidth) {
   const streams = state.streams.map(([name, device, priority], row) => {
     const [doing, work] = state.work[row] ?? ["idle", ""];
     return { name, device, priority, state: doing, work };
   });
-  const bars = state.bars.map(([row, cell, queued, start, end, failed]) => {
-    return { row, cell, queued, start, end: end ?? state.now, failed, running: end === null };
+  const bars = state.bars.map(([row, cell, queued, start, end, stoppedBy]) => {
+    const phase = end !== null ? "done" : start === null ? "waiting" : "running";
+    return { row, cell, queued, start: start ?? state.now, end: end ?? state.now, phase, stoppedBy };
   });
+  const gpus = state.gpus.map((gpu) => ({ ...gpu, processes: processes[gpu.key] }));
   const cluster = state.engines;
   return [
-    gpuSection(state.gpus, state.gpu_note, samples),
+    // First, so that no number of GPUs pushes it out of sight.
+    errorSection(state, bars.some((bar) => bar.stoppedBy === "failed")),
+    gpuSection(gpus, state.gpu_note, samples),
     streamSection(streams, bars, trackWidth),
-    errorSection(state.error, state.earlier, state.dead),
     ...(cluster ? [emptySection("Engines", cluster.summary), ...cluster.engines.map(engineBox)] : []),
   ];
 }
 
-// Tells the kernel whether this view is in sight. Returns what ends that.
-function reportSight(model, root, onChange) {
-  const view = newId();
-  let onScreen = false;
-  const inSight = () => onScreen && !document.hidden;
-  const send = (state) => model.get("_ended") || model.send({ view, state });
-  let reported = 0;
-  const report = () => {
-    reported = Date.now();
-    send(inSight() ? "visible" : "hidden");
-  };
-  const leave = () => send("gone");
-  // Reports would only pile up behind a running cell.
-  const renew = () => {
-    const due = Date.now() - reported > REPORT_INTERVAL / 2;
-    if (due && inSight() && !model.get("_cell_running")) report();
-  };
-  const changed = () => {
-    report();
-    onChange(inSight());
-  };
-  const observer = new IntersectionObserver((entries) => {
-    onScreen = entries.at(-1).isIntersecting;
-    changed();
-  });
-  const timer = setInterval(renew, REPORT_INTERVAL);
-  observer.observe(root);
-  document.addEventListener("visibilitychange", changed);
-  window.addEventListener("pagehide", leave);
-  model.on("change:_cell_running", renew);
-  return () => {
-    observer.disconnect();
-    clearInterval(timer);
-    document.removeEventListener("visibilitychange", changed);
-    window.removeEventListener("pagehide", leave);
-    model.off("change:_cell_running", renew);
-    leave();
-  };
-}
-
-function render({ model, el }, samples) {
+function render({ model, el }, kept) {
   const root = element("div", "panel", [], {
     role: "region",
     "aria-label": "GPU status",
     "data-lm-suppress-shortcuts": "true",
   });
   root.classList.add("tex2jax_ignore", "mathjax_ignore");
-  let [presses, outcome, scheduled, inSight, trackWidth] = [[], null, false, true, 400];
+  let [presses, outcomes, scheduled, inSight, trackWidth, stale] = [[], [], false, true, 400, ""];
 
   function draw() {
     scheduled = false;
     const state = Object.fromEntries(TRAITS.map((name) => [name, model.get(`_${name}`)]));
+    if (stale && !state.ended) Object.assign(state, { paused: stale, ended: stale === DISCONNECTED });
+    root.classList.toggle("gpumagic-old", Boolean(state.paused));
     morphChildren(root, [
-      header(state, presses, samples),
-      notice(state, presses, outcome),
-      ...readingParts(state, samples, trackWidth),
+      header(state, presses, kept.samples),
+      notices(state, presses, outcomes),
+      ...readingParts(state, kept, trackWidth),
     ]);
     const width = root.querySelector(".gpumagic-axis")?.clientWidth;
     if (width && Math.abs(width - trackWidth) > 20) {
@@ -189,19 +122,24 @@ function render({ model, el }, samples) {
   }
 
   function answered() {
-    const answer = model.get("_outcome");
-    const position = presses.findIndex(({ press }) => press === answer.press);
-    if (position >= 0) [presses, outcome] = [presses.slice(position + 1), answer];
+    for (const answer of model.get("_outcomes")) {
+      const position = presses.findIndex(({ press }) => press === answer.press);
+      if (position < 0) continue;
+      presses = presses.slice(position + 1);
+      outcomes.push({ ...answer, time: Date.now() });
+    }
   }
 
-  function forgetOutcome() {
-    if (model.get("_cell_running")) outcome = null;
+  function forgetOutcomes() {
+    outcomes = outcomes.filter(({ time }) => Date.now() - time < TIME_TO_READ);
   }
 
   root.addEventListener("click", ({ target }) => {
     const action = target.closest('button[aria-disabled="false"]')?.dataset.action;
     if (!action) return;
-    const request = { action, press: newId() };
+    forgetOutcomes();
+    const after = [...outcomes, ...presses].map(({ press }) => press);
+    const request = { action, press: newId(), newest: model.get("_newest"), after };
     const press = { ...request, slow: false };
     presses.push(press);
     model.send(request);
@@ -216,8 +154,8 @@ function render({ model, el }, samples) {
   el.append(root);
   draw();
   const handlers = [
-    ["change:_outcome", answered],
-    ["change:_cell_running", forgetOutcome],
+    ["change:_outcomes", answered],
+    ["change:_cell_running", () => model.get("_cell_running") && forgetOutcomes()],
     // Out of sight, new samples alone are not worth drawing.
     ["change:_sample", () => inSight && schedule()],
     ...TRAITS.filter((name) => name !== "sample").map((name) => [`change:_${name}`, schedule]),
@@ -229,16 +167,21 @@ function render({ model, el }, samples) {
     inSight = now;
     schedule();
   });
+  const stopWatching = watchForSilence(model, () => inSight, (why) => {
+    stale = why;
+    schedule();
+  });
   return () => {
+    stopWatching();
     handlers.forEach(([event, handler]) => model.off(event, handler));
     resized.disconnect();
     stopReporting();
   };
 }
 
-// The kernel sends each sample once, and all views of a panel draw from this one list.
+// The kernel sends each sample and each GPU's processes once, and a panel's views share them.
 export default () => {
-  const samples = [];
+  const [samples, processes] = [[], {}];
   return {
     initialize({ model }) {
       const add = () => {
@@ -249,7 +192,9 @@ export default () => {
       samples.push(...model.get("_history"));
       add();
       model.on("change:_sample", add);
+      Object.assign(processes, model.get("_all_processes"), model.get("_processes"));
+      model.on("change:_processes", () => Object.assign(processes, model.get("_processes")));
     },
-    render: (context) => render(context, samples),
+    render: (context) => render(context, { samples, processes }),
   };
 };

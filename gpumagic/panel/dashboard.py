@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import math
+import os
 import threading
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,12 @@ from ..runtime import activity
 from . import actions, frames, poller, shell_thread
 from .viewers import Viewers
 
+_KEPT_OUTCOMES = 3
+_NOT_REPLACED = (
+    "Frozen at {} in this page only. The output could not be replaced, as after a reload or "
+    "inside a layout, so the notebook will not keep it. %gpu gives a table that is saved."
+)
+
 
 def _joined(*names: str) -> str:
     return "\n".join((Path(__file__).parent / name).read_text(encoding="utf-8") for name in names)
@@ -30,7 +39,17 @@ def _synced(default: object = None, **metadata: Any) -> Any:
 
 
 def _ends(bars: list[list[Any]]) -> list[float | None]:
-    return [end for *_, end, _failed in bars]
+    return [end for *_, end, _stopped_by in bars]
+
+
+def _is_batch_run() -> bool:
+    """nbconvert and its kin take no input, and their exports would hide the table behind a blank.
+
+    Voilà runs cells in the same way, but its widgets are live.
+    """
+    request = getattr(get_ipython(), "parent_header", None) or {}
+    takes_input = request.get("content", {}).get("allow_stdin", True)
+    return not takes_input and "VOILA_BASE_URL" not in os.environ
 
 
 class Dashboard(anywidget.AnyWidget):
@@ -41,7 +60,9 @@ class Dashboard(anywidget.AnyWidget):
     """
 
     # As text, since anywidget would watch a path for edits, from a thread of its own.
-    _esm = _joined("dom.js", "cards.js", "timeline.js", "dashboard.js")
+    _esm = _joined(
+        "dom.js", "cards.js", "timeline.js", "errors.js", "connection.js", "dashboard.js"
+    )
     _css = _joined("dashboard.css", "cards.css", "timeline.css")
 
     # The parts of a frame. Each is sent only when it changes.
@@ -55,13 +76,17 @@ class Dashboard(anywidget.AnyWidget):
     _now = _synced()
     _error = _synced()
     _earlier = _synced()
-    _dead = _synced()
+    _newest = _synced()  # the time of the newest error
+    _restart = _synced()
+    _processes = _synced()  # of one GPU at a time
     _engines = _synced()
-    # It never changes, so it travels only when a page asks for the whole state, as on a reload.
+    # These never change, so they travel only when a page asks for the whole state, as on a reload.
+    _all_processes = _synced(to_json=lambda value, widget: dict(frames.process_rows))
     _history = _synced(to_json=lambda value, widget: list(frames.samples))
 
+    _comm_id = _synced()
     _cell_running = _synced(False)
-    _outcome = _synced()  # of the last button pressed
+    _outcomes = _synced(())  # of the last buttons pressed
     _paused = _synced("")
     _ended = _synced(False)
 
@@ -74,7 +99,10 @@ class Dashboard(anywidget.AnyWidget):
         self._displayed = False
         self._frozen: dict[str, str] | None = None
         engines = reading.status(cluster).engines
+        frames.read_processes()
+        self._process_rows = dict(frames.process_rows)  # as the page has them
         super().__init__(**frames.take(), _engines=describe_cluster(engines), **kwargs)
+        self._comm_id = self.model_id
         self.on_msg(self._receive)
         shell = get_ipython()
         # A terminal's IPython shows the text once, and nothing there can be updated.
@@ -89,6 +117,10 @@ class Dashboard(anywidget.AnyWidget):
     def show(self, frame: frames.Frame) -> None:
         if _ends(frame["_bars"]) != _ends(self._bars) and not shell_thread.cell_running:
             shell_thread.between_cells(shell_thread.retire_ended_cells)
+        rows, sent = dict(frames.process_rows), self._process_rows
+        if key := next((key for key in rows if key not in sent or rows[key] != sent[key]), None):
+            sent[key] = rows[key]
+            frame = frame | {"_processes": {key: rows[key]}}
         self._set(**frame, _engines=describe_cluster(self._poll_engines()), _paused="")
 
     def pause(self, reason: str) -> None:
@@ -119,30 +151,32 @@ class Dashboard(anywidget.AnyWidget):
                 poller.wake()
             case {"action": str(name), "press": str(press)}:
                 if name == "freeze" or name in actions.ACTIONS:
-                    shell_thread.between_cells(functools.partial(self._act, name, press))
+                    shell_thread.between_cells(functools.partial(self._act, name, press, message))
 
-    def _act(self, name: str, press: str) -> None:
+    def _act(self, name: str, press: str, message: dict[str, Any]) -> None:
         if self._ended:
             return
         if name == "freeze":
-            self._freeze()
+            self._freeze(message.get("after") or ())
             return
-        text, failed = actions.perform(name)
+        text, failed = actions.perform(name, message.get("newest") or math.inf)
         shell_thread.sample()
-        self._set(**frames.take(), _outcome={"press": press, "text": text, "failed": failed})
+        outcomes = [*self._outcomes, {"press": press, "text": text, "failed": failed}]
+        self._set(**frames.take(), _outcomes=outcomes[-_KEPT_OUTCOMES:])
 
-    def _freeze(self) -> None:
-        """Inside a layout there is no output to replace, so the widget itself stops too."""
+    def _freeze(self, after: Sequence[str]) -> None:
+        """`after` are the presses whose outcome the page had yet to show."""
         status, now = self._status(), time.time()
-        bars, earlier = timeline.bars(status.streams, now), frames.earlier_errors()
-        html = views.frozen_html(describe(status), bars, earlier, now)
+        bars, earlier = timeline.bars(status.streams), frames.earlier_errors()
+        outcomes = [each["text"] for each in self._outcomes if each["press"] in after]
+        html = views.frozen_html(describe(status), bars, earlier, now, outcomes)
         self._frozen = {"text/plain": repr(status), "text/html": html}
-        self._set(**frames.take())
-        self.stop(f"Frozen at {clock(now)}")
-        if not poller.wanted():
-            activity.pools = None
         if self._displayed:
             update_display(self._frozen, display_id=self._display_id, raw=True)
+        self._set(**frames.take())
+        self.stop(_NOT_REPLACED.format(clock(now)))  # only a view that is left can show this
+        if not poller.wanted():
+            activity.pools = None
 
     def _poll_engines(self) -> tuple[snapshot.EngineStatus, ...] | None:
         return None if self._watcher is None else self._watcher.poll()
@@ -159,7 +193,7 @@ class Dashboard(anywidget.AnyWidget):
             return self._frozen, {}
         status = self._status()
         data: dict[str, Any] = {"text/plain": repr(status), "text/html": status._repr_html_()}
-        if self.comm is None:
+        if self.comm is None or _is_batch_run():
             return data, {}
         live, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         return live | data, metadata

@@ -48,3 +48,7 @@ function duration(seconds) {
   if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
   return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
+
+function emptySection(title, text) {
+  return element("div", "row", [element("span", "heading", title), element("span", "muted", text)]);
+}

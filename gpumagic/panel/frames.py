@@ -4,10 +4,18 @@ import collections
 import time
 from typing import Any
 
+from ..backends.cuda import inventory, nvml, processes
 from ..faults import history
 from ..monitor import snapshot, timeline
 from ..monitor.records import GpuStatus
-from ..monitor.wording import ErrorWords, clock, describe, describe_error
+from ..monitor.wording import (
+    ErrorWords,
+    ProcessWords,
+    clock,
+    describe,
+    describe_error,
+    describe_processes,
+)
 
 KEPT_SAMPLES = 180
 EARLIER_ERRORS = 5
@@ -18,15 +26,15 @@ Frame = dict[str, Any]
 Sample = tuple[float, dict[str, list[int | None]]]
 
 samples: collections.deque[Sample] = collections.deque(maxlen=KEPT_SAMPLES)
+process_rows: dict[str, list[ProcessWords] | None] = {}  # by GPU, the longest unread first
 
 
 def take() -> Frame:
     """The values of a panel's traits. Makes no CUDA call."""
-    status, now = snapshot.take(), time.time()
-    timeline.note_waiting(now)
+    status, now = snapshot.take(with_processes=False), time.time()
     if not samples or abs(now - samples[-1][0]) >= _SAMPLE_INTERVAL:
         samples.append((round(now, 1), {_key(gpu): _plotted(gpu) for gpu in status.gpus}))
-    words, bars = describe(status), timeline.bars(status.streams, now)
+    words, bars = describe(status), timeline.bars(status.streams)
     origin = int(bars[0].queued) if bars else 0
 
     def offset(moment: float | None) -> float | None:
@@ -35,10 +43,11 @@ def take() -> Frame:
     return {
         "_device": words["device"],
         "_gpus": [
-            {**gpu, "key": _key(read)} for gpu, read in zip(words["gpus"], status.gpus, strict=True)
+            {name: each for name, each in gpu.items() if name != "processes"} | {"key": _key(read)}
+            for gpu, read in zip(words["gpus"], status.gpus, strict=True)
         ],
         "_gpu_note": words["gpu_note"],
-        "_sample": samples[-1] if status.gpus else None,
+        "_sample": samples[-1],  # also the sign of life
         "_streams": [[each["name"], each["device"], each["priority"]] for each in words["streams"]],
         "_work": {
             str(row): [each["state"], each["work"]]
@@ -46,24 +55,38 @@ def take() -> Frame:
             if each["state"] != "idle"
         },
         "_bars": [
-            [bar.row, bar.cell, *map(offset, (bar.queued, bar.start, bar.end)), int(bar.failed)]
+            [bar.row, bar.cell, *map(offset, (bar.queued, bar.start, bar.end)), bar.stopped_by]
             for bar in bars
         ],
         "_now": offset(now) if any(bar.end is None for bar in bars) else None,
         "_error": words["error"],
         "_earlier": earlier_errors(),
-        "_dead": history.fatal() is not None,
+        "_newest": max((record.time for record in history.errors()), default=None),
+        "_restart": words["restart"],
     }
+
+
+def read_processes(count: int | None = None) -> None:
+    """Of the GPUs whose turn it is. Asking is slow, and their rows together would be too many."""
+    gpus = {_key(gpu): gpu for gpu in inventory.gpus()}
+    due = [*(key for key in gpus if key not in process_rows), *list(process_rows)]
+    for key in due[:count]:
+        process_rows.pop(key, None)
+        if gpu := gpus.get(key):
+            used = nvml.read(gpu.card).memory_used if gpu.card else None
+            process_rows[key] = describe_processes(processes.on(gpu), used)
 
 
 def earlier_errors() -> list[ErrorWords]:
     records = history.errors()[1 : 1 + EARLIER_ERRORS]
-    return [describe_error(record, clock(record.time)) for record in records]
+    dead = history.fatal() is not None
+    return [describe_error(record, clock(record.time), dead) for record in records]
 
 
-def _key(gpu: GpuStatus) -> str:
+def _key(gpu: GpuStatus | inventory.Gpu) -> str:
     """Keeps a plot with its GPU when CUDA starts and puts the GPUs in its own order."""
-    return (gpu.uuid or str(gpu.nvml_index))[-8:]
+    index = gpu.nvml_index if isinstance(gpu, GpuStatus) else gpu.card and gpu.card.index
+    return (gpu.uuid or str(index))[-8:]
 
 
 def _plotted(gpu: GpuStatus) -> list[int | None]:

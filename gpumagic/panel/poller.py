@@ -113,6 +113,7 @@ def stop() -> None:
 
 def _update(watched: list[Panel]) -> None:
     try:
+        frames.read_processes(1)
         frame = frames.take()
         for panel in watched:
             if id(panel) in _panels:

@@ -48,7 +48,8 @@ def sample() -> None:
     """Publishes the current device and the pools' figures. Starts no CUDA."""
     activity.publish()
     try:
-        activity.pools = {gpu: (use.live, use.cached) for gpu, use in pools.sample().items()}
+        read = {gpu: (use.live, use.cached) for gpu, use in pools.sample().items()}
+        activity.pools = (activity.pools or {}) | read  # a dead GPU keeps its last figures
     except Exception:  # a library in a bad state must not add a traceback to every cell
         activity.pools = None
 

@@ -2,6 +2,7 @@
 
 const NARROWEST_BURST = 50; // pixels: room for a cell's label
 const GAP = 7;
+const SHORTEST_WAIT = 0.05; // seconds. A start is noticed a little after it happens.
 
 // Cells take moments, and the pauses between them take minutes, so the pauses are cut out.
 // A burst is a stretch in which some cell ran. Inside one, time is to scale.
@@ -53,7 +54,7 @@ function overlapsOf({ bars }) {
     const start = edges[position];
     const running = bars.filter((bar) => bar.start <= start && bar.end >= end);
     if (new Set(running.map((bar) => bar.cell)).size < 2) return;
-    if (found.at(-1)?.[1] === start) found.at(-1)[1] = end;
+    if (start - found.at(-1)?.[1] < SHORTEST_WAIT) found.at(-1)[1] = end;
     else found.push([start, end]);
   });
   return found;
@@ -61,25 +62,30 @@ function overlapsOf({ bars }) {
 
 function barNodes(bar, burst) {
   const cell = bar.cell === null ? "cell" : `In[${bar.cell}]`;
-  const state = bar.failed ? "failed" : bar.running ? "running" : "done";
+  const failed = bar.stoppedBy === "failed";
+  // An exception that is no device's error has no report, so it must not look like one.
+  const state = failed ? "failed" : bar.stoppedBy && bar.phase === "done" ? "stopped" : bar.phase;
   const took = duration(bar.end - bar.start);
-  const title = `${cell}: ${state}, ${took}`;
+  const why = bar.stoppedBy && !failed ? ` (the cell raised ${bar.stoppedBy})` : "";
+  const title = `${cell}: ${state}${why}, ${took}`;
   const room = burst.pixels(bar.start, bar.end);
-  const waited = bar.start > bar.queued;
-  const label = bar.failed ? `✕ ${cell}${room > 100 ? " failed" : ""}` : room > 36 && cell;
-  const time = room > (bar.failed ? 150 : 92) && element("span", "took", took);
+  const waited = bar.start - bar.queued > SHORTEST_WAIT;
+  const reason = room > 100 + 4 * bar.stoppedBy.length ? ` ${bar.stoppedBy}` : "";
+  const label = failed ? `✕ ${cell}${reason}` : room > 36 && cell + reason;
+  const time = room > 92 + 9 * bar.stoppedBy.length && element("span", "took", took);
   return [
     waited &&
       element("span", "wait", [], {
         style: burst.style(bar.queued, bar.start),
         title: `${cell} waited ${duration(bar.start - bar.queued)}`,
       }),
-    element("span", `bar ${state}`, [label, time], {
-      style: burst.style(bar.start, bar.end),
-      role: "img",
-      title,
-      "aria-label": title,
-    }),
+    state !== "waiting" &&
+      element("span", `bar ${state}`, [label, time], {
+        style: burst.style(bar.start, bar.end),
+        role: "img",
+        title,
+        "aria-label": title,
+      }),
   ];
 }
 
@@ -112,7 +118,7 @@ function streamRow(stream, bars) {
     [
       cell("stream-name", stream.name, { title: stream.name }),
       cell("muted", stream.device),
-      cell(`priority ${stream.priority}`, stream.priority, { title: `${stream.priority} priority` }),
+      cell(stream.priority === "high" ? "priority high" : "priority muted", stream.priority, { title: `${stream.priority} priority` }),
       cell("doing", [state, element("span", "work", stream.work)], { title: stream.work }),
       bars,
     ],

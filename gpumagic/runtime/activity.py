@@ -2,29 +2,40 @@
 
 import collections
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ..backends.cuda import inventory
-from ..core.device import Device
+from ..backends.cuda import driver, inventory
+from ..core.backend import backend_for
+from ..core.device import Device, DeviceType
 from ..core.errors import Error
+from ..faults import report
+from ..marks import stream_marks, stream_variables
 from .devices import current_device
 
 KEPT_RUNS = 200
+ISOLATED = -1  # in place of a handle, for the streams of the isolated worker
+FAILED = "failed"
+_SHORTEST_PAUSE = 0.05  # seconds
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Run:
-    """One guarded cell on its streams. Times are the host's, in seconds since the epoch."""
+    """A guarded cell or block on its streams. Times are the host's, in seconds since the epoch."""
 
     cell: int | None
-    streams: tuple[tuple[Device, str], ...]
-    start: float = field(default_factory=time.time)
+    streams: tuple[tuple[Device, int], ...]  # with their handles
+    queued: float
+    start: float | None  # None while it is behind other work
     end: float | None = None
-    failed: bool = False
-    last_seen_waiting: float | None = None  # behind another stream, before any work of its own
+    stopped_by: str = ""  # FAILED if that has a report, or else the exception's name
 
-    def finish(self, failed: bool) -> None:
-        self.end, self.failed = time.time(), self.failed or failed
+    def finish(self) -> None:
+        self.end = time.time()
+        self.start = self.start or self.end
+
+    def note(self, error: BaseException | None) -> None:
+        if error is not None and self.stopped_by != FAILED:
+            self.stopped_by = FAILED if report.record_of(error) else type(error).__name__
 
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)
@@ -36,6 +47,17 @@ device: Device | None = None
 pools: dict[int, tuple[int, int]] | None = None
 
 
+def begin(cell: int | None, streams: tuple[tuple[Device, int], ...], is_block: bool = False) -> Run:
+    """A loop's blocks make one run, or they would crowd out all others."""
+    now, last = time.time(), runs[-1] if runs else None
+    same = is_block and last and (last.cell, last.streams, last.stopped_by) == (cell, streams, "")
+    if last and same and last.end and now - last.end < _SHORTEST_PAUSE:
+        last.end = None
+        return last
+    runs.append(run := Run(cell, streams, now, now))
+    return run
+
+
 def publish() -> None:
     """Reads this thread's state. It may call the driver, but starts no CUDA."""
     global device
@@ -44,3 +66,9 @@ def publish() -> None:
         device = current_device()
     except Error:
         device = None
+    backend_for(DeviceType.CUDA).in_use()  # which tells the views where this process is
+    unknown = [marks for marks in stream_marks.all_marks() if marks.priority is None]
+    held = stream_variables.cuda_streams().values() if unknown and driver.ready() else ()
+    priorities = {(stream.device, stream.handle): stream.priority for stream in held}
+    for marks in unknown:
+        marks.priority = priorities.get((marks.device, marks.handle))

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import itertools
+import math
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ from ..faults import history, output, report
 from ..marks import stream_marks, stream_variables, waiting
 from ..session import session
 from . import references
+from .activity import Run
 
 _WATCH_INTERVAL = 0.01  # seconds
 _LAST_WAIT = 2  # seconds; Jupyter kills a kernel that takes much longer to end
@@ -100,6 +102,7 @@ class Pending:
 _lock = threading.RLock()
 _pending: list[Pending] = []
 _unraised: list[LaunchError] = []
+_starting: dict[Run, list[Event]] = {}
 _watcher: threading.Thread | None = None
 
 
@@ -112,29 +115,59 @@ def running() -> list[Pending]:
 
 
 def add(pending: Pending) -> None:
-    global _watcher
     with _lock:
         if not session.has_left_work:
             session.has_left_work = True
             atexit.register(_report_at_exit)
         if pending not in _pending:
             _pending.append(pending)
-        if _watcher is None or not _watcher.is_alive():
-            _watcher = threading.Thread(target=_watch, name="gpumagic-async", daemon=True)
-            _watcher.start()
+        _start_watching()
+
+
+def time_start(run: Run, streams: Sequence[Stream]) -> None:
+    """For a run that may be behind a pending cell: it starts when its streams reach an event.
+
+    That covers the orders that gpumagic knows nothing of, such as the default stream's.
+    """
+    pairs = [(backend_for(stream.device.type), stream) for stream in streams]
+    with contextlib.suppress(LaunchError):
+        events = [backend.record(s) for backend, s in pairs if not backend.is_capturing(s)]
+        if all(event.done() for event in events):
+            note_ends()
+            run.start = time.time()
+            return
+        with _lock:
+            run.start, _starting[run] = None, events
+            _start_watching()
+
+
+def note_ends() -> None:
+    for each in running():
+        each.poll()
+
+
+def _start_watching() -> None:
+    global _watcher
+    if _watcher is None or not _watcher.is_alive():
+        _watcher = threading.Thread(target=_watch, name="gpumagic-async", daemon=True)
+        _watcher.start()
 
 
 def _watch() -> None:
-    """Notes when work ends, for the timeline and for --time."""
+    """Notes when work starts and ends, for the timeline and for --time."""
     global _watcher
     while True:
         time.sleep(_WATCH_INTERVAL)
         with _lock:
-            if not (left := running()):
+            if not (running() or _starting):
                 _watcher = None
                 return
-        for each in left:
-            each.poll()
+            starting = list(_starting.items())
+        begun = [run for run, events in starting if run.end or all(e.done() for e in events)]
+        note_ends()  # in between, so that no run seems to start before the one ahead has ended
+        for run in begun:
+            run.start = run.start or time.time()
+            _starting.pop(run, None)
 
 
 def _report_at_exit() -> None:
@@ -196,11 +229,15 @@ def take_failures() -> list[LaunchError]:
     return failures
 
 
-def clear_errors() -> str | None:
-    """Forgets the errors so far, those of --async cells too. Returns a warning, if one is due."""
+def clear_errors(until: float = math.inf) -> str | None:
+    """Forgets the errors up to that time, those of --async cells too. It may return a warning."""
     retire()
-    take_failures()
-    history.clear()
+    with _lock:
+        records = [(error, report.record_of(error)) for error in _unraised]
+        _unraised[:] = [error for error, record in records if record and record.time > until]
+    history.clear(until)
+    if history.errors():
+        return "The errors that were shown are cleared. A later one is kept."
     if history.fatal() is None:
         return None
     return "The report is cleared, but CUDA stays unusable until the kernel restarts."

@@ -15,7 +15,7 @@ from ..core.errors import LaunchError, reporting
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import output, report
+from ..faults import history, output, report
 from ..marks import waiting
 from ..marks.sites import Site
 from ..marks.stream_marks import marks_of
@@ -69,6 +69,7 @@ class Scope(Guard):
         self.stopwatch: Stopwatch | None = None
         self.left_running: pending.Pending | None = None
         self.is_cell = ordering is not None
+        self._run: activity.Run | None = None  # unless the guard around it stands for it
         self._previous: list[Stream] = []
         self._owes_wait = False  # the body's work has been neither waited for nor handed over
 
@@ -100,9 +101,40 @@ class Scope(Guard):
             if output.in_notebook():
                 output.attach(self)
         self._open_tracker()
+        if outer is None or not set(self.streams) <= set(outer.streams):
+            self._begin_run()
         if self.request.time:
             self.stopwatch = Stopwatch(self.streams)
         self._owes_wait = True
+
+    def _begin_run(self) -> None:
+        self._undo.push("the timeline", self._end_run)
+        keys = tuple([(stream.device, stream.handle) for stream in self.streams])
+        beside = pending.exists() and pending.running()
+        is_block = not (self.is_cell or beside)
+        self._run = activity.begin(self.site.cell or session.cell, keys, is_block)
+        if beside:
+            pending.time_start(self._run, self.streams)
+
+    def _end_run(self) -> None:
+        if self._run is not None:
+            if self._run.start is None:
+                pending.note_ends()
+            self._run.finish()
+
+    def _hand_run_to(self, left: pending.Pending, error: BaseException | None) -> None:
+        """It then ends when the work does."""
+        if (run := self._run) is None:
+            return
+
+        def note_failure() -> None:
+            if any(each.cell == run.cell and each.time >= run.queued for each in history.errors()):
+                run.stopped_by = activity.FAILED
+
+        run.note(error)
+        left.when_ended.append(run.finish)
+        left.when_retired.append(note_failure)
+        self._run = None
 
     def _withdraw(self) -> None:
         if self in _open.scopes:
@@ -163,26 +195,28 @@ class Scope(Guard):
     def abandon(self, error: BaseException | None) -> None:
         try:
             if self._owes_wait and not isinstance(error, Exception):
-                self._hand_over()
+                self._hand_over(error)
         finally:
             self.leave(error)
 
     def leave(self, error: BaseException | None) -> None:
         self._owes_wait = False
+        if error is not None and self._run is not None:
+            self._run.note(error)
         super().leave(error)
 
     def _finish(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, Exception):
-            self._hand_over()
+            self._hand_over(error)
             return
         if self.request.asynchronous:
-            self._leave_running()
+            self._leave_running(error)
         elif error is None:
             self.wait()
         else:
             self._wait_despite(error)
 
-    def _leave_running(self) -> None:
+    def _leave_running(self, error: BaseException | None) -> None:
         self._tracker.advance(None, step=False)
         with contextlib.suppress(LaunchError):  # the fault is reported at the next chance
             if self.stopwatch is not None:
@@ -191,6 +225,7 @@ class Scope(Guard):
         self.left_running = _open.left_running = pending.Pending(
             list(dict.fromkeys(used)), self.ordering.mentioned(), self.ordering.arrays
         )
+        self._hand_run_to(self.left_running, error)
 
     def _wait_despite(self, error: Exception) -> None:
         """The next cell must not race with this one's work, and its fault belongs here."""
@@ -199,14 +234,18 @@ class Scope(Guard):
         except LaunchError as also:
             if report.is_explained(also) and also.code != getattr(error, "code", object()):
                 error.add_note(f"Work queued before this error failed too: {also}")
+                if self._run is not None:
+                    self._run.note(also)
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, error: BaseException | None) -> None:
         """After an interrupt the work goes on, so whatever comes next must wait for it."""
         self._tracker.advance(None, step=False)
         for stream, previous in zip(self.streams, self._previous, strict=True):
             with contextlib.suppress(LaunchError):
                 backend_for(stream.device.type).order(previous, stream)
-        pending.add(pending.Pending(self.streams, None))
+        left = pending.Pending(self.streams, None)
+        self._hand_run_to(left, error)
+        pending.add(left)
         sites = [marks_of(stream).queued() for stream in self.streams] if self.is_cell else []
         if busy := next((site.with_lines() for site in sites if site and not site.is_older), None):
             say(f"{busy.place()} is still running. Later guarded cells will wait for it.")

@@ -1,15 +1,13 @@
 """The context managers that rewritten cells run in."""
 
-import functools
 from types import CodeType
 from typing import Any
 
 from IPython.display import display
 
 from ..core.errors import LaunchError
-from ..faults import history
 from ..marks.sites import Site
-from ..runtime import activity, pending
+from ..runtime import pending
 from ..runtime.ordering import Ordering
 from ..runtime.request import Request
 from ..runtime.scope import Scope
@@ -19,7 +17,7 @@ from . import tracebacks
 
 
 class CellGuard:
-    """A scope that publishes its run, and whose errors look like a cell's."""
+    """A scope whose errors look like a cell's."""
 
     def __init__(self, shell: Any, request: Request, code: CodeType) -> None:
         self._shell = shell
@@ -31,37 +29,20 @@ class CellGuard:
         except BaseException as error:
             tracebacks.from_outside_the_body(error, self._shell)
             raise
-        streams = tuple((stream.device, stream.name) for stream in self._scope.streams)
-        self._run = activity.Run(self._scope.site.cell, streams)
-        activity.runs.append(self._run)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scope = self._scope
         try:
             scope.__exit__(kind, error, traceback)
         except BaseException as raised:
-            self._run.finish(failed=True)
             tracebacks.from_outside_the_body(raised, self._shell)
             raise
-        if scope.left_running is not None:
-            self._run.failed = error is not None
-            self._follow(scope.left_running)
-        else:
-            self._run.finish(failed=error is not None)
-            if scope.stopwatch is not None and error is None:
-                print(scope.stopwatch.text())
-
-    def _follow(self, left: pending.Pending) -> None:
-        run, stopwatch = self._run, self._scope.stopwatch
-
-        def mark_failure() -> None:
-            run.failed |= any(record.cell == run.cell for record in history.errors())
-
-        left.when_ended.append(functools.partial(run.finish, failed=False))
-        left.when_retired.append(mark_failure)
-        if stopwatch is not None:
-            _show_time_later(self._shell, stopwatch, left, run.cell)
-        pending.add(left)
+        if (left := scope.left_running) is not None:
+            if scope.stopwatch is not None:
+                _show_time_later(self._shell, scope.stopwatch, left, scope.site.cell)
+            pending.add(left)
+        elif scope.stopwatch is not None and error is None:
+            print(scope.stopwatch.text())
 
 
 def _show_time_later(shell: Any, watch: Stopwatch, left: pending.Pending, cell: int | None) -> None:

@@ -23,10 +23,11 @@ def _panel() -> None:
 
 def _error() -> None:
     pending.take_failures()  # the user has seen them now
-    if (record := history.last_error()) is None:
-        print("No error is recorded.")
+    record, dead = history.last_error(), history.fatal() is not None
+    if record or dead:
+        display(ErrorView(record, dead))
     else:
-        display(ErrorView(record))
+        print("No error is recorded.")
 
 
 def _clear_error() -> None:

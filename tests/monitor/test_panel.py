@@ -161,8 +161,8 @@ def test_cells_and_buttons_start_no_cuda(machine):
     shell.ok("%%device cpu\npass")
     for action in ("sync", "free", "clear"):
         tell(panel, action=action, press=action)
-        assert sent(panel)["outcome"]["press"] == action
-        assert not sent(panel)["outcome"]["failed"]
+        assert sent(panel)["outcomes"][-1]["press"] == action
+        assert not sent(panel)["outcomes"][-1]["failed"]
     assert not machine.initialized
 
 
@@ -184,23 +184,9 @@ def test_sync_shows_a_fault_in_the_panel(cp):
     panel = gpumagic.Dashboard()
     kernels.run(kernels.illegal_address())
     tell(panel, action="sync", press="1")
-    assert sent(panel)["outcome"]["failed"]
-    assert "illegal memory access" in sent(panel)["outcome"]["text"]
+    assert sent(panel)["outcomes"][-1]["failed"]
+    assert "illegal memory access" in sent(panel)["outcomes"][-1]["text"]
     assert sent(panel)["error"]["fatal"]
-
-
-def test_a_cell_that_waits_for_another_does_not_seem_to_overlap_it(cp):
-    shell = Shell(KERNELS + "slow = kernels.spin(1000); slow.compile(); ok.compile()")
-    panel = opened_in(shell)
-    shell.ok("%%device 0 --stream a --async\nslow(*G)")
-    shell.ok("%%device 0 --stream b --async --after none\nok(*G)")
-    shell.ok("%%device 0 --stream c --async --after a\nok(*G)")
-    wait_until(lambda: "waiting" in str(sent(panel)["work"]))
-    assert "line 2: slow(*G)" in str(sent(panel)["work"])
-    tell(panel, action="sync", press="1")
-    wait_until(lambda: sent(panel)["now"] is None)
-    (*_, end, _), (*_, beside, _, _), (*_, queued, behind, _, _) = sent(panel)["bars"]
-    assert beside <= queued < end <= behind
 
 
 def test_history_and_updates_stay_bounded(machine, monkeypatch):

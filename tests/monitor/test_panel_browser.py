@@ -70,7 +70,7 @@ def test_the_panel_updates_while_a_cell_keeps_the_kernel_busy(lab, tab, panel):
         panel.locator(".gpumagic-work", has_text="line 2: while not").wait_for()
         panel.locator(".gpumagic-bar.gpumagic-running").wait_for()
         press(panel, "Sync")
-        panel.get_by_text("Sync will act when the cell ends.").wait_for()
+        panel.get_by_text("Sync will act once the running cell, and any queued").wait_for()
     finally:
         (lab.directory / "go").touch()
     tab.finish()
@@ -91,12 +91,12 @@ def test_an_error_appears_with_its_message_stack_until_it_is_cleared(tab, panel)
     assert "✕" in panel.locator(".gpumagic-bar.gpumagic-failed").last.inner_text()
     older = panel.locator(".gpumagic-headline", has_text="an older one")
     assert not older.is_visible()
-    panel.locator("summary").press("Enter")
+    panel.locator(".gpumagic-earlier summary").press("Enter")
     older.wait_for()
     panel.get_by_role("button", name="Free memory").focus()
     tab.page.keyboard.press("Tab")
     tab.page.keyboard.press("Enter")
-    panel.get_by_text("none recorded").wait_for()
+    panel.get_by_text("cleared", exact=True).wait_for()
     assert tab.page.evaluate("document.activeElement.textContent") == "Clear error"
 
 

@@ -9,6 +9,7 @@ import pytest
 import gpumagic
 import kernels
 from gpumagic.monitor.views import ErrorView
+from shells import KERNELS, Shell
 
 MARKUP = "<script>alert('x')</script>"
 
@@ -45,8 +46,9 @@ def test_status_reads_each_gpu_without_starting_cuda(machine):
 def test_ordinals_are_unknown_until_cuda_starts(machine):
     before = gpumagic.status()
     assert [gpu.ordinal for gpu in before.gpus] == [None] * 4
-    assert "cuda:n/a  Stand-in GPU (NVML 3)" in repr(before)
-    with gpumagic.device(1):
+    titles = [line.split()[0] for line in repr(before).splitlines() if "(NVML" in line]
+    assert f"%%device {titles[0]}" in repr(before)
+    with gpumagic.device(titles[1]):
         after = gpumagic.status()
     assert [gpu.ordinal for gpu in after.gpus] == [0, 1, 2, 3]
     assert after.device == gpumagic.Device("cuda:1")
@@ -111,7 +113,9 @@ def test_no_visible_gpu_is_said(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status = gpumagic.status()
     assert (status.device, status.gpus) == (gpumagic.Device("cpu:0"), ())
-    assert all("no GPU" in view for view in both_views(status))
+    assert all("No GPU found" in view and "GPU fails" in view for view in both_views(status))
+    monkeypatch.setenv("GPUMAGIC_FALLBACK", "cpu")
+    assert "No GPU found. A cell that names one runs on the CPU" in repr(gpumagic.status())
 
 
 def test_a_stream_is_busy_inside_its_guard_and_a_snapshot_never_changes():
@@ -161,3 +165,49 @@ def test_markup_in_a_message_or_a_name_is_escaped():
 
 def test_the_lack_of_an_error_is_said():
     assert all("No error" in view for view in both_views(ErrorView(None)))
+
+
+def test_a_huge_message_is_cut_in_the_views_and_whole_in_the_record():
+    record_a_failure("x" * 100_000)
+    assert all(len(view) < 6000 for view in both_views(gpumagic.status()))
+    assert "x" * 100_000 in str(gpumagic.last_error())
+
+
+def test_a_deep_stack_is_shown_whole(cp):
+    def descend(depth):
+        return descend(depth - 1) if depth else kernels.run(kernels.illegal_address())
+
+    with pytest.raises(gpumagic.LaunchError), gpumagic.device(0):
+        descend(20)
+    assert "more frames" in str(gpumagic.last_error())
+    assert repr(gpumagic.status()).count("in descend,") == 21
+
+
+@pytest.mark.parametrize("later", ["pass", "%%device cpu\ngm.launch(int, 'x')"])
+@pytest.mark.parametrize("command", ["%gpu", "%gpu error"])
+def test_a_cleared_fatal_error_still_asks_for_a_restart(cp, command, later, capsys):
+    shell = Shell(KERNELS)
+    shell.fails("%%device 0\nbad(*G)")
+    shell.ok("%gpu error clear")
+    shell.run(later)
+    capsys.readouterr()
+    shell.ok(command)
+    shown = capsys.readouterr().out
+    assert "CUDA needs a restart" in shown and "no restart" not in shown
+
+
+def test_a_watched_calls_stream_is_listed_first_by_name_with_its_line(cp, machine):
+    shell = Shell(f"{KERNELS}slow = kernels.spin(60_000); slow.compile(); ok(*G)")
+    shell.ok("side = cp.cuda.Stream(non_blocking=True, priority=-1)\ndef step():\n    slow(*G)")
+    shell.ok("with side:\n    step(); side.done")
+    first, second = gpumagic.status().streams
+    assert (first.name, first.busy, first.priority, second.name) == ("side", True, -1, "default")
+    assert first.work == "in step, In[2], line 3: slow(*G)"
+
+
+def test_streams_that_have_no_name_do_not_pile_up(cp):
+    Shell(KERNELS).ok(
+        "kept = [cp.cuda.Stream() for _ in range(30)]\nfor s in kept:\n    with s: ok(*G)\n"
+        "del s; cp.cuda.Device().synchronize()"
+    )
+    assert len(gpumagic.status().streams) == 8

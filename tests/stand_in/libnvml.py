@@ -155,6 +155,9 @@ class MonitorCalls:
         rows = [word for pair in listed.items() for word in (*pair, _NO_INSTANCE, _NO_INSTANCE)]
         out.write("IQ2I" * len(listed), *rows)
 
+    def nvmlDeviceGetGraphicsRunningProcesses(self, handle: int, count: Pointer) -> None:
+        count.write("I", 0)
+
     def nvmlDeviceGetMigMode(self, handle: int, current: Pointer, pending: Pointer) -> None:
         for out in (current, pending):
             out.write("I", bool(self._card(handle).instances))

@@ -128,6 +128,14 @@ class Lab:
             page.wait_for_selector("#jupyterlab-splash", state="detached")
             yield Tab(page, refused)
 
+    @contextmanager
+    def offline(self, file: Path) -> Iterator[Any]:
+        """A page that shows an HTML file, and can load nothing else."""
+        with self._browser.new_context(offline=True) as context:
+            page = context.new_page()
+            page.goto(file.as_uri())
+            yield page
+
 
 @contextmanager
 def running_lab(kernel_env: Mapping[str, str]) -> Iterator[Lab]:

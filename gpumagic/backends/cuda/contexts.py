@@ -37,6 +37,11 @@ def is_active(index: int) -> bool:
     return index in _active
 
 
+def seen_active(index: int | None) -> bool:
+    """Makes no driver call."""
+    return index in _active
+
+
 def several() -> bool:
     """Whether more than one GPU has been seen to have a context."""
     return len(_active) > 1

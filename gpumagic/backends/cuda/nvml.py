@@ -118,11 +118,10 @@ def read(card: Card) -> Reading:
     )
 
 
-def processes(card: Card) -> dict[int, int | None] | None:
-    """The bytes that each process holds, by its id. In a container, the ids may be the host's."""
-    found = (
-        None if card.handle is None else _ask("nvmlDeviceGetComputeRunningProcesses", card.handle)
-    )
+def processes(card: Card, kind: str = "Compute") -> dict[int, int | None] | None:
+    """The bytes that each process holds, by its id. The other kind is "Graphics"."""
+    asked = f"nvmlDeviceGet{kind}RunningProcesses"
+    found = None if card.handle is None else _ask(asked, card.handle)
     return _then(found, lambda listed: {int(each.pid): each.usedGpuMemory for each in listed})
 
 
