@@ -105,6 +105,12 @@ def error_of(found: Violation, operands: Operands, caller: FrameType | None) -> 
     if noun and position:
         shape = tuple((bad if each.derive else each.tensor).shape)
         count = int(bad.sum()) * (math.prod(shape) // bad.numel())
+        base = each.tensor._base
+        if each.kind == "label" and shape[1:2] == (1,) and base is not None and base.dim() != 3:
+            # PyTorch has viewed the labels as images of one row.
+            same = (len(base), base.numel()) == (shape[0], bad.numel()) and base.is_contiguous()
+            shape = tuple(base.shape) if same else shape
+            position = tuple(_unravelled(first, shape)) if same else position
         place = position[0] if len(position) == 1 else position
         error.append_message(
             f"at position {place} of the {noun}, whose shape is {shape}; "
@@ -127,14 +133,20 @@ def _special_fix(each: Range, values: Any, value: float) -> str | None:
     valid = f"valid {_WORDS[each.kind][1]} are 0 to {each.high}"
     if each.kind in ("label", "class"):
         labelled = values if each.ignore is None else values[values != each.ignore]
-        if labelled.min() >= 1 and labelled.max() == each.high + 1:
-            return f"{valid}. These seem to start at 1: subtract 1"
-        if value in (255, -1) and each.kind == "label" and each.ignore is not None:
+        if labelled.min() == 1 and labelled.max() == each.high + 1:
+            return f"{valid}. These seem to start at 1: if all your labels do, subtract 1"
+        if (value == 255 or value < 0) and each.kind == "label" and each.ignore is not None:
             what = "an unlabelled pixel" if value == 255 else "padding"
             return f"{valid}. If {value} stands for {what}, pass ignore_index={value}"
+        if each.kind == "label" and values.dim() > 1 and value > 0:
+            return (
+                f"{valid}. The scores' classes must be in dimension 1: transpose them if they come "
+                "last, or else give the last layer an output for each class"
+            )
     if each.kind in ("row", "class") and value < 0:
         return f"{valid}. If {value} marks padding or an ignored label, replace it first"
-    if each.kind == "row" and values.dim() and values.shape[-1] > 1 and (values.diff() == 1).all():
+    from_zero = each.kind == "row" and values.dim() and (values[..., 0] == 0).all()
+    if from_zero and (values.diff() == 1).all():
         return (
             f"{valid}. These count positions, so the sequence is longer than the position table: "
             f"cut it to {each.high + 1:,} tokens"
@@ -159,4 +171,4 @@ def _module(frame: FrameType | None) -> tuple[str, Any]:
 
 def _is_its_weight(module: Any, arguments: dict[str, Any]) -> bool:
     table = arguments.get("weight", arguments.get("self"))
-    return table is not None and module._parameters.get("weight") is table
+    return table is not None and dict(module._parameters.items()).get("weight") is table

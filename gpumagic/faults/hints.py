@@ -18,6 +18,7 @@ from ..session import session
 from . import narration
 
 _MOST_OBJECTS = 20_000
+_MOST_PARTS = 200
 
 
 def of_mistake(error: BaseException, mistake: str) -> list[str]:
@@ -27,6 +28,10 @@ def of_mistake(error: BaseException, mistake: str) -> list[str]:
 def of_code(code: int | None, device: Device | None) -> list[str]:
     if code == codes.NOT_INITIALIZED and detect.cuda_started():
         return _forked()
+    if code == codes.OUT_OF_MEMORY and session.isolated:
+        return [
+            "note: the worker has its own copy of the cell's arrays. %gpu memory lists the rest."
+        ]
     if code == codes.NO_BINARY:
         return _architectures(device)
     return _versions() if code == codes.PTX_TOO_NEW else []
@@ -43,29 +48,60 @@ def _forked() -> list[str]:
 
 def _misplaced(error: BaseException) -> list[str]:
     """The variables of the user's outermost and innermost lines that are on different devices."""
-    notes = []
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        file = frame.f_code.co_filename
-        if not stacks.is_installed(file):
-            places = _places(frame, linecache.getline(file, line))
-            if len({device for devices in places.values() for device in devices}) > 1:
-                said = [f"{name} on {' and '.join(each)}" for name, each in places.items()]
-                said[0] = said[0].replace(" on ", " is on ", 1)
-                where = narration.line_of(narration.frame_of(frame.f_code, line)).partition(": ")[0]
-                notes.append(f"note: {', '.join(said)} ({where})")
+    notes, strays = [], []
+    frames = traceback.walk_tb(error.__traceback__)
+    for (frame, line), summary in zip(
+        frames, traceback.extract_tb(error.__traceback__), strict=False
+    ):
+        if stacks.is_installed(summary.filename):
+            continue
+        text = linecache.getlines(summary.filename)[line - 1 : summary.end_lineno or line]
+        values = _variables(frame, "".join(each.partition("#")[0] + " " for each in text))
+        places = {name: found for name, value in values.items() if (found := _devices(value))}
+        if len({device for devices in places.values() for device in devices}) > 1:
+            said = [f"{name} on {' and '.join(each)}" for name, each in places.items()]
+            said[0] = said[0].replace(" on ", " is on ", 1)
+            where = narration.line_of(narration.frame_of(frame.f_code, line)).partition(": ")[0]
+            notes.append(f"note: {', '.join(said)} ({where})")
+            strays += [_path_to_cpu(n, values[n]) for n, each in places.items() if len(each) > 1]
     fix = "help: move one to the other's device. A tensor's .to() returns a copy: x = x.to(device)"
+    if stray := next(filter(None, strays), None):
+        fix = (
+            f"help: {stray} is on the CPU. A model's .to() moves only parameters, registered "
+            "buffers and submodules, and no optimizer's state: move that yourself"
+        )
     return [*dict.fromkeys(notes[:1] + notes[-1:]), fix]
 
 
-def _places(frame: FrameType, text: str) -> dict[str, list[str]]:
-    variables, places = {**frame.f_globals, **frame.f_locals}, {}
-    read = re.sub(r"^[\w\s,]+=(?!=)", "", text.partition("#")[0])  # not what the line assigns
-    for name in re.findall(r"(?<![\w.])[^\W\d]\w*", read):
-        search = Search(frame.f_globals, _MOST_OBJECTS)
-        tensors = search.find([(name, variables.get(name))], lambda v: "torch.Tensor" in lineage(v))
-        if devices := sorted({str(cast(Any, tensor).device) for _, tensor in tensors}):
-            places[name] = devices
-    return places
+def _variables(frame: FrameType, text: str) -> dict[str, object]:
+    known = {**frame.f_globals, **frame.f_locals}
+    read = re.sub(r"^[\w\s,]+=(?!=)", "", text)  # not what the line assigns
+    return {name: known.get(name) for name in re.findall(r"(?<![\w.])[^\W\d]\w*", read)}
+
+
+def _devices(value: object) -> list[str]:
+    search = Search(session.namespace, _MOST_OBJECTS)
+    tensors = search.find([("", value)], lambda each: "torch.Tensor" in lineage(each))
+    # PyTorch lets a scalar on the CPU mix with anything, and optimizers count their steps so.
+    placed = [cast(Any, tensor) for _, tensor in tensors]
+    return sorted({str(each.device) for each in placed if each.dim() or not each.is_cpu})
+
+
+def _path_to_cpu(path: str, value: Any, depth: int = 6) -> str | None:
+    """Such as `net.block.mask`."""
+    if not depth or "cpu" not in _devices(value):
+        return None
+    if type(value) in (list, tuple):
+        parts = [(f"{path}[{n}]", each) for n, each in enumerate(value)]
+    elif isinstance(value, dict) or "torch.Tensor" in lineage(value):
+        return path
+    else:
+        fields = dict(getattr(value, "__dict__", {}))
+        for registry in ("_modules", "_parameters", "_buffers"):
+            fields |= fields.pop(registry, {})
+        parts = [(f"{path}[{n}]" if n.isdigit() else f"{path}.{n}", v) for n, v in fields.items()]
+    found = (_path_to_cpu(name, each, depth - 1) for name, each in parts[:_MOST_PARTS])
+    return next(filter(None, found), path)
 
 
 def _architectures(device: Device | None) -> list[str]:

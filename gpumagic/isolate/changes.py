@@ -6,11 +6,9 @@ import types
 from typing import Any, NamedTuple
 
 from ..libraries import recognise
-from ..marks import stacks
-from . import functions
+from . import functions, own_files
 
 _CLASS_MACHINERY = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 # In the order in which they are made: a key's hash may depend on its fields.
 KINDS = ("layout", "fields", "state", "sequence", "mapping", "set")
 
@@ -29,14 +27,6 @@ def apply(changes: list[Change]) -> None:
         _WRITERS[kind](target, written, removed)
 
 
-def is_own_module(module: object) -> bool:
-    """Whether it is one of the user's .py files, whose variables then travel too."""
-    file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-    if not isinstance(file, str) or stacks.is_installed(file):
-        return False
-    return file.endswith(".py") and stacks.packages[vars(module)["__name__"]] != "gpumagic"
-
-
 def slots_of(kind: type) -> list[str]:
     return list(copyreg._slotnames(kind))  # type: ignore[attr-defined]
 
@@ -46,11 +36,10 @@ def fields_of(value: Any) -> dict[Any, Any]:
     if type(value) is types.FunctionType:
         attributes, contents = functions.state_of(value)
         return {**attributes, **contents}
+    if isinstance(value, types.ModuleType) or own_files.is_own_class(value):
+        return own_files.variables_of(value)
     if isinstance(value, type):
         return {k: v for k, v in vars(value).items() if k not in _CLASS_MACHINERY}
-    if isinstance(value, types.ModuleType):
-        data = (pair for pair in vars(value).items() if not isinstance(pair[1], _CODE))
-        return {k: v for k, v in data if not k.startswith("__") and not hasattr(v, "__wrapped__")}
     found = {"__class__": type(value)}
     for name in (*slots_of(type(value)), "__dict__"):
         try:

@@ -1,8 +1,8 @@
 """Which of the notebook's variables a cell needs."""
 
 import ast
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ..runtime.references import names_in_text
 
@@ -21,10 +21,23 @@ class Needs(NamedTuple):
     possible: set[str]
     attributes: set[str]
     imports: set[str]  # `import a.b` binds only a
+    in_order: list[ast.expr]  # what it goes through, and its calls of hash()
+
+    def depends_on_hashes(self, namespace: Mapping[str, Any]) -> bool:
+        """Whether it plainly uses `hash`, or the order of a set that may hold text."""
+        for node in self.in_order:
+            match node:
+                case ast.Call(ast.Name("set" | "frozenset" | "hash")) | ast.SetComp():
+                    return True
+                case ast.Name(name) if type(held := namespace.get(name)) in (set, frozenset):
+                    if str in map(type, held or ()):
+                        return True
+        return False
 
 
-def of_cell(module: ast.Module) -> Needs:
-    needs = Needs(set(), set(), set(), set())
+def of_cell(module: ast.Module, variables: Iterable[str]) -> Needs:
+    """`variables` are all that there are, for a cell that may look up any of them."""
+    needs = Needs(set(), set(), set(), set(), [])
     assigned: set[str] = set()
     for statement in module.body:
         nodes = list(ast.walk(statement))
@@ -35,10 +48,33 @@ def of_cell(module: ast.Module) -> Needs:
         maybe = _bound(nodes) - updated - (surely if simple else set())
         needs.certain.update((read | updated) - maybe - assigned)
         needs.possible.update((read & maybe | _in_texts(nodes)) - assigned)
+        if any(map(_is_the_namespace, nodes)):
+            needs.possible.update(set(variables) - assigned)
         needs.attributes.update(n.attr for n in nodes if isinstance(n, ast.Attribute))
         needs.imports.update(a.name for n in nodes if isinstance(n, ast.Import) for a in n.names)
+        needs.in_order.extend(each for node in nodes for each in _in_order(node))
         assigned |= surely
     return needs
+
+
+def _is_the_namespace(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name("globals" | "locals" | "vars" | "dir"), []):
+            return True
+        case ast.Call(ast.Name("eval" | "exec"), [text]):
+            return not isinstance(text, ast.Constant)
+    return False
+
+
+def _in_order(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.For() | ast.comprehension():
+            return [node.iter]
+        case ast.Call(ast.Name("list" | "tuple" | "enumerate" | "zip" | "iter")):
+            return node.args
+        case ast.Call(ast.Name("hash")):
+            return [node]
+    return []
 
 
 def _bound(nodes: Iterable[ast.AST]) -> set[str]:

@@ -2,15 +2,16 @@
 
 import linecache
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
+from ..libraries import recognise, torch_schedulers
 from ..libraries.arrays import Layout
 from ..session import session
-from . import layouts, pickling, spans
+from . import functions, layouts, own_files, pickling, spans
 from .arena import Arena
-from .changes import Change, fields_of, is_own_module
+from .changes import Change, fields_of
 from .spans import Block, Span
 
 _CHANGES = "<changes>"
@@ -44,7 +45,8 @@ class Packing:
         self._namespace, self._is_input = namespace, known is None
         self.packer = pickling.Packer(namespace, known)
         self.names: list[str] = []
-        self._with_graphs: list[str] = []
+        self._losses: dict[str, list[str]] = {}  # the variables, by what their arrays lose
+        self.caches: list[str] = []  # the functions whose lru_cache stays behind
         self._done = 0, 0, 0
         self._modules: set[types.ModuleType] = set()
 
@@ -52,8 +54,10 @@ class Packing:
         count = len(self.packer.arrays)
         self.packer.dump(value)
         self.names.append(name)
-        if any(getattr(array, "grad_fn", None) for array in self.packer.arrays[count:]):
-            self._with_graphs.append(name)
+        losses = (recognise.of(array).lost_in_a_copy(array) for array in self.packer.arrays[count:])
+        for loss in set(filter(None, losses)) if name.isidentifier() else ():
+            self._losses.setdefault(loss, []).append(name)
+        self._note_caches([value])
 
     def add_rest(self, made: Sequence[Change] = ()) -> None:
         """What pickles leave out. It may bring more functions, which may need more variables."""
@@ -72,22 +76,33 @@ class Packing:
                 yield Change(array, "fields", self._travelling(written))
         for value in packer.with_own_state[objects:]:
             # Such as an optimizer's hooks. Anything else may be a handle that is made afresh.
-            fields = {k: v for k, v in fields_of(value).items() if isinstance(v, dict | list | set)}
+            fields = {k: v for k, v in fields_of(value).items() if _is_state(v)}
             if fields and isinstance(state := value.__getstate__(), dict):
-                dropped = {k: v for k, v in fields.items() if k not in state}
+                dropped = {k: v for k, v in fields.items() if state.get(k) is not v}
                 if written := self._travelling(dropped):
                     yield Change(value, "fields", written)
-        for module in dict.fromkeys(packer.modules[modules:]) if self._is_input else ():
-            if module not in self._modules and is_own_module(module):
-                self._modules.add(module)
-                yield Change(module, "fields", self._travelling(fields_of(module)))
+        if self._is_input:
+            yield from self.state_of(
+                own_files.reached_from(packer.modules[modules:], self._modules)
+            )
+
+    def state_of(self, modules: Iterable[types.ModuleType]) -> Iterator[Change]:
+        for module in modules:
+            self._note_caches(own_files.defined_in(module))
+            for owner, fields in own_files.state_of(module):
+                yield Change(owner, "fields", self._travelling(fields))
+
+    def _note_caches(self, values: list[Any]) -> None:
+        cached = [each for each in values if type(each) is functions.CACHED]
+        self.caches += [each.__name__ for each in cached if each.cache_info().currsize]
 
     def _travelling(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if not pickling.why_not(v, self._namespace)}
 
     def notices(self, verb: str) -> list[str]:
-        names = [name for name in self._with_graphs if name.isidentifier()]
-        return [f"{', '.join(names)} {verb} without an autograd graph."] if names else []
+        return [
+            f"{', '.join(names)} {verb} without {what}." for what, names in self._losses.items()
+        ]
 
     def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:
         described, find = enumerate(self.packer.layouts), spans.finder(borrowed)
@@ -98,6 +113,10 @@ class Packing:
         return Payload(
             self.names, packer.data(), packer.layouts, written, borrowed, packer.sources()
         )
+
+
+def _is_state(field: object) -> bool:
+    return isinstance(field, dict | list | set | bool) or torch_schedulers.is_step(field)
 
 
 def objects_held(variables: Mapping[str, Any], namespace: dict[str, Any]) -> dict[int, object]:
@@ -137,7 +156,7 @@ def unpack(
         except Exception as error:
             raise cannot_travel(name, pickling.reason(error)) from None
         made += variables.pop(_CHANGES, ())
-        if known is None and name in variables:
+        if known is None and name.isidentifier():
             namespace[name] = variables[name]
     return Contents(variables, unpacker.objects(), blocks, made)
 

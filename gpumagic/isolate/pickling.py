@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from ..core.stream import Stream
-from ..libraries import numpy, pandas, recognise
+from ..libraries import numpy, pandas, recognise, torch_schedulers
 from ..libraries.arrays import Layout
 from ..libraries.cupy_kernels import reduce_watched
 from ..marks import stacks
@@ -77,6 +77,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType and value.__globals__ is self._namespace:
             self.functions.append(value)
             return functions.reduce(value, self._cells)
+        if kind is types.FunctionType and torch_schedulers.is_step(value):
+            return torch_schedulers.reduce(value)
         if kind is types.CodeType:  # cloudpickle drops its file's name, which reports need
             return marshal.loads, (marshal.dumps(value, 2),)  # 2: the same bytes every time
         if kind is functions.CACHED and value.__module__ == "__main__":

@@ -9,7 +9,7 @@ from IPython.display import display
 
 from ..libraries import registry
 from ..memory import walk
-from . import arena, changes, payloads, pickling, protocol, spans
+from . import arena, changes, own_files, payloads, pickling, protocol, spans
 from .changes import Change
 from .finalizers import Finalizers
 from .process import edit_times
@@ -32,7 +32,7 @@ class Inputs:
         self._sent_spans = payload.spans
         self._contents = contents = payloads.unpack(payload, box, namespace)
         changes.apply(contents.changes)
-        self._before = dict(namespace)
+        self._before, self._modules = dict(namespace), set(own_files.all_modules())
         finalizers.disown(contents.objects.values())
         held = payloads.objects_held(contents.variables, namespace)
         self._known = known = pickling.Known(
@@ -108,7 +108,8 @@ class Inputs:
         packing = payloads.Packing(namespace, self._known.keys)
         for name, output in {**outputs, protocol.REPLACED: replaced}.items():
             packing.add(name, output)
-        packing.add_rest(made)
+        imported = [each for each in own_files.all_modules() if each not in self._modules]
+        packing.add_rest([*made, *packing.state_of(imported)])
         self._finalizers.disown([*packing.packer.objects().values(), *self._known.trial_copies])
 
         borrowed = [block.span for block in self._contents.blocks]
@@ -121,12 +122,10 @@ class Inputs:
         return protocol.Success(
             outputs=packing.payload(written[len(borrowed) :], borrowed),
             changed=self._changed(written[: len(borrowed)], box),
-            deleted=[name for name in self._contents.variables if name not in namespace],
+            deleted=[n for n in self._contents.variables if n in before and n not in namespace],
             imported=[name for name in job.imports if name in sys.modules],
             notices=notices + packing.notices("came back"),
-            files=edit_times(
-                vars(m)["__file__"] for m in list(sys.modules.values()) if changes.is_own_module(m)
-            ),
+            files=edit_times(vars(each)["__file__"] for each in own_files.all_modules()),
             process_state=job.process_state.since(),
         )
 

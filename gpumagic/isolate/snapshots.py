@@ -10,8 +10,9 @@ from typing import Any
 
 from ..libraries import numpy, recognise
 from ..libraries.library import lineage
-from .changes import Change, fields_of, is_own_module, slots_of
+from .changes import Change, fields_of, slots_of
 from .layouts import layout_of
+from .own_files import is_own_class, is_own_module
 from .pickling import ATOMS, Known
 
 _BUFFERS = (bytearray, array.array)
@@ -49,7 +50,7 @@ def is_shared_by_name(value: object, namespace: dict[str, Any]) -> bool:
     if type(value) is types.FunctionType:
         return value.__globals__ is not namespace
     if isinstance(value, type):
-        return value.__module__ != "__main__"
+        return value.__module__ != "__main__" and not is_own_class(value)
     if isinstance(value, types.ModuleType):
         return not is_own_module(value)
     return type(value) is types.CodeType

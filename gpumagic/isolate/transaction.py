@@ -5,28 +5,47 @@ import bisect
 import contextlib
 import importlib
 import math
+import os
 import signal
 import sys
 import threading
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from ..core.errors import Error, LaunchError, UsageError, render_as, reporting
-from ..core.notices import say
+from ..core.notices import say, say_once
 from ..faults import report
 from ..faults.advice import ISOLATED
+from ..libraries import recognise
 from ..marks import stream_marks
 from ..marks.sites import Site
 from ..memory import walk
 from ..runtime import activity, pending
 from ..runtime.references import can_hold_data
 from ..runtime.request import Request, portable
-from . import arena, changes, crashes, needs, payloads, pickling, process, protocol, spans
+from . import (
+    arena,
+    changes,
+    crashes,
+    needs,
+    own_files,
+    payloads,
+    pickling,
+    process,
+    protocol,
+    spans,
+)
 from .process_state import ProcessState
 from .protocol import ERROR, VALUE
 from .spans import Block
 
 _TOO_LATE = "the interrupt came after the isolated cell had ended, and its changes stand."
+_OTHER_HASHES = (
+    "text has other hashes in the isolated worker, so a set of it comes in another order there. "
+    "Use sorted(), or start Jupyter with PYTHONHASHSEED set."
+)
+_IMPORTED = "<imported>"
 _one_at_a_time = threading.Lock()  # subshells share the worker
 
 
@@ -35,8 +54,13 @@ def run(shell: Any, request: Request, text: str, site: Site, since: int | None =
     request = portable(request)
     transaction = _Transaction(shell, request, site, since)
     try:
-        wanted = needs.of_cell(ast.parse(text))
-        transaction.pack(wanted)
+        wanted = needs.of_cell(ast.parse(text), list(filter(walk.is_users, shell.user_ns)))
+        transaction.pack(wanted, own_files.named_in(text))
+        if (
+            wanted.depends_on_hashes(shell.user_ns)
+            and not os.getenv("PYTHONHASHSEED", "").isdigit()
+        ):
+            say_once("hashes", _OTHER_HASHES)
         with _one_at_a_time, _on_the_timeline(site, request):
             worker = process.warm()
             try:
@@ -89,7 +113,7 @@ class _Transaction:
             else text
         )
 
-    def pack(self, wanted: needs.Needs) -> None:
+    def pack(self, wanted: needs.Needs, imported: list[types.ModuleType]) -> None:
         """Raises UsageError for a variable that cannot travel."""
         pending.finish_all(dead_too=False)
         possible = {
@@ -99,6 +123,10 @@ class _Transaction:
         }
         # The first pickling finds the variables that the functions among them need.
         trial, left = payloads.Packing(self._namespace), sorted(wanted.certain | possible)
+        self._sent[_IMPORTED] = imported
+        trial.add(_IMPORTED, imported)
+        trial.add_rest()
+        left += sorted(trial.packer.globals_used(since=0))
         while left:
             name, functions = left.pop(), len(trial.packer.functions)
             if self._has(name) and name not in self._sent:
@@ -139,6 +167,10 @@ class _Transaction:
         self._lent = [Block(s, [packer.arrays[i] for i in s.members]) for s in written]
         for notice in self._packing.notices("went to the isolated worker"):
             say(notice)
+        if caches := ", ".join(self._packing.caches):
+            say_once(
+                ("caches", caches), f"the isolated worker lacks the cached results of {caches}."
+            )
         worker.send(
             protocol.Job(
                 text=text,
@@ -216,6 +248,8 @@ class _Transaction:
                 for position, changed in success.changed.items():
                     gpu, address, size, _, offset = self._lent[position].span
                     arena.upload_changes(old + offset, new + changed.offset, gpu, address, size)
+                    for array in self._lent[position].owners:
+                        recognise.of(array).note_write(array)
             changes.apply(contents.changes)
             success.process_state.adopt()
             self._namespace.update(rebound | contents.variables)

@@ -118,6 +118,12 @@ class Library:
         same_bytes = reshaped and new.extent() == old.extent() and array.flags.c_contiguous
         return {"shape": new.shape} if same_bytes else None
 
+    def lost_in_a_copy(self, array: Any) -> str | None:
+        """What a copy of its bytes and its fields lacks, in words."""
+
+    def note_write(self, array: Any) -> None:
+        """Its bytes were changed behind the library's back."""
+
     def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
         """Its generators and switches, as plain data."""
 

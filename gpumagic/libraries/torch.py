@@ -236,6 +236,19 @@ class PyTorch(Library):
     def moved(self, array: Any, old: Layout, new: Layout) -> dict[str, Any] | None:
         return {"data": array.detach()}
 
+    def lost_in_a_copy(self, array: Any) -> str | None:
+        if array.grad_fn is not None:
+            return "an autograd graph"
+        if not array.is_cuda and array.is_shared():
+            return "its shared memory"
+        may_be_pinned = not array.is_cuda and sys.modules["torch"].cuda.is_initialized()
+        return "its pinned memory" if may_be_pinned and array.is_pinned() else None
+
+    def note_write(self, array: Any) -> None:
+        """So that an older graph's backward pass refuses it, as after any write in place."""
+        if not array.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(array)
+
     def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
         return torch_switches.read(module, with_cuda)
 

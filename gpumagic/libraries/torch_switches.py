@@ -11,6 +11,7 @@ _FLAGS = (
 )
 # Each one's getter and setter.
 _CALLED = {
+    "get_num_threads": "set_num_threads",
     "is_grad_enabled": "set_grad_enabled",
     "is_anomaly_enabled": "set_anomaly_enabled",
     "get_deterministic_debug_mode": "set_deterministic_debug_mode",
@@ -31,6 +32,7 @@ def read(torch: Any, with_cuda: bool) -> dict[str, Any]:
     state["dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     state["device"] = str(default.device) if default else ""
+    state["next hook"] = torch.utils.hooks.RemovableHandle.next_id  # a key, which must be unique
     state["cpu"] = bytes(torch.get_rng_state().tolist())
     if with_cuda and torch.cuda.is_initialized():
         state["cuda"] = [bytes(each.get_state().tolist()) for each in torch.cuda.default_generators]
@@ -58,6 +60,8 @@ def write(torch: Any, state: dict[str, Any], with_cuda: bool) -> None:
             torch.set_default_dtype(getattr(torch, value))
         elif name == "device":
             torch.set_default_device(value or None)
+        elif name == "next hook":
+            torch.utils.hooks.RemovableHandle.next_id = max(value, now[name])
         elif name == "cpu":
             torch.set_rng_state(tensor(value))
         elif with_cuda and name == "cuda":

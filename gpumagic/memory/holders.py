@@ -1,6 +1,7 @@
 """Who holds GPU memory, largest first. The result holds only names and numbers."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .walk import Search, users_variables
 GRAPH = "the autograd graph behind "
 PINNED = "free, but in one block with "
 _MOST_ALIASES = 6
+_ONE_BLOCK = 512  # bytes
 _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
 
@@ -41,17 +43,30 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     shell = kept_by_ipython.current_shell()
     search, rest = Search(namespace), Search(namespace)
     variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
-    frames = [
-        *kept_by_ipython.locals_of(kept_by_ipython.last_exception()),
-        *kept_by_ipython.locals_of(raising),
-    ]
+    errors = kept_by_ipython.last_exception(), raising
+    frames = [value for error in errors for value in kept_by_ipython.locals_of(error)]
     behind = [
         *kept_by_ipython.outputs(shell),
         *((kept_by_ipython.TRACEBACK, value) for value in frames),
     ]
-    owned, graphs = _buffers(search, variables)
+    caught: list[tuple[str, Any]] = [
+        (n, v) for n, v in variables if issubclass(type(v), BaseException)
+    ]
+    in_caught = [(n, each) for n, error in caught for each in kept_by_ipython.locals_of(error)]
+    owned, graphs = _buffers(search, variables + in_caught)
     unseen, unseen_graphs = _buffers(rest, behind)
-    rows = {b: (names[0], True, False) for b, (_, names) in (unseen_graphs | unseen).items()}
+
+    @functools.cache
+    def behind_local(name: str, root: int) -> str:
+        """A scalar with a graph may be a running total, and so is worth its name."""
+        scalar = next((v for v in frames if id(v) == root and _is_scalar(v)), None)
+        local = scalar is not None and kept_by_ipython.name_of_local(errors, scalar)
+        return GRAPH + local if local else name
+
+    rows = {
+        b: (behind_local(n[0], id(root)), True, False) for b, (root, n) in unseen_graphs.items()
+    }
+    rows |= {b: (names[0], True, False) for b, (_, names) in unseen.items()}
     rows |= {b: (GRAPH + names[0], False, False) for b, (_, names) in graphs.items()}
     rows |= {b: (label, False, True) for b, label in _labels(owned, dict(variables)).items()}
 
@@ -90,11 +105,11 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
 
 
 def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Found]:
-    """Those that the roots hold, and those that their autograd graphs have saved."""
+    """Those that the roots hold, and those that autograd graphs have saved, with their result."""
     aliases = collections.defaultdict(list)  # a search credits an object to its first name only
     for name, value in roots:
         aliases[id(value)].append(name)
-    names_of = {name: aliases[id(value)] for name, value in roots}
+    names_of = {name: dict.fromkeys([name, *aliases[id(v)]]) for name, v in reversed(roots)}
     held: _Found = {}
     saved: _Found = {}
     seen: set[object] = set()
@@ -105,8 +120,13 @@ def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Fou
             names += [each for each in names_of[name] if each not in names]
         for each in library.saved(array, seen):
             if buffer := library.buffer(each):
-                saved.setdefault(buffer, (each, [name]))
+                saved.setdefault(buffer, (array, [name]))
     return held, saved
+
+
+def _is_scalar(array: Any) -> bool:
+    buffer = recognise.of(array).buffer(array)
+    return buffer is not None and buffer.size <= _ONE_BLOCK
 
 
 def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:

@@ -4,7 +4,7 @@ import builtins
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -58,6 +58,16 @@ def locals_of(error: BaseException | None) -> list[object]:
     """Not by `f_locals`, which would make a second dict that keeps them alive."""
     held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
     return [*held, *chain(error)]
+
+
+def name_of_local(errors: Iterable[BaseException | None], value: object) -> str | None:
+    """Such as `total in train`. Only frames that have ended are asked, as those cannot change."""
+    running = {frame for frame, _ in traceback.walk_stack(None)}
+    for frame in (frame for error in errors for frame in _frames(error) if frame not in running):
+        if any(each is value for each in gc.get_referents(frame)):
+            name = next((n for n, each in frame.f_locals.items() if each is value), None)
+            return name and f"{name} in {frame.f_code.co_name}"
+    return None
 
 
 def last_exception() -> BaseException | None:

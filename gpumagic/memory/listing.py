@@ -6,6 +6,12 @@ from .holders import GRAPH, PINNED, Census, Holder
 
 _MOST_ROWS = 25
 _MOST_IN_A_REPORT = 5
+_UNTRACED = "not traced to a variable"
+# By the words in the library's own message.
+_LIMITS = {
+    "limit set to": "CuPy's pool has a limit: raise it with its set_limit()",
+    "iB allowed;": "PyTorch has a limit: raise it with set_per_process_memory_fraction()",
+}
 
 
 def table(found: Census) -> str:
@@ -21,7 +27,7 @@ def table(found: Census) -> str:
     if rest := found.holders[_MOST_ROWS:]:
         lines.append(f"{size_text(sum(h.size for h in rest)):>10}  in {len(rest)} smaller holders")
     for device, size in sorted(found.unexplained.items()):
-        why = "not traced to a variable: a module, a library or running work"
+        why = f"{_UNTRACED}: a module, a library, garbage or running work"
         lines.append(f"{size_text(size):>10}  cuda:{device}  {why}")
     if not found.complete:
         lines.append("The namespace is large, so the search stopped early.")
@@ -31,9 +37,7 @@ def table(found: Census) -> str:
 
 
 def _remark(holder: Holder) -> str:
-    if holder.releasable:
-        return "  (no variable)"
-    return "  (at least)" if holder.name.startswith(GRAPH) else ""
+    return "  (at least)" * holder.name.startswith(GRAPH) + "  (no variable)" * holder.releasable
 
 
 def _whole(found: Census, gpu: int, account: whole_gpu.Account) -> str:
@@ -57,47 +61,63 @@ def _sized(holder: Holder) -> str:
     return f"{holder.name}{', at least' * holder.name.startswith(GRAPH)} {size_text(holder.size)}"
 
 
-def notes(found: Census, device: int | None) -> list[str]:
+def notes(found: Census, device: int | None, message: str) -> list[str]:
     """For an out-of-memory report: the account, the holders, and the help that fits them."""
     accounts = whole_gpu.accounts()
     if device is None and accounts:  # the library did not say, so the fullest in use
         in_use = [gpu for gpu, each in accounts.items() if each.own] or list(accounts)
         device = min(in_use, key=lambda gpu: accounts[gpu].free)
     holders = [holder for holder in found.holders if device in (None, holder.device)]
+    holders += [
+        Holder(_UNTRACED, size, gpu, False)
+        for gpu, size in found.unexplained.items()
+        if device in (None, gpu)
+    ]
+    holders.sort(key=lambda holder: -holder.size)
     account = accounts.get(device) if device is not None else None
     lines = [f"note: {_whole(found, device or 0, account)}"] if account else []
     if holders:
         listed = "; ".join(map(_sized, holders[:_MOST_IN_A_REPORT]))
         lines.append(f"note: the largest holders: {listed}")
-    return [*lines, *(f"help: {each}" for each in _help(holders, device, accounts))]
-
-
-def _help(
-    holders: list[Holder], gpu: int | None, accounts: dict[int, whole_gpu.Account]
-) -> list[str]:
-    if gpu is not None and gpu in accounts:
-        account, pooled = accounts[gpu], sum(holder.size for holder in holders)
-        if account.used - (pooled if account.own is None else account.own) > account.total / 2:
-            if account.own is not None:
-                return [f"other processes have filled cuda:{gpu}; {_elsewhere(gpu, accounts)}"]
-            if not whole_gpu.jax_preallocates():
-                return [f"CuPy and PyTorch hold little of cuda:{gpu}; {_elsewhere(gpu, accounts)}"]
-        if whole_gpu.jax_preallocates() and pooled < account.total / 2:
-            return [whole_gpu.JAX_SWITCH]
-    largest = holders[0].name if holders else ""
-    if largest.startswith(GRAPH):
-        return ["to keep a value without its graph, add up loss.detach() or loss.item()"]
-    if largest.startswith(PINNED):
-        name = largest.removeprefix(PINNED)
-        return [f"a block goes back only when it is empty. Delete {name}, and run %gpu free"]
-    lines = ["use a smaller batch, or delete arrays that are no longer needed"]
+    advice = [text for words, text in _LIMITS.items() if words in message]
+    if not advice and account and device is not None:
+        advice = _beyond_the_pools(sum(holder.size for holder in holders), device, accounts)
+    if not (advice and account) or sum(h.size for h in holders) > account.total / 10:
+        advice += _for_the_largest(holders[0].name if holders else "")
     if releasable := sum(holder.size for holder in holders if holder.releasable):
-        lines.append(f"%gpu free releases the {size_text(releasable)} that no variable holds")
-    return lines
+        advice.append(f"%gpu free releases the {size_text(releasable)} that no variable holds")
+    return [*lines, *(f"help: {each}" for each in advice)]
+
+
+def _beyond_the_pools(pooled: int, gpu: int, accounts: dict[int, whole_gpu.Account]) -> list[str]:
+    account, half = accounts[gpu], accounts[gpu].total / 2
+    if account.own is not None and account.used - account.own > half:
+        return [f"other processes hold most of cuda:{gpu}; {_elsewhere(gpu, accounts)}"]
+    if whole_gpu.jax_preallocates() and pooled < half:
+        return [whole_gpu.JAX_SWITCH]
+    if account.own is None and account.used - pooled > half:
+        return [f"CuPy and PyTorch hold little of cuda:{gpu}; {_elsewhere(gpu, accounts)}"]
+    return []
+
+
+def _for_the_largest(name: str) -> list[str]:
+    if name.startswith(GRAPH):
+        return [
+            "if that adds up many steps' losses, add loss.detach() or loss.item(). If it is one "
+            "step's, use fewer samples, or torch.no_grad()"
+        ]
+    if name.startswith(PINNED):
+        pin = name.removeprefix(PINNED)
+        return [f"a block goes back only when it is empty. Delete {pin}, and run %gpu free"]
+    garbage = ["%gpu free collects what only reference cycles hold"] * (name == _UNTRACED)
+    return ["use a smaller batch, or delete arrays that are no longer needed", *garbage]
 
 
 def _elsewhere(full: int, accounts: dict[int, whole_gpu.Account]) -> str:
     best = max(accounts, key=lambda gpu: accounts[gpu].free)
     if best != full and accounts[best].free > accounts[full].free + (accounts[full].own or 0):
-        return f"cuda:{best} has {size_text(accounts[best].free)} free: use %device {best}"
+        return (
+            f"cuda:{best} has {size_text(accounts[best].free)} free. Use %device {best}, and make "
+            f'your arrays again there, with "cuda" in place of any "cuda:{full}"'
+        )
     return "%gpu shows who is there"

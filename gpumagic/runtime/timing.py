@@ -11,6 +11,7 @@ from ..core.stream import Stream
 from ..libraries.arrays import PoolUse
 from ..memory import pools
 
+_SLACK = 0.1  # seconds that a wait may take by itself
 _NVML_WINDOW = 1  # second, over which it averages at most
 
 
@@ -42,9 +43,13 @@ class Stopwatch:
             self._host = time.perf_counter() - self._began
             self._ends = self._record()
             self._after = self._pools()
+            self._busy = (
+                self._utilization() if self._on_gpu and self._host >= _NVML_WINDOW else None
+            )
 
-    def text(self) -> str:
-        """Once the streams' work has ended."""
+    def text(self, just_waited: bool = False) -> str:
+        """Once the streams' work has ended. `just_waited` is for all the GPUs' other work too."""
+        whole = time.perf_counter() - self._began
         parts, longest = [], 0.0
         for stream, start, end in zip(self._streams, self._starts, self._ends or (), strict=True):
             taken = "n/a"
@@ -56,18 +61,25 @@ class Stopwatch:
         kind = "GPU" if self._on_gpu else "Stream"
         times = f"{kind} span: {', '.join(parts)}; host time: {_duration(self._host)}"
         pace = [self._pace(longest)] if self._on_gpu and longest else []
+        if pace and just_waited and whole > max(longest, self._host) * 1.5 + _SLACK:
+            pace = [f"other streams worked until {_duration(whole)}"]
         return "\n".join(["; ".join([times, *pace]), *self._memory()])
 
     def _pace(self, span: float) -> str:
-        """A span includes idle time, so only a backlog at its end or NVML tells who was slower."""
-        if span > self._host * 1.1 + 1e-3:
+        """A span includes idle time, so only a long backlog or NVML tells who was slower."""
+        if span > self._host * 2 + 1e-3:
             return "the GPU set the pace"
+        if self._busy is not None:
+            slower = "GPU" if self._busy >= 80 else "host"
+            return f"the {slower} set the pace (GPU {self._busy}% busy as the host finished)"
+        if span > self._host * 1.1 + 1e-3:
+            return f"the GPU finished {_duration(span - self._host)} after the host"
+        return "the host set the pace, or waited for each result"
+
+    def _utilization(self) -> int | None:
         ordinal = self._streams[0].device.index
         card = next((gpu.card for gpu in inventory.gpus() if gpu.ordinal == ordinal), None)
-        busy = nvml.read(card).utilization if card and span >= _NVML_WINDOW else None
-        if busy is None:
-            return "the host set the pace, or waited for each result"
-        return f"the {'GPU' if busy >= 80 else 'host'} set the pace (GPU {busy}% busy at the end)"
+        return nvml.read(card).utilization if card else None
 
     def _pools(self) -> dict[tuple[str, int], PoolUse]:
         uses = pools.by_library() if self._on_gpu else ()

@@ -42,7 +42,7 @@ class CellGuard:
                 _show_time_later(self._shell, scope.stopwatch, left, scope.site.cell)
             pending.add(left)
         elif scope.stopwatch is not None and error is None:
-            print(scope.stopwatch.text())
+            print(scope.stopwatch.text(just_waited=True))
 
 
 def _show_time_later(shell: Any, watch: Stopwatch, left: pending.Pending, cell: int | None) -> None:

@@ -37,10 +37,15 @@ def check(
             return None
         if not (explicit and made.raw):  # launch() checks those in any case
             launches.refuse_if_wrong(made, stream.device)
-        return None if driver.capturing(stream.handle) else Bands(made, stream)
+        return None if _is_capturing(stream) else Bands(made, stream)
     except Exception as error:
         stream_marks.note_raised(error, site, marks)
         raise
+
+
+def _is_capturing(stream: Stream) -> bool:
+    """Through the backend, since a new thread has no context yet."""
+    return backend_for(DeviceType.CUDA).is_capturing(stream)
 
 
 def _check_operation(operands: Operands, stream: Stream, caller: FrameType | None) -> None:
@@ -50,7 +55,7 @@ def _check_operation(operands: Operands, stream: Stream, caller: FrameType | Non
     if torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled():
         return  # a checkpoint's forward pass, again
     with torch._C.DisableTorchFunction():
-        if not (ranges := tensors.ranges_of(operands)) or driver.capturing(stream.handle):
+        if not (ranges := tensors.ranges_of(operands)) or _is_capturing(stream):
             return
         with driver.relaxed():
             found = tensors.first_violation(ranges)

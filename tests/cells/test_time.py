@@ -37,3 +37,12 @@ def test_net_memory_is_given_and_cupys_unknown_peak_is_left_out(timed):
         "memory: +8.0 MiB\n"
     )
     assert timed("del x").endswith("GPU memory: -8.0 MiB\n")
+
+
+def test_a_short_backlog_after_a_long_pause_does_not_blame_the_gpu(timed):
+    assert "the host set the pace" in timed("time.sleep(1.1); slow(*G)")
+
+
+def test_work_on_another_stream_is_not_taken_for_a_slow_host(timed):
+    said = timed("s = cp.cuda.Stream(non_blocking=True)\nwith s:\n    for _ in range(3): slow(*G)")
+    assert "other streams worked until" in said and "pace" not in said

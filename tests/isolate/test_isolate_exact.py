@@ -69,6 +69,13 @@ CASES = {
         "c.n = len(c.cache); c.cache.clear()",
         "(c.n, c.cache, c.lock) == (1, {}, lock)",
     ),
+    "blanked": (
+        "class B:\n  def __getstate__(self): return {**vars(self), 'kept': {}}\n"
+        "b = B(); b.kept = {1: 1}",
+        "b.kept[2] = 2",
+        "b.kept == {1: 1, 2: 2}",
+    ),
+    "by name": ("key, wanted = 'wanted', [1]", "globals()[key].append(2)", "wanted == [1, 2]"),
     "iterator": ("i = iter([1, 2]); held = [i]", "next(i)", "next(held[0]) == 2"),
     "reshaped": (
         "a = np.zeros(4); held = [a]",

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,6 +73,11 @@ MISTAKES = {
     "nn.BCELoss()(gpu([0.5, -2.5]), ones(2))": "Give logits to BCEWithLogitsLoss",
     "nn.BCELoss()(ones(2), gpu([0.0, 255.0]))": "target 255 of binary_cross_entropy",
     "nn.Embedding(4, 2).cuda()(gpu(range(6)))": "longer than the position table: cut it to 4",
+    "nn.Embedding(4, 2).cuda()(gpu([3, 4]))": "If the tokenizer has grown",
+    "functional.cross_entropy(ones(1, 5), gpu([5]))": "an output for each class",
+    "functional.cross_entropy(ones(1, 5), gpu([-100]), ignore_index=0)": "ignore_index=-100",
+    "functional.cross_entropy(ones(2, 3, 2), gpu([[0, 0], [0, 9]]))": "(1, 1) of the labels",
+    "functional.cross_entropy(ones(1, 3, 2), gpu([[0, 9]]))": "must be in dimension 1",
     "functional.embedding(gpu([0, -100]), ones(4, 2))": "If -100 marks padding",
     "torch.multinomial(gpu([0.5, float('nan')]), 1)": "it is NaN",
     "torch.multinomial(gpu([[1.0, 0], [0, 0]]), 1)": "at position 1 of the rows",
@@ -93,6 +99,20 @@ def test_each_mistake_is_named_with_its_fix(line):
     assert MISTAKES[line] in str(refused.value), str(refused.value)
     assert isinstance(refused.value, IndexError) and not gm.last_error().sticky
     assert str(pickle.loads(pickle.dumps(refused.value))) == str(refused.value)
+
+
+def test_torchscript_wraps_the_error_but_keeps_its_words():
+    scripted = torch.jit.script(torch.nn.Embedding(4, 2).cuda())
+    with pytest.raises(RuntimeError, match="5 is outside the 4 rows"), gm.device(0, check=True):
+        scripted(gpu([5]))
+
+
+def test_a_thread_that_has_no_context_yet_is_checked_like_any_other():
+    x, good, bad = ones(3), gpu([2]), gpu([3])
+    gm.watch(check=True)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        assert first.submit(lambda: x[good]).result().shape == (1,)
+        assert isinstance(second.submit(lambda: x[bad]).exception(), gm.BoundsError)
 
 
 def test_nothing_is_launched_and_a_good_call_waits_once(machine):

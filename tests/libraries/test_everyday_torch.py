@@ -43,6 +43,31 @@ def test_a_running_total_is_blamed_for_its_graph(shell, small, header):
     shell.ok(loop + "loss.detach()")
 
 
+def test_a_running_total_inside_a_function_is_named_too(shell, small):
+    shell.ok(
+        "def train(w):\n    total = 0\n    for _ in range(40):\n        total += w.exp().sum()"
+    )
+    report = notes(shell.fails("train(new(20, requires_grad=True))"))
+    assert "holders: the autograd graph behind total in train, at least 3" in report
+    assert "loss.detach()" in report
+
+
+def test_a_tensor_that_to_left_behind_is_named(shell):
+    shell.ok("""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.offset = nn.Linear(4, 4), torch.ones(4)
+    def forward(self, x):
+        return self.head(x) + self.offset
+net, xb = nn.Sequential(Net()).cuda(), torch.ones(3, 4).cuda()
+""")
+    report = notes(shell.fails("net(\n    xb,  # a batch\n)"))
+    assert "net is on cpu and cuda:0, xb on cuda:0" in report
+    assert "help: net[0].offset is on the CPU" in report
+    shell.ok("net[0].offset = net[0].offset.cuda(); net(xb);")
+
+
 def test_following_a_graph_runs_no_hook(shell, capsys):
     shell.ok("""
 import torch.utils.checkpoint

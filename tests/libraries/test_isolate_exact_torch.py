@@ -44,6 +44,40 @@ def test_a_write_to_a_read_only_map_is_refused_and_the_kernel_lives(tmp_path):
     )
 
 
+ISOLATED = "%%device cpu --isolate\n"
+
+
+def test_a_hook_that_is_added_replaces_no_older_one():
+    shell = Shell("import torch; m = torch.nn.Identity(); log = []")
+    hook = "m.register_forward_hook(lambda *_: log.append({}));"
+    for header, number in [("", 1), (ISOLATED, 2), ("", 3)]:
+        shell.ok(header + hook.format(number))
+    assert shell.ok("m(0); log") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("headers", [("", ISOLATED, ""), ("", "", ISOLATED), (ISOLATED, "", "")])
+def test_a_scheduler_has_nothing_to_warn_of(headers, capsys, recwarn):
+    shell = Shell("import torch; opt = torch.optim.SGD([torch.ones(1, requires_grad=True)], 1.0)")
+    cells = ["s = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)", "opt.step()", "s.step()"]
+    for header, cell in zip(headers, cells, strict=True):
+        shell.ok(header + cell)
+    assert shell.ok("opt.param_groups[0]['lr']") == 0.5
+    assert not capsys.readouterr().err and not [w for w in recwarn if "step" in str(w.message)]
+
+
+def test_a_write_in_place_invalidates_an_older_graph():
+    shell = Shell(
+        "import torch; x = torch.ones(2); y = (torch.ones(2, requires_grad=True) * x).sum()"
+    )
+    shell.ok(ISOLATED + "x.add_(1);")
+    assert "modified by an inplace operation" in str(shell.fails("y.backward()"))
+
+
+def test_lost_shared_memory_is_named(capsys):
+    Shell("import torch").ok(ISOLATED + "t = torch.ones(2).share_memory_()")
+    assert "t came back without its shared memory" in capsys.readouterr().err
+
+
 def test_a_lost_graph_is_named(capsys):
     shell = Shell("import torch; w = torch.ones(2, requires_grad=True)")
     shell.ok("%%device cpu --isolate\nloss = w.sum()")

@@ -60,15 +60,37 @@ def test_memory_outside_the_pools_is_this_processs(shell, machine, own_id, capsy
 @HEADERS
 @pytest.mark.parametrize(
     ("own_id", "words"),
-    [(None, "other processes have filled cuda:0"), (4_000_000, "hold little of cuda:0")],
+    [(None, "other processes hold most of cuda:0"), (4_000_000, "hold little of cuda:0")],
 )
 def test_a_gpu_that_others_filled_leads_to_an_empty_one(shell, machine, header, own_id, words):
     machine.gpus[0].others, machine.gpus[0].own_id = {1: 90 * MIB}, own_id
     shell.ok("x = new(1)")
     report = report_of(shell, f"{header}new(20)")
     assert words in report and "smaller batch" not in report
-    shell.ok(re.search("use (%device 1)$", report)[1])
+    shell.ok(re.search("Use (%device 1)", report)[1])
     shell.ok("new(20);")
+
+
+def test_others_do_not_hide_what_this_notebook_can_free(shell, machine):
+    machine.gpus[0].others = {1: 55 * MIB}
+    report = report_of(shell, "def f(): a = new(40); new(20)\nf()")
+    assert "other processes" in report and "%gpu free releases the 40.0 MiB" in report
+
+
+def test_a_pools_limit_is_not_blamed_on_others(shell, machine):
+    machine.gpus[0].others = {1: 55 * MIB}
+    report = report_of(shell, f"cp.get_default_memory_pool().set_limit({MIB}); new(2)")
+    assert report.endswith("raise it with its set_limit()") and "hold most" not in report
+    shell.ok(f"cp.get_default_memory_pool().set_limit({9 * MIB}); new(2);")
+
+
+def test_a_saved_exception_and_garbage_are_accounted_for(shell):
+    shell.ok("def f(): a = new(60); 1 / 0\ntry: f()\nexcept Exception as e: saved = e")
+    assert "the largest holders: saved 60.0 MiB" in report_of(shell, "new(60)")
+    shell.ok("del saved\n%gpu free\nimport gc; gc.disable(); c = [new(60)]; c.append(c); del c")
+    shell.ok("gc.collect, collect = lambda *_: 0, gc.collect  # CuPy would collect it itself")
+    assert "%gpu free collects" in report_of(shell, "new(60)")
+    shell.ok("gc.collect = collect\n%gpu free\nnew(60);")
 
 
 def test_all_of_an_objects_names_are_listed_and_lost(shell):
