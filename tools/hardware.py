@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from experiments import (
+    accounting,
     commands,
     costs,
     graphs,
@@ -51,6 +52,7 @@ PARTS = [
     Part("graphs", graphs.survival, 80),
     Part("loading", loading.during_a_spin, 30),
     Part("streams", streams.many_at_once, 40),
+    Part("accounting", accounting.of_memory, 15),
     Part("two-gpus", two_gpus.together, 60),
     Part("core-dumps", samples.core_dumps, 60),
     Part("sanitizer", samples.sanitizer, 45),

@@ -8,7 +8,6 @@ from ..core import codes
 from ..core.errors import reporting
 from ..core.guards import close_abandoned
 from ..core.notices import say
-from ..faults import history
 from ..libraries import recognise
 from ..session import RUNNER, inside_a_cell, session
 from ..watching import hooks
@@ -102,17 +101,18 @@ class Extension:
         session.cell, running.cell, running.info, running.tree_is_due = None, None, None, False
         for callback in session.after_cell:
             callback()
-        if self._quiet is None and history.fatal() is not None:
-            self._quieten()
+        if self._quiet is None and session.cuda_started:
+            self._quieten_if_dead()
         if self._runner.in_use:
             self._runner.cells.after_cell()
 
-    def _quieten(self) -> None:
+    def _quieten_if_dead(self) -> None:
         """IPython puts the except hook back after each cell, so this is done between cells."""
-        from ..faults import repeats
+        from ..faults import history, repeats
 
-        session.once(repeats.silence_destructors)
-        self._quiet = sys.excepthook = repeats.Quiet(sys.excepthook)
+        if history.fatal() is not None:
+            session.once(repeats.silence_destructors)
+            self._quiet = sys.excepthook = repeats.Quiet(sys.excepthook)
 
     def _retire(self) -> None:
         """The cell that unloads the extension may itself call the runner until it ends."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..session import RUNNER
 
 OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_LOAD = ast.Load()
 
 
 def place(node: ast.AST) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def place(node: ast.AST) -> dict[str, Any]:
 
 def runner_call(method: str, where: ast.AST, *args: Any) -> ast.Call:
     at = place(where)
-    function = ast.Attribute(ast.Name(RUNNER, ast.Load(), **at), method, ast.Load(), **at)
+    function = ast.Attribute(ast.Name(RUNNER, _LOAD, **at), method, _LOAD, **at)
     values = [a if isinstance(a, ast.expr) else ast.Constant(a, **at) for a in args]
     return ast.Call(function, values, [], **at)
 

@@ -118,8 +118,9 @@ def guard_headers(module: ast.Module, interactivity: str, display: str = "show")
     _display_last(body, interactivity, display)
     for marker, header in zip(reversed(markers), reversed(headers), strict=True):
         body = _within(body, marker, "guard", (header, deep))
-    # IPython runs the last node interactively in some modes, and that must not be the block.
-    module.body[start:] = [*body, ast.Pass(**place(markers[0]))]
+    if interactivity == "last":  # IPython then runs the last node interactively
+        body.append(ast.Pass(**place(markers[0])))
+    module.body[start:] = body
     return True
 
 

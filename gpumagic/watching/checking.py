@@ -9,6 +9,7 @@ from ..checks import explaining, launches, tensors
 from ..checks.bands import Bands
 from ..core.backend import backend_for
 from ..core.device import DeviceType
+from ..core.errors import LaunchError
 from ..core.notices import say_once
 from ..core.stream import Stream
 from ..faults import evidence, narration
@@ -44,8 +45,10 @@ def check(
 
 
 def _is_capturing(stream: Stream) -> bool:
-    """Through the backend, since a new thread has no context yet."""
-    return backend_for(DeviceType.CUDA).is_capturing(stream)
+    try:
+        return bool(stream.handle) and driver.capturing(stream.handle)
+    except LaunchError:  # a new thread has no context yet, and binding one is slower
+        return backend_for(DeviceType.CUDA).is_capturing(stream)
 
 
 def _check_operation(operands: Operands, stream: Stream, caller: FrameType | None) -> None:

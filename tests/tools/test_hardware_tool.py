@@ -87,6 +87,7 @@ def run_unruly(output, *arguments, env, hang_limit):
 def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     pytest.importorskip("cupy")
     chosen = ["marks", "doctor", "follower", "sticky", "mark-cost", "loading", "streams"]
+    chosen.append("accounting")
     chosen += ["two-gpus", "core-dumps", "driver-log"]
     done, report = run(tmp_path / "out", "--quick", *chosen, env=env(2))
     assert done.returncode == 0, report
@@ -106,6 +107,7 @@ def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     assert "of an idle stream | ILLEGAL_ADDRESS (700) |" in report["sticky"]
     assert re.search(r"marks on the follower \| [\d.]+ µs", report["mark-cost"])
     assert re.search(r"is unused, in a loaded module \| [\d.]+ ms", report["loading"])
+    assert report["accounting"].count("| yes |") == 3
     assert re.search(r"`--async` cells \| 32 \| [\d.]+ ms", report["streams"])
     assert "GPU 1's synchronize: ILLEGAL_ADDRESS (700)" in report["two-gpus"]
     assert "none was written" in report["core-dumps"]
