@@ -13,6 +13,7 @@ LIST_INSTALLED = """
 import importlib.metadata
 print(*importlib.metadata.files("gpumagic"), sep="\\n")
 """
+PRINT_WIDGET_CODE = "import gpumagic; print(gpumagic.Dashboard().get_state()['_esm'])"
 
 
 def run(folder: Path, *command: str | Path) -> str:
@@ -64,8 +65,11 @@ def check_use(folder: Path, programs: Path) -> None:
         sys.exit("`gpumagic --help` does not list its commands.")
     runner = shutil.copy(CHECKOUT / "tools" / "run_notebook.py", folder)
     quickstart = shutil.copy(CHECKOUT / "notebooks" / "quickstart.ipynb", folder)
-    if "live panel" not in run(folder, programs / "python", runner, quickstart):
-        sys.exit("The quickstart ran, but its panel was not a widget.")
+    if "No streams in use" not in run(folder, programs / "python", runner, quickstart):
+        sys.exit("The quickstart ran, but showed no panel.")
+    # A batch run shows the table, so the widget is made apart.
+    if "render" not in run(folder, programs / "python", "-c", PRINT_WIDGET_CODE):
+        sys.exit("The panel's widget has no code.")
     print("`gpumagic --help` and the quickstart, with its panel, run outside the checkout.")
 
 

@@ -11,7 +11,6 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def as_text(output: Any) -> str:
@@ -19,8 +18,7 @@ def as_text(output: Any) -> str:
         return str(output.text)
     if output.output_type == "error":
         return "\n".join(output.traceback)
-    text = str(output.data.get("text/plain", ""))
-    return f"{text}\n(This is a live panel under `make lab`.)" if WIDGET in output.data else text
+    return str(output.data.get("text/plain", ""))
 
 
 def print_prose(cell: Any, cell_index: int) -> None:

@@ -12,7 +12,11 @@ from shells import KERNELS
 pytestmark = [pytest.mark.unforked, pytest.mark.gpus(1)]
 
 WAIT = "\ncp.cuda.Device().synchronize()"
-MANY = "for i in range(9_000):\n    (bad if i == 8_000 else ok)(*G)"
+# The budget refills with time, which would mark the bad call by chance.
+MANY = """from gpumagic.watching import budget
+budget._TIME_PER_MARK_TIME = 1e9
+for i in range(2_000):
+    (bad if i == 1_500 else ok)(*G)"""
 BESIDE = "side = cp.cuda.Stream(non_blocking=True)\nok(*G)\nwith side: old_bad(*G)\nok(*G)"
 CASES = {
     "--trace": (MANY + WAIT, "while running kernel fault_700\n"),
