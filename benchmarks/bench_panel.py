@@ -9,6 +9,7 @@ from notebook import extension_loaded
 GPUS = 8
 SECONDS = 10
 # Every reading, and 20 processes on each GPU, change at every poll: the panel's worst case.
+# They leave room for a context, or the cells would run out of memory.
 SETUP = """
 import json, random, time
 import stand_in
@@ -19,7 +20,7 @@ in_nvml, sizes, read = [], [], nvml.read
 def timed_read(card):
     start = time.thread_time()
     gpu = stand_in.machine.gpus[card.index]
-    gpu.utilization, gpu.used = random.randrange(100), random.randrange(gpu.total)
+    gpu.utilization, gpu.used = random.randrange(100), random.randrange(gpu.total // 2)
     gpu.others = {5**10 + n: random.randrange(2**28) for n in range(20)}
     reading = read(card)
     in_nvml.append(time.thread_time() - start)
@@ -57,4 +58,4 @@ def measure() -> Iterator[str]:
         share, sizes = notebook.eval("share, sizes")
     where = f"Panel, {GPUS} GPUs on the stand-in driver"
     yield f"{where}: {share:.2%} of a core apart from NVML's own time; goal: under 1%"
-    yield f"{where}: the largest update is {max(sizes) / 1000:.1f} kB; goal: under 5 kB"
+    yield f"{where}: the largest update is {max(sizes) / 1000:.2f} kB; goal: under 5 kB"
