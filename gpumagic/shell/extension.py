@@ -108,9 +108,11 @@ class Extension:
 
     def _quieten_if_dead(self) -> None:
         """IPython puts the except hook back after each cell, so this is done between cells."""
-        from ..faults import history, repeats
+        from ..faults import history
 
         if history.fatal() is not None:
+            from ..faults import repeats
+
             session.once(repeats.silence_destructors)
             self._quiet = sys.excepthook = repeats.Quiet(sys.excepthook)
 

@@ -87,8 +87,7 @@ def run_unruly(output, *arguments, env, hang_limit):
 def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     pytest.importorskip("cupy")
     chosen = ["marks", "doctor", "follower", "sticky", "mark-cost", "loading", "streams"]
-    chosen.append("accounting")
-    chosen += ["two-gpus", "core-dumps", "driver-log"]
+    chosen += ["accounting", "two-gpus", "core-dumps", "driver-log"]
     done, report = run(tmp_path / "out", "--quick", *chosen, env=env(2))
     assert done.returncode == 0, report
     assert list(report) == ["opening", *chosen, "Summary"]
