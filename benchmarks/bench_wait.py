@@ -19,7 +19,7 @@ def time_waits() -> dict[str, list[float]]:
     """From the launch to the return of the wait. A cell and a block share that wait."""
     import cupy
 
-    import kernels
+    import sample_kernels as kernels
     from gpumagic.runtime.scope import open_scopes
 
     seconds = defaultdict(list)

@@ -11,7 +11,7 @@ from harness import NotMeasuredError, cell, in_child, quiet_shell, stand_in_envi
 
 CALLS, ROUNDS = 300, 25
 SETUPS = {
-    "cupy": "import cupy as cp, kernels\ncp.cuda.Stream().use()\nx = cp.zeros(4)",
+    "cupy": "import cupy as cp, sample_kernels as kernels\ncp.cuda.Stream().use()\nx = cp.zeros(4)",
     "torch": "import gpumagic, torch\ntorch.cuda.set_stream(torch.cuda.Stream())\n"
     "host = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)\nx, i = (t.cuda() for t in host)",
 }

@@ -17,7 +17,7 @@ SETUP = """\
 %load_ext gpumagic
 import os, threading
 import cupy as cp
-import gpumagic, kernels, sensors, stand_in
+import gpumagic, sample_kernels as kernels, sensors, stand_in
 
 threading.Thread(target=sensors.imitate, daemon=True).start()
 scale = cp.RawKernel(

@@ -9,7 +9,7 @@ from notebook import assert_refused, extension_loaded
 pytestmark = [pytest.mark.unforked, pytest.mark.gpus(1)]
 
 CUPY = """
-import cupy, kernels
+import cupy, sample_kernels as kernels
 
 def cupy_state():
     return cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr

@@ -164,7 +164,7 @@ def test_a_workers_fault_that_reaches_the_notebook_is_not_called_harmless(
 @pytest.mark.unforked
 def test_a_context_that_died_before_it_was_first_seen_still_has_a_device(cp, machine, child_env):
     program = """
-        import contextlib, cupy, kernels
+        import contextlib, cupy, sample_kernels as kernels
         cupy.cuda.Device(2).use()
         kernels.run(kernels.illegal_address())
         with contextlib.suppress(RuntimeError):

@@ -98,7 +98,7 @@ def test_printf_asserts_and_destructors_in_a_real_kernel(child_env):
 @pytest.mark.gpus(1)
 def test_a_script_ends_with_one_report_and_no_echo(child_env):
     program = """
-        import cupy, gpumagic, kernels
+        import cupy, gpumagic, sample_kernels as kernels
         x = cupy.zeros(1)
         with gpumagic.device(0):
             kernels.failed_assert()((1,), (64,), ())

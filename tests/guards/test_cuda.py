@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 from children import run_python
 
 

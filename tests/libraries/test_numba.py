@@ -6,7 +6,7 @@ from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 from shells import KERNELS, Shell
 
 pytestmark = pytest.mark.gpus(1)

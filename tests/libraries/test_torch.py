@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 import stand_in
 from gpumagic.libraries import recognise
 from notebook import extension_loaded

@@ -102,7 +102,7 @@ def test_asking_adds_nothing_to_the_client_or_the_hub(notebook):
 
 def test_each_engine_gets_its_own_gpu(notebook):
     run(notebook, "%px %load_ext gpumagic")
-    run(notebook, "%px import cupy, gpumagic, kernels")
+    run(notebook, "%px import cupy, gpumagic, sample_kernels as kernels")
     run(notebook, "%%px\n%%device local --stream mine\nx = cupy.empty(4)")
     devices = notebook.eval("on_engines('x.device.id')")
     assert sorted(devices) == [0, 1, 2]
@@ -131,7 +131,7 @@ def test_a_failed_function_comes_back_with_its_host_and_rank(notebook):
 def work():
     import gpumagic
     with gpumagic.device("local", stream="s"), gpumagic.annotate("<i>step</i>"):
-        import cupy, kernels
+        import cupy, sample_kernels as kernels
         kernels.noop()((1,), (4096,), ())
 
 client[1].apply_sync(work)""")

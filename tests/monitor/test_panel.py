@@ -9,7 +9,7 @@ import time
 import pytest
 
 import gpumagic
-import kernels
+import sample_kernels as kernels
 from gpumagic.panel import frames, poller, shell_thread, viewers
 from gpumagic.runtime import pending
 from notebook import extension_loaded

@@ -7,7 +7,7 @@ from html import escape
 import pytest
 
 import gpumagic
-import kernels
+import sample_kernels as kernels
 from gpumagic.monitor.views import ErrorView
 from shells import KERNELS, Shell
 

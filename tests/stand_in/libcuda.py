@@ -7,6 +7,7 @@ from pathlib import Path
 from . import native, status
 from .driver_copies import CopyCalls
 from .driver_devices import DeviceCalls
+from .driver_kernels import KernelCalls
 from .driver_work import WorkCalls
 from .model import Machine
 from .native import Int, Pointer
@@ -41,7 +42,7 @@ class _Linker:
         self._machine = machine
         copies = CopyCalls(machine)
         exports = copies.fills()
-        for owner in (self, copies, DeviceCalls(machine), WorkCalls(machine)):
+        for owner in (self, copies, DeviceCalls(machine), WorkCalls(machine), KernelCalls(machine)):
             exports |= native.methods(owner, "cu")
         exports |= {alias: exports[name] for name in _ALIASES for alias in _ALIASES[name]}
         for name in [name for name in exports if not name.endswith("_v2")]:

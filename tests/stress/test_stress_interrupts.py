@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 from gpumagic.runtime import pending
 from gpumagic.runtime.scope import close_leaked
 from interrupts import Interrupter, changes, state

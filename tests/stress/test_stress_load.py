@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 from gpumagic.marks import stream_marks
 from gpumagic.runtime import pending
 from interrupts import changes, state

@@ -4,7 +4,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 KERNELS = """\
-import cupy as cp, gpumagic as gm, kernels
+import cupy as cp, gpumagic as gm, sample_kernels as kernels
 ok, bad = kernels.noop(), kernels.illegal_address()
 old_ok, old_bad = kernels.unwatched(ok), kernels.unwatched(bad)
 G = (1,), (1,), ()

@@ -99,7 +99,7 @@ def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp,
 
 def test_a_simulated_gpus_readings_follow_its_work(machine, cp):
     with Notebook(demo.environment(2)) as notebook:
-        first = notebook.run("%load_ext gpumagic\nimport gpumagic, kernels, time")
+        first = notebook.run("%load_ext gpumagic\nimport gpumagic, sample_kernels as kernels, time")
         assert demo.NOTICE in first.displays[0]["text/html"]
         notebook.run("%%device 1 --stream s --async\nkernels.run(kernels.spin(600_000))")
         assert notebook.run("while not gpumagic.status().gpus[1].utilization: time.sleep(0.05)").ok

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from kernels import failed_assert, illegal_address, noop, run, spin
+from sample_kernels import failed_assert, illegal_address, noop, run, spin
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ print(*(bytes(get(i)[1].bytes).hex() for i in range(2)), pynvml.nvmlDeviceGetUUI
 @pytest.mark.unforked
 def test_a_kernel_prints_at_the_next_synchronize(cp, child_env):
     code = """
-import ctypes, cupy, kernels
+import ctypes, cupy, sample_kernels as kernels
 kernels.run(kernels.say("hello"))
 cupy.cuda.Device().synchronize()
 ctypes.CDLL(None).fflush(None)

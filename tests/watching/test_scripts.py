@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 
 FAULTY = """\
-import sys, kernels
+import sys, sample_kernels as kernels
 def step(kernel):
     kernel((1,), (1,), ())
 def main():

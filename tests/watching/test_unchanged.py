@@ -10,7 +10,7 @@ import cloudpickle
 import pytest
 
 import gpumagic as gm
-import kernels
+import sample_kernels as kernels
 from children import run_python
 from shells import KERNELS, Shell
 
@@ -120,13 +120,13 @@ def test_it_imports_no_library_and_starts_no_cuda_in_either_order(machine, child
         {steps[order[1]]}
         assert not new & {{"cupy", "torch", "numba", "triton", "numpy", "cuda.bindings.driver"}}
         assert not stand_in.machine.initialized
-        import kernels
+        import sample_kernels as kernels
         kernels.run(kernels.illegal_address())
         cupy.cuda.Device().synchronize()
     """
     child = run_python(program, child_env(), check=False)
     assert child.stderr.startswith("CUDARuntimeError: illegal memory access"), child.stderr
-    assert "in run, kernels.py" in child.stderr and "Traceback" not in child.stderr
+    assert "in run, sample_kernels.py" in child.stderr and "Traceback" not in child.stderr
 
 
 @pytest.mark.unforked
@@ -147,7 +147,7 @@ def test_a_version_that_lacks_a_seam_goes_unwatched_with_one_notice(cp, monkeypa
 
 def test_without_cuda_bindings_calls_run_unwatched_with_one_notice(cp, child_env):
     program = """
-        import sys, cupy, gpumagic, kernels
+        import sys, cupy, gpumagic, sample_kernels as kernels
         sys.modules["cuda.bindings.driver"] = None
         gpumagic.watch()
         for _ in range(3):
