@@ -3,6 +3,8 @@
 PyTorch's files, lines, functions and conditions are those in the sm_90 code of its version 2.14.1.
 """
 
+from .timeline import Timeline
+
 _THREADS = 64
 _TORCH_FOLDER = "/__w/pytorch/pytorch/aten/src/ATen/native/cuda"
 _LAMBDA = "operator()"
@@ -56,13 +58,13 @@ _TORCH = {
 }
 
 
-def lines(kernel: str, threads: int, message: str = "") -> str:
-    """One line for each failing thread. `threads` is the width of the kernel's blocks."""
+def report(timeline: Timeline, kernel: str, threads: int, message: str = "") -> None:
+    """Prints a line for each thread of a planted assert. `threads` is the width of its blocks."""
     origin, condition, failing = f"/tmp/x.cubin.cu:3: {kernel}", "i < 0", _THREADS
     if word := next((word for word in _TORCH if word in kernel), None):
         place, function, condition = _TORCH[word]
         origin, failing = f"{_TORCH_FOLDER}/{place}: {function or word}", min(threads, _THREADS)
-    return "".join(
+    timeline.asserts = "".join(
         f"{origin}: block: [0,0,0], thread: [{thread},0,0] "
         f"Assertion `{condition or message}` failed.\n"
         for thread in range(failing)

@@ -11,7 +11,6 @@ from .status import Refusal
 from .streams import Scheduler, Work
 from .timeline import Step, Timeline
 
-_SCRIBBLE = 0xAB
 _MAP_NORESERVE = 0x4000  # Gigabytes cost nothing until they are touched.
 
 
@@ -30,17 +29,24 @@ class Memory:
         self._devices = devices
         self._timeline = timeline
         self._scheduler = scheduler
-        self._regions: list[Region] = []
+        self.regions: list[Region] = []  # by address; replaced, never changed, as kernels hold it
 
     def _position(self, address: int) -> int:
-        return bisect.bisect_right(self._regions, address, key=lambda region: region.start)
+        return bisect.bisect_right(self.regions, address, key=lambda region: region.start)
 
     def find(self, address: int) -> Region | None:
         if position := self._position(address):
-            region = self._regions[position - 1]
+            region = self.regions[position - 1]
             if address < region.start + region.size:
                 return region
         return None
+
+    def add(self, region: Region) -> None:
+        position = self._position(region.start)
+        self.regions = [*self.regions[:position], region, *self.regions[position:]]
+
+    def remove(self, region: Region) -> None:
+        self.regions = [each for each in self.regions if each is not region]
 
     def free_and_total(self) -> tuple[int, int]:
         self._timeline.check()
@@ -59,7 +65,7 @@ class Memory:
         device = None if pinned else self._devices.current()
         if device is not None:
             self._devices[device].used += size
-        self._regions.insert(self._position(start), Region(start, size, device, pages))
+        self.add(Region(start, size, device, pages))
         return start
 
     def register(self, start: int, size: int) -> None:
@@ -70,7 +76,7 @@ class Memory:
             raise Refusal(status.INVALID_VALUE)
         if self.find(start) or self._position(start) != self._position(start + size - 1):
             raise Refusal(status.ALREADY_REGISTERED)
-        self._regions.insert(self._position(start), Region(start, size))
+        self.add(Region(start, size))
 
     def release(self, start: int, unknown: int = status.INVALID_VALUE) -> None:
         """Free or unregister a region."""
@@ -82,7 +88,7 @@ class Memory:
             raise Refusal(unknown)
         self._scheduler.unsafe_call()
         self._timeline.wait(self._scheduler.outstanding(region.device))
-        del self._regions[self._position(start) - 1]
+        self.remove(region)
         if region.device is not None:
             gpu = self._devices[region.device]
             gpu.used = max(0, gpu.used - region.size)
@@ -102,14 +108,6 @@ class Memory:
         step = self._scheduler.submit(stream, Work("copy", effect=move))
         if wait and isinstance(step, Step):
             self._timeline.wait([step])
-
-    def scribble(self, pointer: int, offset: int, size: int) -> bool:
-        """Write as a stray kernel does, unless that would leave the pointer's allocation."""
-        region, target = self.find(pointer), pointer + offset
-        if region is None or not region.start <= target <= region.start + region.size - size:
-            return False
-        ctypes.memset(target, _SCRIBBLE, size)
-        return True
 
     def fill(self, target: int, item: bytes, count: int, stream: int, kind: str = "fill") -> None:
         self._scheduler.stream(stream)

@@ -1,28 +1,25 @@
 """The machine that every stand-in library drives, and that tests inspect. It knows no ABI."""
 
-import functools
 import gc
-import itertools
-import math
 import os
 import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from . import asserts, status
-from .devices import MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Devices
+from . import status
+from .devices import Devices
+from .launcher import Launcher
 from .memory import Memory
 from .quirks import Quirks
 from .status import Refusal
-from .streams import Scheduler, Work
-from .timeline import Action, Timeline
+from .streams import Scheduler
+from .timeline import Timeline
 
 T = TypeVar("T")
 
-WRITES = re.compile(r"write_(m?\d+)_(\d+)")
 _LOG_LINES = 100
 
 
@@ -34,11 +31,6 @@ class _Thread(threading.local):
 
 def _listed(settings: Mapping[str, str], name: str) -> list[str]:
     return settings.get(name, "").replace(",", " ").split()
-
-
-def _named(word: str, pattern: str, kernel: str) -> str:
-    found = re.search(f"{word}_({pattern})", kernel)
-    return found[1] if found else ""
 
 
 class Machine:
@@ -61,8 +53,11 @@ class Machine:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.lines_logged = 0
 
-        self.faults: dict[str, int] = {}
-        self._countdowns: list[tuple[str, Iterator[int]]] = []
+        launcher = Launcher(self.devices, self.quirks, self.timeline, self.scheduler)
+        self.load, self.launch = launcher.load, launcher.launch
+        self.plant, self.faults = launcher.plant, launcher.faults
+        # Each is called with a GPU's ordinal when that GPU's context is reset.
+        self.on_reset: list[Callable[[int], None]] = [launcher.forget_loaded]
         for entry in _listed(settings, "STAND_IN_FAULTS"):
             word, *numbers = re.split("[=@]", entry)
             self.plant(word, *map(int, numbers))
@@ -71,7 +66,6 @@ class Machine:
         self.early = settings.get("STAND_IN_EARLY") == "1"
 
         self._planned_failure: tuple[int, int] | None = None
-        self._loaded: set[tuple[int, str]] = set()
         self._thread = _Thread()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -94,22 +88,6 @@ class Machine:
     def contexts(self) -> list[int]:
         """The ordinals whose primary context is active."""
         return [number for number, gpu in enumerate(self.devices.visible or ()) if gpu.has_context]
-
-    def plant(self, word: str, code: int, at: int | None = None) -> None:
-        """Make kernels whose name holds `word` die: all, or only launch number `at` from now."""
-        if at is None:
-            self.faults[word] = code
-        elif at < 1:
-            raise ValueError("launches are counted from 1")
-        else:
-            self._countdowns.append((word, itertools.chain(itertools.repeat(0, at - 1), [code])))
-
-    def _fault_of(self, kernel: str) -> int:
-        """Count one launch, and return the error that it will die with, or 0."""
-        codes = [int(_named("fault", r"\d+", kernel) or 0)]
-        codes += [next(countdown, 0) for word, countdown in self._countdowns if word in kernel]
-        codes += [code for word, code in self.faults.items() if word in kernel]
-        return next(filter(None, codes), 0)
 
     def fail_call(self, n: int, code: int = 999) -> None:
         """Let `n` driver calls through, then fail one without effect. `failed_call` names it."""
@@ -187,48 +165,3 @@ class Machine:
         if not self.devices.stack:
             self.set_runtime_device(self.runtime_device(runtime), runtime)
         return self.devices.current()
-
-    def load(self, kernel: str) -> None:
-        """Bring a kernel's code onto the current GPU."""
-        device = self.devices.current()
-        if self.quirks.lazy_loading and (device, kernel) not in self._loaded:
-            self.timeline.wait(self.scheduler.outstanding(device), device)
-        self._loaded.add((device, kernel))
-
-    def launch(
-        self,
-        name: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        shared: int,
-        stream: int,
-        message: str = "",
-        pointer: int = 0,
-    ) -> None:
-        """Queue a kernel. `message` is for its assert, and `pointer` for a `write_`."""
-        if self.scheduler.stream(stream).device != self.devices.current():
-            raise Refusal(status.INVALID_HANDLE)
-        sizes = zip((*grid, *block), MAX_GRID + MAX_BLOCK, strict=True)
-        fits = all(0 < size <= limit for size, limit in sizes)
-        if not fits or math.prod(block) > MAX_THREADS or shared > MAX_SHARED_BYTES:
-            raise Refusal(status.INVALID_VALUE)
-        seconds = int(_named("spin", r"\d+", name) or 0) / 1000
-        self.load(name)
-        device = self.devices.current()
-
-        def end(fault: int) -> None:
-            if word := _named("say", r"\w+", name):
-                self.timeline.printed.append(word)
-            if write := WRITES.search(name):
-                offset, size = int(write[1].replace("m", "-")), int(write[2])
-                if not self.memory.scribble(pointer, offset, size):
-                    fault = fault or status.ILLEGAL_ADDRESS
-            if fault:
-                self.timeline.fail(device, fault)
-            if fault == status.ASSERT:
-                self.timeline.asserts = asserts.lines(name, block[0], message)
-
-        def arm() -> Action:
-            return functools.partial(end, self._fault_of(name))
-
-        self.scheduler.submit(stream, Work("kernel", name, seconds, arm=arm))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from . import status
 from .devices import Devices
 from .status import Refusal
-from .timeline import Action, Step, Timeline
+from .timeline import Action, Job, Step, Timeline
 
 LEAST_PRIORITY, GREATEST_PRIORITY = 0, -5
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
@@ -32,8 +32,8 @@ class Work:
     stream: int = 0
     started: float | None = None
     finished: float | None = None
-    # Makes the effect each time that the work is queued, so anew for each replay of a graph.
-    arm: Callable[[], Action] | None = field(default=None, repr=False)
+    # Makes a kernel's run each time that the work is queued, so anew for each replay of a graph.
+    arm: Callable[[], Job] | None = field(default=None, repr=False)
 
 
 @dataclass(eq=False)
@@ -128,19 +128,21 @@ class Scheduler:
             capture.nodes.append(work)
             self.captured.append(work)
             return capture
-        if work.arm:
-            work.effect, work.arm = work.arm(), None
         first = self._timeline.add([*after, *self._ahead_of(stream)], stream.device)
-        last = self._timeline.add([first], stream.device, work.seconds) if work.seconds else first
-        start, end = first.due, last.due
+        lasts = work.seconds or work.arm
+        last = self._timeline.add([first], stream.device, work.seconds) if lasts else first
+        if work.arm:
+            last.job, work.arm = work.arm(), None
+            work.effect = last.job.end
 
         def begin() -> None:
-            work.started = start
+            work.started = first.due
 
         def complete() -> None:
             if self._busy.get(stream) is last:
                 del self._busy[stream]
-            effect, work.effect, work.started, work.finished = work.effect, None, start, end
+            effect, work.effect = work.effect, None
+            work.started, work.finished = first.due, last.due
             if effect:
                 effect()
 

@@ -1,4 +1,4 @@
-"""When queued work takes effect. Its schedule is fixed on submission; only the effects wait."""
+"""When queued work takes effect. It is scheduled on submission, and running kernels delay it."""
 
 import _thread
 import bisect
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from . import status
 from .devices import Devices
@@ -23,12 +24,29 @@ _BACKLOG = 4096
 _TICK_SECONDS = 0.001
 
 
+class Job(Protocol):
+    """A kernel's run, which may outlast the call that starts it."""
+
+    seconds: float  # how long it ran
+
+    def advance(self) -> bool:
+        """Starts the run if need be, and returns whether it is over."""
+
+    def stop(self) -> None:
+        """Ends the run early, as when its context dies."""
+
+    def end(self) -> None:
+        """Gives the finished run its effects: its output and its fault."""
+
+
 @dataclass(order=True, slots=True)
 class Step:
-    due: float
+    due: float  # the earliest time for it, and the true one once it is done
     number: int
     after: list["Step"] = field(compare=False, repr=False)
     device: int = field(compare=False)
+    seconds: float = field(compare=False, default=0.0)
+    job: Job | None = field(compare=False, default=None)
     action: Action | None = field(compare=False, default=None)
     done: bool = field(compare=False, default=False)
 
@@ -54,7 +72,7 @@ class Timeline:
     def add(self, after: Iterable[Step], device: int, seconds: float = 0.0) -> Step:
         unfinished = [step for step in after if not step.done]
         start = max([time.monotonic(), *(step.due for step in unfinished)])
-        step = Step(start + seconds, next(self._numbers), unfinished, device)
+        step = Step(start + seconds, next(self._numbers), unfinished, device, seconds)
         bisect.insort(self._waiting, step)
         return step
 
@@ -68,6 +86,9 @@ class Timeline:
             return
         self._errors = dict.fromkeys(hit, code) | self._errors
         self._stopped |= hit
+        for step in self._waiting:
+            if step.job and step.device in hit:
+                step.job.stop()
         self._waiting = [step for step in self._waiting if step.device not in hit]
 
     def error_of(self, device: int | None = None) -> int:
@@ -109,7 +130,7 @@ class Timeline:
             self.notice(steps[0].device if steps and device is None else device)
         finally:
             while self.printed:
-                ctypes.CDLL(None).printf(b"%s\n", self.printed.pop(0).encode())
+                ctypes.CDLL(None).printf(b"%s", self.printed.pop(0).encode())
 
     def _reach(self, goals: list[Step]) -> bool:
         """Finish what is due of `goals` and of the steps before them, and nothing else."""
@@ -124,22 +145,33 @@ class Timeline:
         now = time.monotonic()
         for step in sorted(step for step in needed.values() if step.due <= now):
             self._finish(step)
-        return all(step.done or step.device in self._stopped for step in goals)
+        return all(map(self._is_over, goals))
 
-    def _finish(self, step: Step) -> None:
-        if step.done or step.device in self._stopped:
-            return
+    def _is_over(self, step: Step) -> bool:
+        return step.done or step.device in self._stopped
+
+    def _finish(self, step: Step) -> bool:
+        """Does a step, or returns False if a kernel that is still running holds it up."""
+        if self._is_over(step):
+            return True
+        if not all(map(self._is_over, step.after)):
+            return False
+        due = max([step.due, *(earlier.due + step.seconds for earlier in step.after)])
+        if due > time.monotonic() or (step.job and not step.job.advance()):
+            return False
         del self._waiting[bisect.bisect_left(self._waiting, step)]
-        action, step.action, step.after, step.done = step.action, None, [], True
+        step.due = due + (step.job.seconds if step.job else 0)
+        action, step.action, step.job, step.after, step.done = step.action, None, None, [], True
         if action:
             action()
+        return True
 
     def drift(self) -> None:
         """Make the progress that happens without being asked for."""
         keep = 0 if self.early else _BACKLOG
-        now = time.monotonic()
-        while len(self._waiting) > keep and self._waiting[0].due <= now:
-            self._finish(self._waiting[0])
+        now, held_up = time.monotonic(), 0
+        while len(self._waiting) > keep + held_up and self._waiting[held_up].due <= now:
+            held_up += not self._finish(self._waiting[held_up])
         if self._moving and not self._ticking:
             self._ticking = True
             # Like a driver's own threads, this one stays out of `threading.enumerate()`.
