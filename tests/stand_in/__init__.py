@@ -63,7 +63,7 @@ Tests that pass on it say nothing certain about hardware, and nothing at all abo
 import os
 from pathlib import Path
 
-from . import cupy_runtime, libcuda, libnccl, libnvml, native, torch_runtime
+from . import compilers, cupy_runtime, libcuda, libnccl, libnvml, native, torch_runtime
 from .model import Machine
 from .native import UnavailableError
 
@@ -72,7 +72,7 @@ __all__ = ["Machine", "UnavailableError", "environment", "install", "machine"]
 machine: Machine
 
 # CUB brings its own copy of NVIDIA's runtime, which cannot run here.
-_CUPY_SETTINGS = {"CUPY_ACCELERATORS": "", "CUPY_CACHE_DIR": str(native.CACHE / "kernels")}
+_CUPY_SETTINGS = {"CUPY_ACCELERATORS": "", "CUPY_CACHE_DIR": str(native.CACHE / "cupy")}
 
 
 def install(gpus: int) -> None:
@@ -86,6 +86,7 @@ def install(gpus: int) -> None:
         libnvml.load(model)
         libnccl.load_on_import(model)
         cupy_runtime.replace_on_import(model)
+        compilers.note_on_import()
         torch_runtime.load_on_import(model)
         os.environ.update(_CUPY_SETTINGS)
         os.environ["TRITON_LIBCUDA_PATH"] = str(driver.parent)

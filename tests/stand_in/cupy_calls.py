@@ -123,6 +123,7 @@ class RuntimeCalls:
             "major": CAPABILITY[0],
             "minor": CAPABILITY[1],
             "multiProcessorCount": PROCESSORS,
+            "warpSize": 32,
             "maxThreadsPerBlock": MAX_THREADS,
         }
 

@@ -6,15 +6,13 @@ publishes. They are redirected as soon as it is loaded, before any other module 
 
 import ctypes
 import re
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from . import native
 from .cupy_calls import RuntimeCalls
+from .importing import after_import
 from .model import Machine
 from .native import Function
 from .status import Refusal
@@ -132,19 +130,8 @@ def _load_compiler(site_packages: Path) -> None:
 
 
 def replace_on_import(machine: Machine) -> None:
-    class RedirectingLoader(ExtensionFileLoader):
-        def exec_module(self, module: ModuleType) -> None:
-            super().exec_module(module)
-            _redirect(machine, module)
-            _load_compiler(Path(self.path).parents[_MODULE.count(".")])
+    def replace(module: Any) -> None:
+        _redirect(machine, module)
+        _load_compiler(Path(module.__file__).parents[_MODULE.count(".")])
 
-    class RuntimeFinder:
-        def find_spec(
-            self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-        ) -> ModuleSpec | None:
-            spec = PathFinder.find_spec(name, path) if name == _MODULE else None
-            if spec and spec.origin:
-                spec.loader = RedirectingLoader(name, spec.origin)
-            return spec
-
-    sys.meta_path.insert(0, RuntimeFinder())
+    after_import(_MODULE, replace)

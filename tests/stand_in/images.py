@@ -1,26 +1,40 @@
-"""Reads where a kernel's parameters lie from the cubin or the PTX that was loaded."""
+"""Reads a cubin: its kernels' parameters and resources, and the PTX that it may hold."""
 
 import ctypes
-import re
+import math
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .native import Pointer
 
-Parameter = tuple[int, int]  # offset and size
+ELF = b"\x7fELF"
+FATBIN = b"\x50\xed\x55\xba"
 
-_ELF = b"\x7fELF"
 _SECTION = "II16xQQ24x"  # name, type, offset, size
+_SYMBOL_SIZE = 24
 _NO_BITS = 8
 _SIZED_FORMAT = 4
+_MAX_THREADS, _REQUIRED_THREADS, _REGISTER_COUNT = 0x05, 0x10, 0x2F
 _KPARAM_INFO, _KPARAM_INFO_V2 = 0x17, 0x45
+_RESERVED_SHARED = 1024  # which a kernel's section counts, and the driver does not
+
+
+class KernelInfo(NamedTuple):
+    """What the assembler recorded about a kernel."""
+
+    parameters: list[tuple[int, int]]  # each one's offset and size
+    registers: int = 32
+    shared: int = 0
+    most_threads: int | None = None
+    required_block: tuple[int, ...] | None = None
 
 
 def copy(address: int) -> bytes:
-    """The image at an address, which its owner may free after loading. It comes with no size."""
+    """Returns the image at an address, which comes with no size and may be freed after loading."""
     if not address:
         return b""
-    if not (text := ctypes.string_at(address)).startswith(_ELF):
+    if not (text := ctypes.string_at(address)).startswith(ELF):
         return text
     table, count = Pointer(address).read("40xQ12xH")
     ends = [table + count * struct.calcsize(_SECTION)]
@@ -33,53 +47,62 @@ def copy(address: int) -> bytes:
     return ctypes.string_at(address, max(ends))
 
 
-def parameters(image: bytes, kernel: str) -> list[Parameter] | None:
-    """None if the image is of another kind, such as a fatbin, or lacks the kernel."""
-    if image.startswith(_ELF):
-        return _from_cubin(image, kernel)
-    return _from_ptx(image.decode(errors="replace"), kernel)
+def _string(table: bytes, start: int) -> str:
+    return table[start : table.index(0, start)].decode()
 
 
-def _section(image: bytes, wanted: str) -> bytes | None:
-    table, count, names = struct.unpack_from("40xQ12xHH", image)
-    headers = list(struct.iter_unpack(_SECTION, image[table:][: count * struct.calcsize(_SECTION)]))
-    for name, _, offset, size in headers:
-        if image.startswith(f"{wanted}\0".encode(), headers[names][2] + name):
-            return image[offset : offset + size]
-    return None
+class Cubin:
+    """An ELF file of machine code."""
 
+    def __init__(self, image: bytes) -> None:
+        table, count, names = struct.unpack_from("40xQ12xHH", image)
+        size = count * struct.calcsize(_SECTION)
+        headers = list(struct.iter_unpack(_SECTION, image[table : table + size]))
+        self.sections = {
+            _string(image, headers[names][2] + name): (
+                bytes(size) if kind == _NO_BITS else image[offset : offset + size]
+            )
+            for name, kind, offset, size in headers
+        }
 
-def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:
-    position = 0
-    while position < len(info):
-        form, attribute, size = struct.unpack_from("BBH", info, position)
-        position += 4
-        if form == _SIZED_FORMAT:
-            yield attribute, info[position : position + size]
-            position += size
+    def ptx(self) -> str | None:
+        """Returns the PTX that a cubin with line information holds."""
+        texts = [data for name, data in self.sections.items() if ".nv_debug_ptx_txt" in name]
+        return b"\n".join(texts).replace(b"\0", b"\n").decode() or None
 
+    def _attributes(self, section: str) -> Iterator[tuple[int, bytes]]:
+        info, position = self.sections.get(section, b""), 0
+        while position < len(info):
+            form, attribute, size = struct.unpack_from("BBH", info, position)
+            position += 4
+            if form == _SIZED_FORMAT:
+                yield attribute, info[position : position + size]
+                position += size
 
-def _from_cubin(image: bytes, kernel: str) -> list[Parameter] | None:
-    if (info := _section(image, f".nv.info.{kernel}")) is None:
-        return None
-    found: dict[int, Parameter] = {}
-    for attribute, value in _attributes(info):
-        if attribute in (_KPARAM_INFO, _KPARAM_INFO_V2):
-            ordinal, offset, bits = struct.unpack("4xHHI", value)
-            found[ordinal] = offset, bits >> 18 if attribute == _KPARAM_INFO else bits & 0xFFFF
-    return [found[ordinal] for ordinal in sorted(found)]
+    def _registers(self, kernel: str) -> int:
+        for attribute, value in self._attributes(".nv.info"):
+            if attribute == _REGISTER_COUNT:
+                symbol, count = struct.unpack("II", value)
+                (name,) = struct.unpack_from("I", self.sections[".symtab"], symbol * _SYMBOL_SIZE)
+                if _string(self.sections[".strtab"], name) == kernel:
+                    return int(count)
+        return 0
 
-
-def _from_ptx(text: str, kernel: str) -> list[Parameter] | None:
-    text = re.sub(r"//.*", "", text)
-    if not (entry := re.search(rf"\.entry\s+{re.escape(kernel)}(?![\w$])\s*(\([^)]*)?", text)):
-        return None
-    found, end = [], 0
-    # An alignment that comes after the type is that of what a pointer points to.
-    declaration = r"\.param\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)[^,\[]*(?:\[(\d+))?"
-    for alignment, bits, count in re.findall(declaration, entry[1] or ""):
-        item = int(bits) // 8
-        offset = end + -end % int(alignment or item)
-        end = offset + item * int(count or 1)
-        found.append((offset, end - offset))
-    return found
+    def kernel(self, name: str) -> KernelInfo | None:
+        if f".nv.info.{name}" not in self.sections:
+            return None
+        parameters, blocks = {}, {}
+        for attribute, value in self._attributes(f".nv.info.{name}"):
+            if attribute in (_KPARAM_INFO, _KPARAM_INFO_V2):
+                ordinal, offset, bits = struct.unpack("4xHHI", value)
+                size = bits >> 18 if attribute == _KPARAM_INFO else bits & 0xFFFF
+                parameters[ordinal] = offset, size
+            elif attribute in (_MAX_THREADS, _REQUIRED_THREADS):
+                blocks[attribute] = struct.unpack("3I", value)
+        return KernelInfo(
+            parameters=[parameters[ordinal] for ordinal in sorted(parameters)],
+            registers=self._registers(name),
+            shared=max(0, len(self.sections.get(f".nv.shared.{name}", b"")) - _RESERVED_SHARED),
+            most_threads=min(map(math.prod, blocks.values()), default=None),
+            required_block=blocks.get(_REQUIRED_THREADS),
+        )

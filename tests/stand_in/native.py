@@ -65,10 +65,15 @@ def static_text(text: str) -> int:
 
 
 def build(soname: str, source: str, *flags: str) -> str:
-    """Compile a library, unless it is in the cache, and return its path."""
+    """Compiles a library, unless it is in the cache, and returns its path."""
+    return build_once(source, soname, lambda: source, *flags)
+
+
+def build_once(key: object, soname: str, source: Callable[[], str], *flags: str) -> str:
+    """Builds a library whose source is made only if the cache has nothing under `key`."""
     if sys.platform != "linux":
         raise UnavailableError("the stand-in driver runs only on Linux")
-    digest = hashlib.sha256(repr((source, flags, sys.version)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((key, flags, sys.version)).encode()).hexdigest()
     library = CACHE / digest[:20] / soname
     if not library.exists():
         import subprocess  # Only here, to keep the start of every child quick.
@@ -79,7 +84,7 @@ def build(soname: str, source: str, *flags: str) -> str:
         command += ["-I", sysconfig.get_path("include"), f"-Wl,-soname,{soname}"]
         try:
             library.parent.mkdir(parents=True, exist_ok=True)
-            subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+            subprocess.run(command, input=source(), text=True, capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = getattr(error, "stderr", error)
             raise UnavailableError(f"the stand-in driver cannot be compiled: {reason}") from error
