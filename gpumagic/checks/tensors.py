@@ -20,20 +20,36 @@ class Violation(NamedTuple):
 
 
 def ranges_of(operands: Operands) -> list[Range]:
-    """None for arguments that PyTorch will refuse by itself, or that are not plain tensors."""
-    strided = sys.modules["torch"].strided
+    """Returns the ranges that a call must keep to.
+
+    There are none for arguments that PyTorch will refuse by itself, or if any operand is not dense.
+    """
+    if not all(map(_is_dense, operands.arguments.values())):
+        return []
     try:
         ranges = list(RULES[operands.operation](**operands.arguments))
         floats = ("input", "target", "weight", "weights", "probability", "rate")
         return [
             each
             for each in ranges
-            if each.tensor.layout is strided
-            and each.tensor.numel()
-            and each.tensor.is_floating_point() == (each.kind in floats)
+            if each.tensor.numel() and each.tensor.is_floating_point() == (each.kind in floats)
         ]
     except (LookupError, ArithmeticError, AttributeError, TypeError, RuntimeError):
         return []
+
+
+def _is_dense(argument: Any) -> bool:
+    """Returns whether each tensor in an argument is of the kind that the rules were tested on.
+
+    The others have kernels of their own: a sparse `index_select` takes negative indices.
+    """
+    torch = sys.modules["torch"]
+    if isinstance(argument, list | tuple):
+        return all(map(_is_dense, argument))
+    if not isinstance(argument, torch.Tensor):
+        return True
+    special = argument.is_nested or argument.is_quantized or argument.is_meta
+    return argument.layout is torch.strided and not special
 
 
 def first_violation(ranges: Sequence[Range]) -> Violation | None:

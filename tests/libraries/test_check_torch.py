@@ -101,6 +101,25 @@ def test_each_mistake_is_named_with_its_fix(line):
     assert str(pickle.loads(pickle.dumps(refused.value))) == str(refused.value)
 
 
+def test_a_sparse_tensor_may_be_selected_from_its_end(looks):
+    sparse = gpu(torch.eye(3).to_sparse())
+    with gm.device(0, check=True):
+        assert sparse.index_select(0, gpu([-1])).shape == (1, 3)
+    assert not looks
+
+
+def test_nested_indices_may_be_embedded():
+    ids = gpu(torch.nested.nested_tensor([torch.tensor([0, 1]), torch.tensor([3])]))
+    with gm.device(0, check=True):
+        assert functional.embedding(ids, ones(4, 2)).is_nested
+
+
+def test_the_dense_values_inside_a_jagged_tensor_are_checked():
+    ids = gpu(torch.nested.nested_tensor([[0, 1], [4]], layout=torch.jagged))
+    with pytest.raises(gm.BoundsError, match="index 4"), gm.device(0, check=True):
+        functional.embedding(ids, ones(4, 2))
+
+
 def test_torchscript_wraps_the_error_but_keeps_its_words():
     scripted = torch.jit.script(torch.nn.Embedding(4, 2).cuda())
     with pytest.raises(RuntimeError, match="5 is outside the 4 rows"), gm.device(0, check=True):

@@ -150,6 +150,34 @@ def test_what_cuda_never_reads_is_not_refused(monkeypatch):
     assert not refuses("index_add", self=torch.ones(2), dim=0, index=wild[0, :2])
 
 
+OTHER_LAYOUTS = {
+    "COO": lambda t: t.to_sparse(),
+    "CSR": lambda t: t.to_sparse_csr(),
+    "blocks": lambda t: t.to_sparse_bsc((1, 1)),
+    "nested": lambda t: torch.nested.nested_tensor(list(t)),
+    "jagged": lambda t: torch.nested.nested_tensor(list(t), layout=torch.jagged),
+    "quantized": lambda t: torch.quantize_per_tensor(t.float(), 1.0, 0, torch.qint8),
+    "meta": lambda t: t.to("meta"),
+}
+
+
+@pytest.mark.parametrize("layout", OTHER_LAYOUTS)
+def test_no_rule_holds_if_any_operand_has_another_layout(layout):
+    x, bad, convert = torch.ones(2, 2), torch.full((2, 2), 9), OTHER_LAYOUTS[layout]
+    calls = {
+        "embedding": {"weight": x, "indices": bad},
+        "scatter": {"self": x, "dim": 0, "index": bad, "src": x, "out": x},
+        "_index_put_impl_": {"self": x, "indices": [bad, bad], "values": x},
+        "binary_cross_entropy": {"self": x + 1, "target": x, "weight": x},
+    }
+    for operation, arguments in calls.items():
+        assert refuses(operation, **arguments)
+        for name in arguments.keys() - {"dim"}:
+            value = arguments[name]
+            other = [bad, convert(bad)] if isinstance(value, list) else convert(value)
+            assert not refuses(operation, **arguments | {name: other}), (operation, name)
+
+
 def test_an_expanded_index_costs_only_its_storage():
     huge = torch.tensor([[1], [2]]).expand(2, 1 << 50)
     assert not refuses("gather", self=torch.ones(2, 3), dim=1, index=huge)
