@@ -166,11 +166,15 @@ class PyTorch(Library):
         return error_text.code_by_words(error, prefix) if "torch" in sys.modules else None
 
     def is_gpu_array(self, value: Any) -> bool | None:
-        return _read(value, "is_cuda") if "torch.Tensor" in lineage(value) else None
+        if "torch.Tensor" not in (kinds := lineage(value)):
+            return None
+        return "torch.FakeTensor" not in kinds and bool(_read(value, "is_cuda"))
 
     def buffer(self, array: Any) -> Buffer | None:
         try:
             storage = _read(array, "untyped_storage")
+            if storage.device.type != "cuda":  # a subclass may only claim to be there
+                return None
             size = math.ceil(storage.nbytes() / _BLOCK) * _BLOCK
             return Buffer(storage.device.index, storage.data_ptr(), size)
         except (RuntimeError, TypeError):  # as for a sparse tensor

@@ -95,6 +95,41 @@ def test_a_small_tensor_in_a_large_block_is_named_and_nothing_is_promised(shell,
     shell.ok("x = new(350)")
 
 
+# Each says that it is on the GPU, and has no memory there.
+FAKES = """
+from torch._subclasses.fake_tensor import FakeTensorMode
+x = new(8)
+with FakeTensorMode() as mode:
+    fake, model = new(64), nn.Linear(64, 64, device="cuda")
+    loss = model(fake.view(-1, 64)).exp().sum()
+twin = mode.from_tensor(x)
+"""
+HOLLOW = """
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs): return NotImplemented
+hollow = torch.Tensor._make_subclass(
+    Hollow, torch.empty(99, device="meta"), device_for_backend_keys=x.device
+)
+"""
+
+
+def test_tensors_without_gpu_memory_are_no_holders(shell, small, capsys):
+    shell.ok(FAKES + HOLLOW)
+    shell.ok("%gpu memory")
+    printed = capsys.readouterr().out
+    assert "8.0 MiB  cuda:0  x\n" in printed
+    assert not any(name in printed for name in ("fake", "model", "loss", "twin", "hollow"))
+    assert "has 400.0 MiB: variables 8.0 MiB;" in notes(shell.fails("new(500)"))
+
+
+def test_fake_tensors_are_not_lost_with_cuda(shell, machine):
+    shell.ok(FAKES)
+    machine.plant("elementwise", 700)
+    shell.fails("%%device 0\nx.add_(1);")
+    assert "Lost with it: x\n" in str(gm.last_error())
+
+
 def test_what_is_promised_comes_back(shell, capsys):
     shell.ok("big = new(300); del big; small = new(2); a = new(400); del a")
     shell.ok("%gpu memory\n%gpu free")
