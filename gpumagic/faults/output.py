@@ -9,7 +9,6 @@ import contextlib
 import contextvars
 import functools
 import os
-import re
 import select
 import sys
 import threading
@@ -17,14 +16,12 @@ from collections.abc import Callable
 from typing import TextIO
 
 from ..session import session
+from . import failed_asserts
 
-_ASSERT = re.compile(r"(.*?): block: \[[\d,]+\], thread: \[[\d,]+\] (Assertion .*failed\.?)\s*")
-_MOST_ASSERTS = 3
 _LONGEST_JOIN = 0.2  # seconds
 _PIPE_SIZE = 1 << 20  # a writer that holds the GIL must not fill it
 
 _lock = threading.RLock()
-_asserts: dict[tuple[str, str], int] = {}
 
 
 class _Tap:
@@ -60,7 +57,11 @@ class _Tap:
         first = not self.users
         if first and not os.path.sameopenfile(self._descriptor, self._writer):
             os.dup2(self._descriptor, self._original, inheritable=False)
-        self.users[user] = self._deliver = deliver or self._pass_on
+        if deliver is None:  # passing the text on comes last, so a cell keeps getting its own
+            self.users = {user: self._pass_on, **self.users}
+        else:
+            self.users[user] = deliver
+        self._deliver = deliver or next(reversed(self.users.values()))
         if first:
             os.dup2(self._writer, self._descriptor)
 
@@ -68,10 +69,7 @@ class _Tap:
         # A redirection that the user made in the meantime stays.
         if list(self.users) == [user] and os.path.sameopenfile(self._descriptor, self._writer):
             os.dup2(self._original, self._descriptor)
-        self.drain()
-        if self._partial:  # an unfinished line, which might have been an assert
-            text, self._partial = self._partial, ""
-            self._deliver(text)
+        self.finish()
         self.users.pop(user, None)
         self._deliver = next(reversed(self.users.values()), self._deliver)
 
@@ -89,22 +87,17 @@ class _Tap:
     def drain(self) -> None:
         with _lock, contextlib.suppress(OSError, ValueError):
             text = self._decode(os.read(self._reader, _PIPE_SIZE))
-            if self._descriptor == 2:
-                text = self._without_asserts(text)
+            text, self._partial = failed_asserts.fold(self._descriptor, self._partial + text)
             if text:
                 self._deliver(text)
 
-    def _without_asserts(self, text: str) -> str:
-        *lines, rest = (self._partial + text).split("\n")
-        kept = []
-        for line in lines:
-            if "Assertion" in line and (match := _ASSERT.fullmatch(line)):
-                _asserts[match[1], match[2]] = _asserts.get((match[1], match[2]), 0) + 1
-            else:
-                kept.append(line + "\n")
-        held = bool(_asserts) or ": block: [" in rest
-        self._partial = rest if held else ""
-        return "".join(kept) + ("" if held else rest)
+    def finish(self) -> None:
+        """Delivers all that has come, even an unfinished line that might have been an assert."""
+        with _lock:
+            self.drain()
+            if self._partial:
+                text, self._partial = self._partial, ""
+                self._deliver(text)
 
 
 _taps: dict[int, _Tap] = {}
@@ -163,18 +156,28 @@ def detach(user: object) -> None:
 
 def _print_asserts() -> None:
     """Those that no report wanted."""
-    for line in take_asserts() if _asserts else ():
+    for line in take_asserts() if failed_asserts.waiting() else ():
         print(line, file=sys.stderr)
 
 
+def _end_cell() -> None:
+    """Shows what the taps have kept back during an unguarded cell."""
+    if failed_asserts.waiting():
+        _c_flush()(None)  # C's buffer may hold the rest of their lines
+    for tap in list(_taps.values()):
+        tap.finish()
+    _print_asserts()
+
+
 def fold_asserts() -> None:
-    """Takes failed asserts out of stderr in unguarded cells too. Give it to `session.once`."""
+    """Takes failed asserts out of unguarded cells' output too. Give it to `session.once`."""
     if sys.platform == "win32" or session.shell is None or session.isolated:
         return
-    session.after_cell.append(_print_asserts)
-    if in_notebook():  # ipykernel has a pipe there anyway
-        _attach(session, {2: None})
+    session.after_cell.append(_end_cell)
+    if in_notebook():  # ipykernel has pipes there anyway
+        _attach(session, {1: None, 2: None})
         return
+    # A terminal's stdout stays as it is, since pagers and editors need it to be a terminal.
     terminal = _Terminal()
     session.before_cell.append(terminal.tap)
     session.after_cell.append(terminal.restore)
@@ -202,20 +205,9 @@ class _Terminal:
 
 
 def take_asserts() -> list[str]:
-    """Each failed assert once."""
+    """Returns a line for each assert that has failed since the last call."""
     with _lock:
-        found = list(_asserts.items())[:_MOST_ASSERTS]
-        _asserts.clear()
-    return [
-        f"{text.rstrip('.')} in {count} GPU thread{'s' * (count > 1)}, at {_short(place)}"
-        for (place, text), count in found
-    ]
-
-
-def _short(place: str) -> str:
-    """The folder says nothing, and nor does the name of the file that CuPy compiles from."""
-    place = re.sub(r"^\S*\.(?:cubin|ptx)\.cu:(\d+)", r"the kernel's line \1", place)
-    return re.sub(r"^\S*/(\S+:\d+):.*", r"\1", place)
+        return failed_asserts.take()
 
 
 def _forget_taps() -> None:

@@ -17,6 +17,9 @@ _BAG = (
 # Its second argument is the text that takes the place of the condition.
 TAKES_MESSAGE = "_assert_async_cuda_kernel"
 
+# A kernel with this in its name asserts as PyTorch's CUDA_KERNEL_ASSERT_PRINTF does.
+VERBOSE = "verbose"
+
 # By a word in the kernel's name: the place, the function unless it is that word, and the condition.
 _TORCH = {
     "vectorized_gather_kernel": (
@@ -69,3 +72,9 @@ def report(timeline: Timeline, kernel: str, threads: int, message: str = "") -> 
         f"Assertion `{condition or message}` failed.\n"
         for thread in range(failing)
     )
+    if VERBOSE in kernel:
+        timeline.printed += (
+            f"[CUDA_KERNEL_ASSERT] {origin}: block: [0,0,0], thread: [{thread},0,0]: "
+            f"Assertion failed: `{condition or message}`: but i is {thread}\n"
+            for thread in range(failing)
+        )
