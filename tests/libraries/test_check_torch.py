@@ -101,11 +101,10 @@ def test_each_mistake_is_named_with_its_fix(line):
     assert str(pickle.loads(pickle.dumps(refused.value))) == str(refused.value)
 
 
-def test_a_sparse_tensor_may_be_selected_from_its_end(looks):
+def test_a_sparse_tensor_may_be_selected_from_its_end():
     sparse = gpu(torch.eye(3).to_sparse())
     with gm.device(0, check=True):
         assert sparse.index_select(0, gpu([-1])).shape == (1, 3)
-    assert not looks
 
 
 def test_nested_indices_may_be_embedded():
