@@ -7,6 +7,7 @@
 # make stress      run the long form of the stress tests
 # make check       lint, formatting, types and import layers
 # make bench       print each speed ratio beside its goal, with the libraries of test-all
+# make hardware-wheels  download what tools/hardware.py needs on a machine with no network
 #
 # Each makes the environment that it needs, in .venvs/NAME from requirements/NAME.txt.
 
@@ -99,3 +100,15 @@ environments: $(foreach name,libraries test ipython8 ipython7,.venvs/$(name)/.in
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --no-compile -r $< -e .
 	@touch $@
+
+# The folder starts empty, since it must hold one version of each package.
+.PHONY: hardware-wheels
+hardware-wheels: FOR_PYTHON ?= 3.12
+hardware-wheels: FOR_MACHINE ?= x86_64
+hardware-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --only-binary :all: \
+		--python-version $(FOR_PYTHON) --implementation cp \
+		$(foreach tag,2014 _2_17 _2_24 _2_26 _2_27 _2_28 _2_34,--platform manylinux$(tag)_$(FOR_MACHINE)) \
+		--dest build/wheels -r requirements/hardware.txt
+	@du -sh build/wheels
