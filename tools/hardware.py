@@ -7,25 +7,30 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from experiments import (
     accounting,
+    archive,
     commands,
     costs,
     graphs,
+    index_rules,
     loading,
     machine,
     markdown,
     marks,
     processes,
+    reset,
     samples,
     sticky,
     streams,
     torch_faults,
     two_gpus,
+    wheels,
 )
 from experiments.settings import ROOT, Settings
 
@@ -38,31 +43,47 @@ class Part(NamedTuple):
     seconds: float
 
 
-# Most important first. The limits add up to more than the budget, since few parts come near theirs.
-PARTS = [
-    Part("doctor", commands.doctor, 45),
-    Part("marks", marks.behind_a_fault, 120),
-    Part("follower", marks.on_the_follower, 25),
-    Part("sticky", sticky.calls_after_a_fault, 30),
-    Part("torch-faults", torch_faults.in_training, 70),
-    Part("notebooks", commands.notebooks, 60),
-    Part("tests", commands.tests, 90),
-    Part("mark-cost", costs.of_marks, 20),
-    Part("training-cost", costs.of_training, 70),
-    Part("graphs", graphs.survival, 80),
-    Part("loading", loading.during_a_spin, 30),
-    Part("streams", streams.many_at_once, 40),
-    Part("accounting", accounting.of_memory, 15),
-    Part("two-gpus", two_gpus.together, 60),
-    Part("core-dumps", samples.core_dumps, 60),
-    Part("sanitizer", samples.sanitizer, 45),
-    Part("asserts", samples.torch_asserts, 35),
-    Part("driver-log", samples.driver_log, 15),
-    Part("benchmarks", commands.benchmarks, 70),
-]
-# Leaves time to end the last part within 8 minutes.
-BUDGET_SECONDS = 470
+# Most important first. Each run's limits add up to less than the budget.
+RUNS = {
+    "first": [
+        Part("doctor", commands.doctor, 40),
+        Part("marks", marks.behind_a_fault, 105),
+        Part("follower", marks.on_the_follower, 15),
+        Part("sticky", sticky.calls_after_a_fault, 25),
+        Part("torch-faults", torch_faults.in_training, 70),
+        Part("mark-cost", costs.of_marks, 15),
+        Part("training-cost", costs.of_training, 100),
+        Part("tests", commands.tests, 170),
+    ],
+    "second": [
+        Part("graphs", graphs.survival, 90),
+        Part("loading", loading.during_a_spin, 25),
+        Part("streams", streams.many_at_once, 30),
+        Part("two-gpus", two_gpus.together, 40),
+        Part("index-rules", index_rules.at_their_edges, 85),
+        Part("reset", reset.survivors, 30),
+        Part("asserts", samples.torch_asserts, 25),
+        Part("driver-log", samples.driver_log, 10),
+        Part("sanitizer", samples.sanitizer, 30),
+        Part("core-dumps", samples.core_dumps, 50),
+        Part("accounting", accounting.of_memory, 10),
+        Part("notebooks", commands.notebooks, 55),
+        Part("benchmarks", commands.benchmarks, 60),
+    ],
+}
+# Leaves time to end the last part and pack the samples within 10 minutes.
+BUDGET_SECONDS = 570
+REPORT, LOG, SAMPLES = "report.md", "log.txt", "samples.tar.gz"
 ENDINGS = {0: "done", processes.SKIPPED: "skipped"}
+
+
+def allowance(part: Part, later: list[Part], left: float) -> float:
+    """Returns the seconds that a part may take, of those that are left.
+
+    It may run over its limit by as much again, out of the time that no later part needs.
+    """
+    spare = left - part.seconds - sum(each.seconds for each in later)
+    return min(left, part.seconds + min(max(spare, 0), part.seconds))
 
 
 def run_part(part: Part, seconds: float, settings: Settings, report: TextIO, log: TextIO) -> str:
@@ -78,7 +99,7 @@ def run_part(part: Part, seconds: float, settings: Settings, report: TextIO, log
     try:
         status = child.wait(seconds)
     except subprocess.TimeoutExpired:
-        return "timed out" if seconds == part.seconds else "cut short by the budget"
+        return "timed out" if seconds >= part.seconds else "cut short by the budget"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
@@ -88,23 +109,21 @@ def run_part(part: Part, seconds: float, settings: Settings, report: TextIO, log
     return ENDINGS.get(status, "failed" if status == 1 else f"failed ({processes.ending(status)})")
 
 
-def run_parts(parts: list[Part], settings: Settings, deadline: float) -> bool:
-    """Writes the report. Returns whether every part was done or skipped."""
-    settings.output.mkdir(parents=True, exist_ok=True)
-    report_path, log_path = settings.output / "report.md", settings.output / "log.txt"
-    report_path.write_text(machine.introduction(settings), encoding="utf-8")
-    log_path.write_text("")
-    print(f"{machine.headline(settings.machine)}\nWriting {report_path}", flush=True)
+def run_parts(parts: list[Part], settings: Settings, output: Path, deadline: float) -> bool:
+    """Adds the parts to the report. Returns whether every one was done or skipped."""
+    report_path, log_path = output / REPORT, output / LOG
     rows = []
     with report_path.open("a", 1, "utf-8") as report, log_path.open("a", 1, "utf-8") as log:
-        for part in parts:
+        for number, part in enumerate(parts):
             report.write(f"\n## {part.name}\n\n{inspect.getdoc(part.function)}\n\n")
             log.write(f"\n######## {part.name}\n")
             start = time.monotonic()
-            seconds = min(part.seconds, deadline - start)
+            seconds = allowance(part, parts[number + 1 :], deadline - start)
             ending = "not reached"
             if seconds >= min(part.seconds, 1):
                 ending = run_part(part, seconds, settings, report, log)
+                # In case this process is killed outright.
+                archive.pack(settings.samples, output / SAMPLES)
             took = f"{time.monotonic() - start:.0f} s"
             report.write(f"\n**{part.name}: {ending}** ({took})\n")
             print(f"{part.name}: {ending} ({took})", flush=True)
@@ -114,28 +133,52 @@ def run_parts(parts: list[Part], settings: Settings, deadline: float) -> bool:
     return all(ending in ENDINGS.values() for _, ending, _ in rows)
 
 
+def visit(
+    parts: list[Part], settings: Settings, output: Path, folder: Path, deadline: float
+) -> bool:
+    """Writes the three files, with the wheels in `folder`. Returns whether the run went well."""
+    output.mkdir(parents=True, exist_ok=True)
+    unpacked = wheels.unpack(folder, settings.packages)
+    (output / REPORT).write_text(machine.introduction(settings, unpacked), encoding="utf-8")
+    (output / LOG).write_text("")
+    print(f"{machine.headline(settings.machine)}\nWriting {output / REPORT}", flush=True)
+    try:
+        return run_parts(parts, settings, output, deadline)
+    finally:
+        if left_out := archive.pack(settings.samples, output / SAMPLES):
+            with (output / REPORT).open("a", encoding="utf-8") as report:
+                report.write(f"\nToo large for {SAMPLES}: {', '.join(left_out)}\n")
+
+
 def main() -> None:
     start = time.monotonic()
-    by_name = {part.name: part for part in PARTS}
-    folder = ROOT / "build" / time.strftime("hardware-%Y%m%d-%H%M%S")
+    by_name = RUNS | {part.name: [part] for parts in RUNS.values() for part in parts}
+    folder, choices = ROOT / "build" / time.strftime("hardware-%Y%m%d-%H%M%S"), ", ".join(by_name)
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(by_name)}; default: all")
+    add("parts", nargs="*", metavar="PART", default=["first"], help=f"{choices}; default: first")
     add("--output", type=Path, default=folder, help="the report's folder; default: one in build/")
+    add("--wheels", type=Path, help="wheels of what this Python lacks; default: build/wheels")
     add("--budget", type=float, default=BUDGET_SECONDS, help="seconds for the whole run")
     add("--quick", action="store_true", help="try only a few cases of each part")
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in by_name]:
-        parser.error(f"no part {', '.join(unknown)}. Choose from {', '.join(by_name)}.")
+        parser.error(f"no part {', '.join(unknown)}. Choose from {choices}.")
+    if options.wheels and not any(options.wheels.glob("*.whl")):
+        parser.error(f"no wheel is in {options.wheels}. `make hardware-wheels` downloads them.")
     try:
-        settings = Settings(machine.look(), options.output.resolve(), options.quick)
+        found = machine.look()
     except machine.UnfitError as reason:
         sys.exit(f"{reason} Nothing was run.")
     # The running part is in another process group, so this process must live to end it.
     for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signal_number, lambda number, _: sys.exit(128 + number))
-    parts = [by_name[name] for name in options.parts] or PARTS
-    sys.exit(0 if run_parts(parts, settings, start + options.budget) else 1)
+    parts = [part for name in options.parts for part in by_name[name]]
+    with tempfile.TemporaryDirectory(prefix="gpumagic-", ignore_cleanup_errors=True) as scratch:
+        settings = Settings(found, Path(scratch), options.quick)
+        carried = options.wheels or ROOT / "build" / "wheels"
+        went_well = visit(parts, settings, options.output, carried, start + options.budget)
+    sys.exit(0 if went_well else 1)
 
 
 if __name__ == "__main__":

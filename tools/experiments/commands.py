@@ -11,7 +11,17 @@ from .settings import ROOT, some
 
 # Most important first. Each is looked for anywhere under tests/.
 TEST_FILES = [
+    "test_watching_torch.py",
+    "test_check_torch.py",
     "test_blame.py",
+    "test_stacks.py",
+    "test_screens.py",
+    "test_unchanged.py",
+    "test_scripts.py",
+    "test_verbose_asserts.py",
+    "test_index_rules_torch.py",
+    "test_everyday_torch.py",
+    "test_direct_calls.py",
     "test_cuda_cells.py",
     "test_cuda.py",
     "test_torch.py",
@@ -59,7 +69,7 @@ def _pytest(name: str) -> Outcome:
     if not (paths := sorted(map(str, (ROOT / "tests").rglob(name)))):
         return Outcome("failed: there is no such file", True, "")
     options = "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"
-    outcome = _python("-m", "pytest", *options, *paths, seconds=75)
+    outcome = _python("-m", "pytest", *options, *paths, seconds=160)
     lacking = re.search(r"No module named '(?!gpumagic)(\w+)", outcome.printed)
     if lacking and "during collection" in outcome.printed:
         outcome.problem, outcome.failed = f"was skipped, as this Python lacks {lacking[1]}", False

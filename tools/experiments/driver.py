@@ -114,9 +114,9 @@ class Mark:
         page = mmap.mmap(-1, mmap.PAGESIZE)
         self._pages.append(page)
         self._number = ctypes.c_uint32.from_buffer(page)
-        host = ctypes.addressof(self._number)
-        call("cuMemHostRegister", host, len(page), _PORTABLE_AND_MAPPED)
-        self.address = int(call("cuMemHostGetDevicePointer", host, 0))
+        self.host = ctypes.addressof(self._number)
+        call("cuMemHostRegister", self.host, len(page), _PORTABLE_AND_MAPPED)
+        self.address = int(call("cuMemHostGetDevicePointer", self.host, 0))
 
     def queue(self, stream: Any) -> str:
         """Returns the call's status."""

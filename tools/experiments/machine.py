@@ -4,12 +4,14 @@ import ctypes
 import importlib.metadata
 import platform
 import re
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from . import markdown, processes
 from .settings import ROOT, Machine, Settings, python_path
+from .wheels import Unpacked
 
 # By CUdevice_attribute.
 _COMPUTE_MODE, _MAJOR, _MINOR, _MPS_ENABLED = 20, 75, 76, 133
@@ -82,15 +84,15 @@ def headline(machine: Machine) -> str:
     return f"gpumagic on {machine.cards[0]}, driver {machine.driver}"
 
 
-def _versions() -> list[tuple[str, str]]:
+def _versions(settings: Settings) -> list[tuple[str, str]]:
     installed = (
         ((each.name or "").lower().replace("_", "-"), each)
-        for each in importlib.metadata.distributions()
+        for each in importlib.metadata.distributions(path=[*sys.path, str(settings.packages)])
     )
     return sorted({(name, each.version) for name, each in installed if _PACKAGES.fullmatch(name)})
 
 
-def introduction(settings: Settings) -> str:
+def introduction(settings: Settings, wheels: Unpacked) -> str:
     machine = settings.machine
     commit = processes.run(["git", "describe", "--always", "--dirty"], 10, folder=ROOT)
     facts = [
@@ -102,7 +104,9 @@ def introduction(settings: Settings) -> str:
         ("Cases", "only a few (--quick)" if settings.quick else "all"),
         ("Commit", "unknown" if commit.problem else commit.printed.strip()),
         ("Python", platform.python_version()),
-        *_versions(),
+        *_versions(settings),
+        ("Taken from wheels", ", ".join(wheels.taken) or "nothing"),
+        *(("A wheel that cannot be used here", name) for name in wheels.unusable),
     ]
     rows = "\n".join(markdown.row(*fact) for fact in facts)
     return f"# {headline(machine)}\n\n{markdown.heading('What', 'Found')}\n{rows}\n"

@@ -146,9 +146,15 @@ def fresh(
     return outcome
 
 
+def at_once() -> int:
+    """Returns how many trials may share the GPU and the processor."""
+    if settings.current().machine.exclusive:
+        return 1
+    return min(_MOST_AT_ONCE, max(2, len(os.sched_getaffinity(0)) // 2))
+
+
 def side_by_side(function: Callable[[T], U], cases: Iterable[T]) -> Iterator[tuple[T, U]]:
     """Each case with its result, in order. Several share the GPU, so this is not for timings."""
     cases = list(cases)
-    at_once = min(_MOST_AT_ONCE, max(2, len(os.sched_getaffinity(0)) // 2))
-    with ThreadPoolExecutor(1 if settings.current().machine.exclusive else at_once) as pool:
+    with ThreadPoolExecutor(at_once()) as pool:
         yield from zip(cases, pool.map(function, cases), strict=True)

@@ -1,4 +1,4 @@
-"""What every process of one run knows: the machine, the output folder and how much to try."""
+"""What every process of one run knows: the machine, its folders and how much to try."""
 
 import json
 import os
@@ -11,8 +11,8 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[2]
 _VARIABLE = "GPUMAGIC_HARDWARE_RUN"
-# Either would change what is observed.
-_DROPPED = ("CUDA_LAUNCH_BLOCKING", "GPUMAGIC_FALLBACK")
+# Two would change what is observed. With the third, every trial would compile the wheels' modules.
+_DROPPED = ("CUDA_LAUNCH_BLOCKING", "GPUMAGIC_FALLBACK", "PYTHONDONTWRITEBYTECODE")
 
 
 class Machine(NamedTuple):
@@ -27,16 +27,27 @@ class Machine(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """One run. `scratch` is a folder that ends with it."""
+
     machine: Machine
-    output: Path
+    scratch: Path
     quick: bool
+
+    @property
+    def samples(self) -> Path:
+        return self.scratch / "samples"
+
+    @property
+    def packages(self) -> Path:
+        """The folder with the packages that came from wheels."""
+        return self.scratch / "packages"
 
     def environment(self) -> dict[str, str]:
         """The environment of a part. It finds this checkout's gpumagic, installed or not."""
         env = {name: value for name, value in os.environ.items() if name not in _DROPPED}
         return env | {
-            _VARIABLE: json.dumps([self.machine, str(self.output), self.quick]),
-            "PYTHONPATH": python_path(),
+            _VARIABLE: json.dumps([self.machine, str(self.scratch), self.quick]),
+            "PYTHONPATH": f"{python_path()}{os.pathsep}{self.packages}",
             "PYTHONUNBUFFERED": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
@@ -54,8 +65,8 @@ def inside_a_part() -> bool:
 
 def current() -> Settings:
     """The run that this part or trial belongs to."""
-    machine, output, quick = json.loads(os.environ[_VARIABLE])
-    return Settings(Machine(*machine), Path(output), quick)
+    machine, scratch, quick = json.loads(os.environ[_VARIABLE])
+    return Settings(Machine(*machine), Path(scratch), quick)
 
 
 def some(cases: Iterable[T]) -> list[T]:
@@ -65,9 +76,9 @@ def some(cases: Iterable[T]) -> list[T]:
 
 def sample(name: str) -> Path:
     """Where to save a sample: in a folder named after the card and the driver."""
-    machine, output, _ = current()
+    machine = current().machine
     origin = re.sub(r"[^\w.]+", "-", f"{machine.cards[0]} driver {machine.driver}")
-    folder = output / "samples" / origin
+    folder = current().samples / origin
     folder.mkdir(parents=True, exist_ok=True)
     return folder / name
 
@@ -79,4 +90,5 @@ def save(name: str, text: str) -> str:
 
 
 def link(path: Path) -> str:
-    return f"[{path.name}]({path.relative_to(current().output)})"
+    """Returns a link that works once the archive is unpacked beside the report."""
+    return f"[{path.name}]({path.relative_to(current().scratch)})"
