@@ -5,6 +5,7 @@ import re
 import threading
 import types
 import weakref
+from importlib import resources
 
 import numpy as np
 import pytest
@@ -67,8 +68,8 @@ def test_a_plain_cell_in_between_does_not_end_the_overlap(shell, machine):
     assert overlapped(shell, machine)
 
 
-def test_ordering_creates_no_context_on_gpu_0(cp, machine, tmp_path):
-    (module := tmp_path / "spin.cubin").write_text("loaded, since a compile would touch GPU 0")
+def test_ordering_creates_no_context_on_gpu_0(cp, machine):
+    module = resources.files("gpumagic.doctor") / "kernels.ptx"  # a compile would touch GPU 0
     shell = Shell(f"{KERNELS}data = []; module = cp.RawModule(path={str(module)!r})")
     shell.ok("%%device 1 --stream a --async\nmodule.get_function('spin_300')(*G); data;")
     shell.ok("len(data)")

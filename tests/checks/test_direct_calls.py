@@ -88,9 +88,7 @@ def test_a_template_is_checked_by_the_drivers_record(shell, arguments, said):
 
 
 def writer(start, size):
-    """The stand-in acts on the name, and hardware on the body."""
-    name = f"write_{start}_{size}".replace("-", "m")
-    return f'make("{name}", "float* y", "memset((char*)y + {start}, 0xAB, {size});")'
+    return f'make("writer", "float* y", "memset((char*)y + {start}, 0xAB, {size});")'
 
 
 @pytest.mark.parametrize(
@@ -110,7 +108,7 @@ def test_a_write_into_a_guard_band_is_an_error(shell, surfacing, start, size, vi
     error = shell.run(call.format(view)).error_in_exec
     if said:
         assert isinstance(error, gm.BoundsError) and said in error.messages[0]
-        assert gm.last_error().kernel.startswith("write_") and not gm.last_error().sticky
+        assert gm.last_error().kernel == "writer" and not gm.last_error().sticky
     else:
         assert error is None
     shell.ok("fill((1,), (1,), (y, one))")

@@ -1,4 +1,4 @@
-"""Numba-CUDA under the guards. The stand-in acts on a kernel's name, and hardware on its body."""
+"""Numba-CUDA under the guards."""
 
 import numpy as np
 import pytest
@@ -122,14 +122,23 @@ def test_a_refused_launch_names_the_limit(shell, cell):
 
 
 @cuda.jit
-def write_16_4(y):
+def overrun(y):
     y[4] = 1
 
 
 def test_a_write_past_a_cupy_array_shows_in_its_band(shell):
-    shell.variables["kernel"] = write_16_4
+    shell.variables["kernel"] = overrun
     error = shell.fails("%%device 0 --check\nkernel[1, 1](cp.zeros(4, 'f'))")
     assert "4 bytes past the end of argument 1 (`y`)" in str(error)
+
+
+@pytest.mark.parametrize("threads", [64, 65])
+def test_check_asks_about_a_kernel_by_the_right_handle(shell, threads):
+    shell.variables["bounded"] = cuda.jit(launch_bounds=64)(touch.py_func)
+    shell.ok("x = cuda.to_device([0])")
+    error = shell.run(f"%%device 0 --check\nbounded[1, {threads}, 0, 16](x)").error_in_exec
+    assert "this kernel allows at most 64" in str(error) if threads > 64 else error is None
+    assert shell.ok("x.copy_to_host().tolist()") == [threads == 64]
 
 
 def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):

@@ -216,23 +216,6 @@ def test_parameters_are_read_from_the_loaded_image(cp, form, length):
     assert driver.cuFuncGetParamInfo(kernel, 5)[0] == driver.cuFuncGetParamInfo(none, 0)[0] == 1
 
 
-def writer(cp, name):
-    return cp.RawKernel(f'extern "C" __global__ void {name}(long n, char *p) {{}}', name)
-
-
-@pytest.mark.parametrize(("name", "start"), [("write_8_4", 108), ("write_m96_4", 4)])
-def test_a_kernel_writes_where_its_name_says_in_stream_order(cp, surfacing, name, start):
-    array = cp.zeros(200, np.uint8)
-    writer(cp, name)((1,), (1,), (7, array[100:]))
-    assert driver.cuMemsetD8Async(array.data.ptr + start, 1, 1, 0) == (0,)
-    assert array.get().tobytes() == (bytes(start) + b"\x01\xab\xab\xab").ljust(200, b"\0")
-
-
-def test_a_write_that_leaves_its_allocation_is_a_fault(cp):
-    writer(cp, "write_m96_4")((1,), (1,), (7, cp.zeros(8)))
-    assert driver.cuCtxSynchronize() == (700,)
-
-
 def test_fills_and_copies_of_rows_move_bytes(cp):
     array, host = cp.zeros((3, 4), np.uint16), np.zeros((2, 2), np.uint16)
     assert driver.cuMemsetD16(array.data.ptr, 7, 12) == (0,)

@@ -1,4 +1,4 @@
-"""Kernels without parameters. The stand-in acts on their names, and hardware on their bodies."""
+"""Small CuPy kernels without parameters, which spin, print or fault."""
 
 import functools
 

@@ -90,7 +90,7 @@ def test_a_fault_is_sticky_and_stops_the_work_behind_it(driver, mark, surfacing)
 def test_a_late_fault_hides_until_its_own_stream_is_asked(cp, machine, capfd):
     faulty, other = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
     with faulty:
-        run(failed_assert())
+        failed_assert()((1,), (64,), ())
     other.synchronize()
     with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="cudaErrorAssert"):
         faulty.synchronize()
