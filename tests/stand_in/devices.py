@@ -55,6 +55,9 @@ class Gpu:
     power: int = 70_000
     power_limit: int = 700_000
     has_context: bool = False
+    context_id: int = 0  # of its latest context; no two contexts have the same
+    retains: int = 0  # that have not been released
+    held_by_runtime: bool = False
     limits: dict[int, int] = field(default_factory=dict)  # by CUlimit, where one was set
     garbled_name: bool = False  # NVML gives bytes that are no UTF-8
 
@@ -146,7 +149,14 @@ class Devices:
         if ordinal is not None:
             self.stack.append(ordinal)
 
-    def current(self) -> int:
+    def bound(self) -> int:
+        """Returns the GPU whose context is on top of this thread's stack, even if it was reset."""
         if not self.stack:
             raise Refusal(status.INVALID_CONTEXT)
         return self.stack[-1]
+
+    def current(self) -> int:
+        """Returns the GPU of this thread's context, which must be fit for use."""
+        if not self[self.bound()].has_context:
+            raise Refusal(status.CONTEXT_IS_DESTROYED)
+        return self.bound()

@@ -2,7 +2,6 @@
 
 import struct
 
-from . import status
 from .model import Machine
 from .native import Function, Pointer, Unsigned
 from .status import Refusal
@@ -15,11 +14,17 @@ class CopyCalls:
         self.machine = machine
         self.memory = machine.memory
 
+    def _copy(self, target: int, source: int, size: int, stream: int, wait: bool = False) -> None:
+        self.machine.devices.current()
+        self.memory.copy(
+            target, source, size, stream, wait, self.machine.quirks.pageable_copies_lag
+        )
+
     def cuMemcpy(self, target: int, source: int, size: int) -> None:
-        self.memory.copy(target, source, size, 0, wait=True)
+        self._copy(target, source, size, 0, wait=True)
 
     def cuMemcpyAsync(self, target: int, source: int, size: int, stream: int) -> None:
-        self.memory.copy(target, source, size, stream)
+        self._copy(target, source, size, stream)
 
     def cuMemcpyPeer(self, target: int, to: int, source: int, of: int, size: int) -> None:
         self.memory.copy(target, source, size, 0)
@@ -45,7 +50,7 @@ class CopyCalls:
             start = (host if kind == _HOST else device) + x
             sides.append([start + (y + row) * pitch for row in range(height)])
         for source, target in zip(*sides, strict=True):
-            self.memory.copy(target, source, width, stream, wait)
+            self._copy(target, source, width, stream, wait)
 
     def fills(self) -> dict[str, Function]:
         """cuMemsetD8 to cuMemsetD2D32Async, by name."""
@@ -55,8 +60,7 @@ class CopyCalls:
         bits = 8 * struct.calcsize(layout)
 
         def line_async(target: int, value: Unsigned, count: int, stream: int) -> None:
-            if target % (bits // 8):
-                raise Refusal(status.INVALID_VALUE)
+            self.machine.devices.current()
             self.memory.fill(target, struct.pack(layout, value % 2**bits), count, stream)
 
         def line(target: int, value: Unsigned, count: int) -> None:

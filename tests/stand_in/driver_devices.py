@@ -5,7 +5,7 @@ from .devices import CUDA_VERSION
 from .model import Machine
 from .native import Int, Pointer, static_text
 from .status import Refusal
-from .streams import GREATEST_PRIORITY, LEAST_PRIORITY
+from .streams import GLOBAL, GREATEST_PRIORITY, LEAST_PRIORITY, RELAXED, THREAD_LOCAL
 
 FIRST_CONTEXT = 0x7C00
 # By CUlimit: a thread's stack, the buffer of printf and the heap.
@@ -18,10 +18,12 @@ class DeviceCalls:
         self.devices = machine.devices
 
     def _device_of(self, context: int) -> int:
-        if context - FIRST_CONTEXT not in self.machine.contexts:
+        """Returns the GPU of a context's handle, which stays the same through a reset."""
+        device = context - FIRST_CONTEXT
+        if device not in range(self.devices.count()) or not self.devices[device].context_id:
             raise Refusal(status.INVALID_CONTEXT)
-        self.machine.timeline.check_context(context - FIRST_CONTEXT)
-        return context - FIRST_CONTEXT
+        self.machine.timeline.check_context(device)
+        return device
 
     def _describe(self, code: int, column: int, out: Pointer) -> None:
         texts = status.known_statuses().get(code)
@@ -88,16 +90,17 @@ class DeviceCalls:
         out.write("P", FIRST_CONTEXT + device)
 
     def cuDevicePrimaryCtxRelease(self, device: Int) -> None:
-        """The context lives on, as it does while a runtime also holds it."""
-        if not self.devices[device].has_context:
-            raise Refusal(status.INVALID_CONTEXT)
+        self.machine.release_context(device)
+
+    def cuDevicePrimaryCtxReset(self, device: Int) -> None:
+        self.machine.reset_context(device)
 
     def cuDevicePrimaryCtxGetState(self, device: Int, flags: Pointer, active: Pointer) -> None:
         active.write("i", self.devices[device].has_context)
         flags.write("I", 0)
 
     def cuCtxGetCurrent(self, out: Pointer) -> None:
-        out.write("P", FIRST_CONTEXT + self.devices.current() if self.devices.stack else 0)
+        out.write("P", FIRST_CONTEXT + self.devices.bound() if self.devices.stack else 0)
 
     def cuCtxSetCurrent(self, context: int) -> None:
         self.devices.bind(self._device_of(context) if context else None)
@@ -106,14 +109,20 @@ class DeviceCalls:
         self.devices.stack.append(self._device_of(context))
 
     def cuCtxPopCurrent(self, out: Pointer) -> None:
-        out.write("P", FIRST_CONTEXT + self.devices.current())
+        out.write("P", FIRST_CONTEXT + self.devices.bound())
         self.devices.bind(None)
 
     def cuCtxGetDevice(self, out: Pointer) -> None:
         self.cuCtxGetDevice_v2(out, 0)
 
     def cuCtxGetDevice_v2(self, out: Pointer, context: int) -> None:
-        out.write("i", self._device_of(context or FIRST_CONTEXT + self.devices.current()))
+        out.write("i", self._device_of(context or FIRST_CONTEXT + self.devices.bound()))
+
+    def cuCtxGetId(self, context: int, out: Pointer) -> None:
+        gpu = self.devices[self._device_of(context or FIRST_CONTEXT + self.devices.bound())]
+        if not gpu.has_context:
+            raise Refusal(status.CONTEXT_IS_DESTROYED)
+        out.write("Q", gpu.context_id)
 
     def cuCtxSynchronize(self) -> None:
         self.cuCtxSynchronize_v2(0)
@@ -137,4 +146,6 @@ class DeviceCalls:
         greatest.write("i", GREATEST_PRIORITY)
 
     def cuThreadExchangeStreamCaptureMode(self, mode: Pointer) -> None:
+        if mode.read("i")[0] not in (GLOBAL, THREAD_LOCAL, RELAXED):
+            raise Refusal(status.INVALID_VALUE)
         mode.write("i", self.machine.scheduler.exchange_capture_mode(*mode.read("i")))

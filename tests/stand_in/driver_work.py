@@ -11,6 +11,7 @@ from .status import Refusal
 from .streams import Work
 
 _DEVICE_POINTER = 3  # of CUpointer_attribute
+_REGISTER_FLAGS = 0xF
 
 
 class WorkCalls:
@@ -19,6 +20,10 @@ class WorkCalls:
         self.scheduler = machine.scheduler
         self.timeline = machine.timeline
         self.memory = machine.memory
+
+    def _need_context(self) -> None:
+        if self.machine.quirks.streams_need_context:
+            self.machine.devices.current()
 
     def cuStreamCreate(self, out: Pointer, flags: Unsigned) -> None:
         out.write("P", self.scheduler.create_stream(flags))
@@ -30,12 +35,15 @@ class WorkCalls:
         self.scheduler.destroy_stream(stream)
 
     def cuStreamQuery(self, stream: int) -> None:
+        self._need_context()
         self.timeline.query(self.scheduler.stream_work(stream))
 
     def cuStreamSynchronize(self, stream: int) -> None:
+        self._need_context()
         self.timeline.wait(self.scheduler.stream_work(stream))
 
     def cuStreamWaitEvent(self, stream: int, event: int, flags: Unsigned) -> None:
+        self._need_context()
         self.scheduler.wait_for_event(stream, event, flags)
 
     def cuStreamGetCtx(self, stream: int, out: Pointer) -> None:
@@ -49,9 +57,11 @@ class WorkCalls:
         out.write("i", self.scheduler.stream(stream).device)
 
     def cuStreamGetFlags(self, stream: int, out: Pointer) -> None:
+        self._need_context()
         out.write("I", self.scheduler.stream(stream).flags)
 
     def cuStreamGetPriority(self, stream: int, out: Pointer) -> None:
+        self._need_context()
         out.write("i", self.scheduler.stream(stream).priority)
 
     def cuStreamIsCapturing(self, stream: int, out: Pointer) -> None:
@@ -107,6 +117,7 @@ class WorkCalls:
         self.scheduler.destroy_event(event)
 
     def cuEventRecord(self, event: int, stream: int) -> None:
+        self._need_context()
         self.scheduler.record(event, stream)
 
     def cuEventQuery(self, event: int) -> None:
@@ -116,6 +127,7 @@ class WorkCalls:
         self.timeline.wait(self.scheduler.event_work(event))
 
     def cuEventElapsedTime(self, out: Pointer, start: int, end: int) -> None:
+        self._need_context()
         out.write("f", self.scheduler.milliseconds_between(start, end))
 
     def cuMemGetInfo(self, free: Pointer, total: Pointer) -> None:
@@ -123,6 +135,7 @@ class WorkCalls:
             out.write("N", size)
 
     def cuMemGetAddressRange(self, base: Pointer, size: Pointer, address: int) -> None:
+        self.machine.devices.current()
         if (region := self.memory.find(address)) is None:
             raise Refusal(status.NOT_FOUND)
         base.write("P", region.start)
@@ -137,17 +150,19 @@ class WorkCalls:
     def cuMemFree(self, start: int) -> None:
         self.memory.release(start)
 
-    def cuMemHostRegister(self, start: int, size: int) -> None:
+    def cuMemHostRegister(self, start: int, size: int, flags: Unsigned) -> None:
+        if flags & ~_REGISTER_FLAGS:
+            raise Refusal(status.INVALID_VALUE)
         self.memory.register(start, size)
 
     def cuMemHostUnregister(self, start: int) -> None:
         self.memory.release(start, unknown=status.NOT_REGISTERED)
 
-    def cuMemHostGetDevicePointer(self, out: Pointer, address: int) -> None:
+    def cuMemHostGetDevicePointer(self, out: Pointer, address: int, flags: Unsigned) -> None:
         self.timeline.check()
         self.machine.devices.current()
         region = self.memory.find(address)
-        if region is None or region.device is not None:
+        if flags or region is None or region.device is not None:
             raise Refusal(status.INVALID_VALUE)
         out.write("P", address)
 

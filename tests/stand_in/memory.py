@@ -22,6 +22,7 @@ class Region:
     size: int
     device: int | None = None
     pages: mmap.mmap | None = None
+    pinned_by: int | None = None  # the GPU whose context pinned it
 
 
 class Memory:
@@ -30,6 +31,8 @@ class Memory:
         self._timeline = timeline
         self._scheduler = scheduler
         self.regions: list[Region] = []  # by address; replaced, never changed, as kernels hold it
+        # What a reset has freed. The pages stay mapped, so a stale pointer cannot crash a test.
+        self._destroyed: list[Region] = []
 
     def _position(self, address: int) -> int:
         return bisect.bisect_right(self.regions, address, key=lambda region: region.start)
@@ -48,6 +51,28 @@ class Memory:
     def remove(self, region: Region) -> None:
         self.regions = [each for each in self.regions if each is not region]
 
+    def reset(self, device: int) -> None:
+        """Frees a GPU's memory, and unpins the host memory that its context pinned."""
+        for region in self.regions:
+            if device in (region.device, region.pinned_by):
+                self._forget(region)
+                if region.pages is not None:
+                    self._destroyed.append(region)
+
+    def _forget(self, region: Region) -> None:
+        self.remove(region)
+        if region.device is not None:
+            gpu = self._devices[region.device]
+            gpu.used = max(0, gpu.used - region.size)
+
+    def _side(self, address: int, size: int) -> Region | None:
+        """Returns the region that holds one side of a copy, or None for pageable memory."""
+        region = self.find(address)
+        overruns = region and region.pages and address + size > region.start + region.size
+        if overruns or any(0 <= address - each.start < each.size for each in self._destroyed):
+            raise Refusal(status.INVALID_VALUE)
+        return region
+
     def free_and_total(self) -> tuple[int, int]:
         self._timeline.check()
         gpu = self._devices[self._devices.current()]
@@ -65,18 +90,18 @@ class Memory:
         device = None if pinned else self._devices.current()
         if device is not None:
             self._devices[device].used += size
-        self.add(Region(start, size, device, pages))
+        self.add(Region(start, size, device, pages, self._devices.current() if pinned else None))
         return start
 
     def register(self, start: int, size: int) -> None:
         self._timeline.check()
-        self._devices.current()
+        device = self._devices.current()
         self._scheduler.unsafe_call()
         if not (start and size):
             raise Refusal(status.INVALID_VALUE)
         if self.find(start) or self._position(start) != self._position(start + size - 1):
             raise Refusal(status.ALREADY_REGISTERED)
-        self.add(Region(start, size))
+        self.add(Region(start, size, pinned_by=device))
 
     def release(self, start: int, unknown: int = status.INVALID_VALUE) -> None:
         """Free or unregister a region."""
@@ -88,17 +113,23 @@ class Memory:
             raise Refusal(unknown)
         self._scheduler.unsafe_call()
         self._timeline.wait(self._scheduler.outstanding(region.device))
-        self.remove(region)
-        if region.device is not None:
-            gpu = self._devices[region.device]
-            gpu.used = max(0, gpu.used - region.size)
+        self._forget(region)
 
-    def copy(self, target: int, source: int, size: int, stream: int, wait: bool = False) -> None:
+    def copy(
+        self,
+        target: int,
+        source: int,
+        size: int,
+        stream: int,
+        wait: bool = False,
+        lag: bool = False,
+    ) -> None:
+        """Queues a copy. One to pageable memory has ended on return, unless it may `lag`."""
         # Holding the regions keeps their pages mapped until the copy has run.
-        regions = self.find(target), self.find(source)
+        regions = self._side(target, size), self._side(source, size)
         # Pageable memory is the caller's again on return: read it now, or fill it before then.
         staged = None if regions[1] else ctypes.string_at(source, size)
-        wait = wait or regions[0] is None
+        wait = wait or (regions[0] is None and not lag)
         if wait:
             self._timeline.notice()
 
@@ -114,7 +145,8 @@ class Memory:
         if not count:
             return
         region = self.find(target)
-        if region is None or target + len(item) * count > region.start + region.size:
+        end = target + len(item) * count
+        if region is None or end > region.start + region.size or target % len(item):
             raise Refusal(status.INVALID_VALUE)
         offset = target - region.start
 

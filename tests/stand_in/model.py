@@ -1,6 +1,7 @@
 """The machine that every stand-in library drives, and that tests inspect. It knows no ABI."""
 
 import gc
+import itertools
 import os
 import re
 import threading
@@ -46,6 +47,7 @@ class Machine:
         self.events = self.scheduler.events
         self.launches = self.scheduler.launches
         self.captured = self.scheduler.captured
+        self.undefined = self.scheduler.undefined
         self.calls: Counter[str] = Counter()
         self.calls_by_thread: Counter[str] = Counter()
         self.unsupported: set[str] = set()
@@ -66,6 +68,7 @@ class Machine:
         self.early = settings.get("STAND_IN_EARLY") == "1"
 
         self._planned_failure: tuple[int, int] | None = None
+        self._context_ids = itertools.count(1)
         self._thread = _Thread()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -137,13 +140,37 @@ class Machine:
         self.devices.inherited = self.initialized
 
     def retain_context(self, device: int) -> None:
+        """Makes a GPU's context if need be, and counts one more user of it."""
         gpu = self.devices[device]
-        self.timeline.check_context(device)
         if not gpu.has_context:
-            self.timeline.check(device)
+            if not self.quirks.contexts_born_dead:
+                self.timeline.check(device)
             if not gpu.free:
                 raise Refusal(status.OUT_OF_MEMORY)
-            gpu.has_context = True
+            gpu.has_context, gpu.context_id = True, next(self._context_ids)
+        self.timeline.check_context(device)
+        gpu.retains += 1
+
+    def release_context(self, device: int) -> None:
+        """Undoes one retain. The last release resets the context."""
+        gpu = self.devices[device]
+        if not gpu.retains:
+            raise Refusal(status.INVALID_CONTEXT)
+        gpu.retains -= 1
+        if not gpu.retains:
+            self.reset_context(device)
+
+    def reset_context(self, device: int) -> None:
+        """Destroys all that a GPU's context holds. It is no cure for a sticky error."""
+        gpu = self.devices[device]
+        if not gpu.has_context:
+            return
+        self.timeline.reset(device)
+        self.scheduler.reset(device)
+        self.memory.reset(device)
+        gpu.has_context, gpu.limits = False, {}
+        for forget in self.on_reset:
+            forget(device)
 
     def runtime_device(self, runtime: str = "cupy") -> int:
         """cudaGetDevice, which starts the driver but makes no context."""
@@ -151,7 +178,7 @@ class Machine:
         if self.devices.stack:
             self.timeline.check_context()
         remembered = self._thread.runtime_devices.get(runtime, 0)
-        return self.devices.current() if self.devices.stack else remembered
+        return self.devices.bound() if self.devices.stack else remembered
 
     def set_runtime_device(self, device: int, runtime: str = "cupy") -> None:
         """cudaSetDevice."""
@@ -164,4 +191,8 @@ class Machine:
         """Bind a context if the thread has none, as most runtime calls do first."""
         if not self.devices.stack:
             self.set_runtime_device(self.runtime_device(runtime), runtime)
+        gpu = self.devices[self.devices.bound()]
+        if not (gpu.has_context and gpu.held_by_runtime):
+            self.retain_context(self.devices.bound())
+            gpu.held_by_runtime = True
         return self.devices.current()

@@ -16,6 +16,13 @@ class Quirks:
     lazy_loading: bool = False
     # A fault ends only its own GPU's context.
     others_survive: bool = False
+    # A GPU that a fault has reached can still be given a context, which is dead from the start.
+    # With `others_survive` a fault reaches no other GPU, so test this one without that one.
+    contexts_born_dead: bool = False
+    # The driver's asynchronous copy to pageable memory returns before the bytes have arrived.
+    pageable_copies_lag: bool = False
+    # The calls on a stream that cuda.h lets fail with 201 do so on a thread with no context.
+    streams_need_context: bool = False
 
     @classmethod
     def named(cls, names: Sequence[str]) -> "Quirks":

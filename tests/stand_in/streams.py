@@ -16,6 +16,8 @@ GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 HISTORY = 10_000
 _PER_THREAD_HANDLE = 2
 _NON_BLOCKING = 1
+_EVENT_FLAGS = 7
+_INTERPROCESS = 4
 _DISABLE_TIMING = 2
 _WAIT_EXTERNAL = 1
 
@@ -86,6 +88,9 @@ class Scheduler:
         self.launches: deque[Work] = deque(maxlen=HISTORY)
         self.captured: deque[Work] = deque(maxlen=HISTORY)
         self.handles = itertools.count(0x100000, 0x40)
+        # Each use of a stream or an event that was destroyed. A real driver may crash on it.
+        self.undefined: list[str] = []
+        self._destroyed: set[int] = set()
         self._devices = devices
         self._timeline = timeline
         self._thread = _Thread()
@@ -99,14 +104,30 @@ class Scheduler:
             return self.streams[handle]
         self._timeline.check()
         if handle > _PER_THREAD_HANDLE:
-            raise Refusal(status.INVALID_HANDLE)
+            raise self._invalid("stream", handle)
         device = self._devices.current()
         if handle == _PER_THREAD_HANDLE:
             return self._thread.default_streams.setdefault(device, Stream(handle, device))
         return self._legacy.setdefault(device, Stream(0, device))
 
+    def _invalid(self, kind: str, handle: int) -> Refusal:
+        if handle in self._destroyed:
+            self.undefined.append(f"{kind} {handle:#x}")
+        return Refusal(status.INVALID_HANDLE)
+
+    def reset(self, device: int) -> None:
+        """Destroys a GPU's streams and events, and the captures that are open on it."""
+        for table in (self.streams, self.events):
+            for handle in [key for key, each in table.items() if each.device == device]:
+                del table[handle]
+                self._destroyed.add(handle)
+        self._busy = {key: each for key, each in self._busy.items() if key.device != device}
+        self._captures = {key: each for key, each in self._captures.items() if key.device != device}
+
     def create_stream(self, flags: int = 0, priority: int = 0) -> int:
         self._timeline.check()
+        if flags & ~_NON_BLOCKING:
+            raise Refusal(status.INVALID_VALUE)
         handle = next(self.handles)
         priority = sorted((GREATEST_PRIORITY, priority, LEAST_PRIORITY))[1]
         self.streams[handle] = Stream(handle, self._devices.current(), flags, priority)
@@ -116,6 +137,7 @@ class Scheduler:
         self._captures.pop(self.stream(handle), None)
         if not self.streams.pop(handle, None):
             raise Refusal(status.INVALID_HANDLE)
+        self._destroyed.add(handle)
 
     def submit(self, handle: int, work: Work, after: Iterable[Step] = ()) -> Step | Capture:
         """Queue `work` and return its last step, or return the capture that took it instead."""
@@ -186,16 +208,20 @@ class Scheduler:
         captures = [each for stream, each in self._captures.items() if stream.device == device]
         _forbid(captures, status.CAPTURE_UNSUPPORTED)
         self.unsafe_call()
+        if not self._devices[device].has_context:
+            raise Refusal(status.CONTEXT_IS_DESTROYED)
         self._timeline.wait(self.outstanding(device), device)
 
     def event(self, handle: int) -> Event:
         self._timeline.check(self.events[handle].device if handle in self.events else None)
         if handle not in self.events:
-            raise Refusal(status.INVALID_HANDLE)
+            raise self._invalid("event", handle)
         return self.events[handle]
 
     def create_event(self, flags: int = 0) -> int:
         self._timeline.check()
+        if flags & ~_EVENT_FLAGS or (flags & _INTERPROCESS and not flags & _DISABLE_TIMING):
+            raise Refusal(status.INVALID_VALUE)
         handle = next(self.handles)
         self.events[handle] = Event(self._devices.current(), flags)
         return handle
@@ -203,6 +229,7 @@ class Scheduler:
     def destroy_event(self, handle: int) -> None:
         self.event(handle)
         del self.events[handle]
+        self._destroyed.add(handle)
 
     def record(self, handle: int, stream: int) -> None:
         event = self.event(handle)
@@ -212,6 +239,10 @@ class Scheduler:
 
     def wait_for_event(self, handle: int, event: int, flags: int = 0) -> None:
         stream, mark = self.stream(handle), self.event(event).mark
+        if flags & ~_WAIT_EXTERNAL:
+            raise Refusal(status.INVALID_VALUE)
+        if flags and stream not in self._captures:
+            raise Refusal(status.ILLEGAL_STATE)
         if isinstance(mark, Capture):
             if mark not in self._captures.values():
                 raise Refusal(status.INVALID_VALUE)

@@ -86,10 +86,28 @@ class Timeline:
             return
         self._errors = dict.fromkeys(hit, code) | self._errors
         self._stopped |= hit
-        for step in self._waiting:
-            if step.job and step.device in hit:
+        self._drop(hit)
+
+    def _drop(self, devices: set[int]) -> list[Step]:
+        """Stops those GPUs' running kernels, and returns their steps, which leave the queue."""
+        dropped = [step for step in self._waiting if step.device in devices]
+        for step in dropped:
+            if step.job:
                 step.job.stop()
-        self._waiting = [step for step in self._waiting if step.device not in hit]
+        self._waiting = [step for step in self._waiting if step.device not in devices]
+        return dropped
+
+    def reset(self, device: int) -> None:
+        """Ends a GPU's queued work with no effect, so that nothing waits for it any longer."""
+        for step in self._drop({device}):
+            step.due = min(step.due, time.monotonic())
+            step.action, step.job, step.after, step.done = None, None, [], True
+        # The other GPUs' steps were due no sooner than the dropped ones that they wait for.
+        now = time.monotonic()
+        for step in sorted(self._waiting, key=lambda step: step.number):
+            start = max([now, *(earlier.due for earlier in step.after)])
+            step.due = min(step.due, start + step.seconds)
+        self._waiting.sort()
 
     def error_of(self, device: int | None = None) -> int:
         """The sticky error of that device, or of the current one. 0 if it has none."""
