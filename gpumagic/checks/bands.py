@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..backends.cuda import driver
+from ..backends.cuda import contexts, driver
 from ..core.errors import BoundsError
 from ..core.notices import say_once
 from ..core.stream import Stream
@@ -65,24 +65,39 @@ class Bands:
                 is_banded = isinstance(value, cupy.ndarray) and type(value.data.mem) is _banded()
                 if is_banded and value.data.device_id == stream.device.index:
                     self._arrays.setdefault(value.data.mem.ptr, (position, value))
-        for _, array in self._arrays.values():
-            for start in _starts(array):
-                driver.call("cuMemsetD8Async", start, _FILL, SIZE, stream.handle)
+        if self._arrays:
+            # On a new thread, CuPy binds a context only as it launches.
+            with contexts.bound(stream.device.ordinal):
+                for _, array in self._arrays.values():
+                    for start in _starts(array):
+                        driver.call("cuMemsetD8Async", start, _FILL, SIZE, stream.handle)
 
     def read(self) -> None:
         """Waits for the launch, and raises BoundsError if it wrote into one."""
         if not self._arrays:
             return
-        self._stream.synchronize()
+        with driver.relaxed():  # another stream may be in a graph capture
+            self._stream.synchronize()
+            copies = self._download()
         for position, array in self._arrays.values():
-            bands = [bytearray(SIZE), bytearray(SIZE)]
-            with driver.relaxed():
-                for band, start in zip(bands, _starts(array), strict=True):
-                    # Into pageable memory, it has ended when it returns.
-                    driver.call("cuMemcpyDtoHAsync", band, start, SIZE, self._stream.handle)
-            for side, band in (("past the end", bands[1]), ("before the start", bands[0][::-1])):
+            before, after = (copies[start] for start in _starts(array))
+            for side, band in (("past the end", after), ("before the start", before[::-1])):
                 if band != _UNTOUCHED:
                     raise self._error(position, array, side, band)
+
+    def _download(self) -> dict[int, bytearray]:
+        """Returns each band's bytes, by its address. The stream must be idle."""
+        copies = {
+            at: bytearray(SIZE) for _, array in self._arrays.values() for at in _starts(array)
+        }
+        with contexts.bound(self._stream.device.ordinal):
+            try:
+                for start, band in copies.items():
+                    driver.call("cuMemcpyDtoHAsync", band, start, SIZE, self._stream.handle)
+            finally:
+                # Even to pageable memory a copy may still be running, and must not outlive it.
+                driver.call("cuStreamSynchronize", self._stream.handle)
+        return copies
 
     def _error(self, position: int, array: Any, side: str, band: bytearray) -> BoundsError:
         """`band` runs away from the array."""

@@ -9,28 +9,32 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends.cuda import detect, driver
+from ..backends.cuda import contexts, detect, driver
 from ..core import codes
+from ..core.device import Device
 from .arguments import Problem
 
 _ADDRESS = 8  # bytes
 
 
 @functools.lru_cache(maxsize=1024)
-def _sizes(kernel: Any) -> tuple[int, ...] | None:
+def _sizes(kernel: Any, device: Device) -> tuple[int, ...] | None:
     if (detect.driver_cuda_version() or 0) < 12040:
         return None
     sizes: list[int] = []
-    for position in itertools.count():
-        code, size = driver.attempt("cuFuncGetParamInfo", kernel.kernel.ptr, position)
-        if code:
-            break
-        sizes.append(size)
+    # Compiled outside the block: CuPy binds a context only once, and must not count on ours.
+    function = kernel.kernel.ptr
+    with contexts.bound(device.ordinal):
+        for position in itertools.count():
+            code, size = driver.attempt("cuFuncGetParamInfo", function, position)
+            if code:
+                break
+            sizes.append(size)
     return tuple(sizes) if code == codes.INVALID_VALUE else None
 
 
-def problem(kernel: Any, values: Sequence[Any]) -> Problem | None:
-    if (sizes := _sizes(kernel)) is None:
+def problem(kernel: Any, values: Sequence[Any], device: Device) -> Problem | None:
+    if (sizes := _sizes(kernel, device)) is None:
         return None
     if len(values) != len(sizes):
         return Problem(

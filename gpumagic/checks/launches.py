@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..backends.cuda import driver
+from ..backends.cuda import contexts, driver
 from ..core.device import Device
 from ..core.errors import LaunchError
 from ..libraries.seams import Launch
@@ -69,21 +69,22 @@ def _device_limits(index: int) -> _DeviceLimits:
     )
 
 
-def _attribute(function: int, name: str) -> int:
+def _attribute(function: int, device: Device, name: str) -> int:
     key = getattr(driver.api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-    return int(driver.call("cuFuncGetAttribute", key, function))
+    with contexts.bound(device.ordinal):  # a new thread has no context yet
+        return int(driver.call("cuFuncGetAttribute", key, function))
 
 
 # Bounded, because a RawKernel takes no weak reference. Each device has its own compiled copy.
 @functools.lru_cache(maxsize=1024)
 def _raw_attribute(kernel: Any, device: Device, name: str) -> int:
-    return _attribute(kernel.kernel.ptr, name)
+    return _attribute(kernel.kernel.ptr, device, name)
 
 
 def _fixed_attribute(launch: Launch, device: Device, name: str, unknown: int) -> int:
     if launch.raw is not None:
         return _raw_attribute(launch.raw, device, name)
-    return _attribute(launch.function(), name) if launch.function else unknown
+    return _attribute(launch.function(), device, name) if launch.function else unknown
 
 
 def _shape_problem(word: str, shape: Any, most: tuple[int, ...], device: Device) -> Problem | None:
@@ -153,7 +154,7 @@ def _shared_memory_problem(launch: Launch, size: Any, device: Device) -> Problem
     if launch.raw is None:
         return None
     # Never cached: the user can change it between launches.
-    allowed = _attribute(launch.raw.kernel.ptr, "MAX_DYNAMIC_SHARED_SIZE_BYTES")
+    allowed = _attribute(launch.raw.kernel.ptr, device, "MAX_DYNAMIC_SHARED_SIZE_BYTES")
     if dynamic > allowed:
         return Problem(
             f"shared_mem is {dynamic} bytes, but this kernel is set to allow {allowed}",
@@ -168,7 +169,7 @@ def _arguments_problem(kernel: Any, values: Any, device: Device) -> Problem | No
     parameters = signature.read(kernel.code, kernel.name, kernel.options) if kernel.code else None
     if isinstance(values, tuple | list):
         if parameters is None:
-            return compiled.problem(kernel, values)
+            return compiled.problem(kernel, values, device)
         return arguments.problem(parameters, values, device)
     if isinstance(values, numbers.Number) or hasattr(type(values), "__cuda_array_interface__"):
         return Problem(
