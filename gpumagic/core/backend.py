@@ -113,6 +113,10 @@ class Backend(Protocol):
         """The error that has ended the device for this process. One not in use is not touched."""
         return None
 
+    def has_answered(self, device: Device) -> bool:
+        """Whether a wait or a check has ever found the device well. Makes no call to its driver."""
+        return True
+
     def is_capturing(self, stream: Stream) -> bool:
         """Whether a graph capture forbids events and waits on the stream just now."""
         return False

@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
+from ..marks import stream_marks
 from ..memory import walk
 from ..session import session
+from . import history
 
 _MOST_LOST_NAMES = 12
+
+# The GPUs that got a context after a fatal fault, and are taken to have died of that fault.
+born_dead: set[Device] = set()
 
 
 class Gpus(NamedTuple):
@@ -19,10 +24,25 @@ class Gpus(NamedTuple):
 
 
 def probe() -> Gpus:
+    """Asks each GPU in use whether it works. A recorded fault gets those that it has reached."""
     cuda = backend_for(DeviceType.CUDA)
     errors = {device: cuda.dead(device) for device in cuda.in_use()}
     dead = {device: error.code for device, error in errors.items() if error}
+    for device, code in dead.items():
+        if _inherited(device, code):
+            born_dead.add(device)
+            stream_marks.dead.add(device)
+            history.extend_fatal(device)
     return Gpus(dead, [device for device in errors if device not in dead])
+
+
+def _inherited(device: Device, code: int | None) -> bool:
+    """Whether a newly dead GPU only has the earlier fault's error, and has never worked."""
+    earlier = history.fatal()
+    if earlier is None or earlier.code != code or device in stream_marks.dead:
+        return False
+    marked = any(each.device == device and each.any_arrived() for each in stream_marks.all_marks())
+    return not (marked or backend_for(DeviceType.CUDA).has_answered(device))
 
 
 def _listed(devices: Iterable[Device]) -> str:

@@ -73,6 +73,13 @@ def fatal(device: Device | None = None) -> ErrorRecord | None:
     return _dead.get(device, _fatal) if device else _fatal
 
 
+def extend_fatal(device: Device) -> None:
+    """Notes that the latest fatal error has reached that GPU too."""
+    with _lock:
+        if _fatal is not None:
+            _dead[device] = _fatal
+
+
 def count_repeat(again_in_sight: bool) -> None:
     """With `again_in_sight`, the fatal error is listed again even if it was cleared."""
     global _fatal, _fatal_cleared

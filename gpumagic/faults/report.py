@@ -20,7 +20,7 @@ from ..memory import holders, listing, whole_gpu
 from ..session import session
 from . import advice, blame, evidence, hints, history, narration, repeats, suspects
 from .advice import ISOLATED, optional
-from .aftermath import Gpus, losses, probe, unusable
+from .aftermath import Gpus, born_dead, losses, probe, unusable
 from .blame import Finding
 from .history import ErrorRecord
 
@@ -123,9 +123,11 @@ def _record(error: BaseException) -> ErrorRecord | None:
     dead = [device for device in gpus.dead if device not in stream_marks.dead]
     sticky = bool(dead or (gpus.dead and not gpus.alive))
     sticky |= code in codes.FATAL or bool(own and own.sticky)
-    if sticky and not dead and (first := history.fatal((own and own.device) or _current_gpu())):
-        history.count_repeat(again_in_sight=True)
-        return _repeat(first, gpus)
+    if sticky and not dead:
+        met_on = (own and own.device) or _current_gpu()
+        if first := history.fatal(met_on):
+            history.count_repeat(again_in_sight=True)
+            return _repeat(first, gpus, met_on)
     asserts = optional("assert text", lambda: evidence.asserts(code, dead))
     finding = origin or (blame.after_fault(dead, code) if dead else None)
     finding = finding or (_noticed_in_cell(gpus) if sticky else _where_raised(error, gpus))
@@ -197,6 +199,8 @@ def _if_full(error: BaseException) -> int | None:
 
 def record_unseen_death() -> None:
     """For a fatal fault that the user's code has caught, or that nothing has met yet."""
+    if history.fatal() is not None:
+        probe()  # so that a context which that fault has reached since is not taken for a new one
     for device in (cuda := backend_for(DeviceType.CUDA)).in_use():
         if device not in stream_marks.dead:
             _explain(cuda.dead(device) or Exception())
@@ -286,14 +290,20 @@ def repeats_earlier(record: ErrorRecord) -> bool:
     return any(message.startswith(_REPEAT) for message in record.messages[1:2])
 
 
-def _repeat(first: ErrorRecord, gpus: Gpus) -> ErrorRecord:
+def _repeat(first: ErrorRecord, gpus: Gpus, met_on: Device | None) -> ErrorRecord:
     place = "an earlier fault"
     if first.cell is not None:
         place = f"the fault {'of' if first.lines else 'noticed in'} "
         place += Site(first.cell, "", first.lines).place()
     hint = " %gpu error shows the first report." if session.namespace else ""
+    notes = [unusable(gpus) + hint]
+    if met_on in born_dead:
+        notes.append(
+            f"note: {met_on} was never seen to work after that fault, so its error is taken for "
+            "the same one"
+        )
     return dataclasses.replace(
         first,
         messages=[first.messages[0], f"{_REPEAT} {place}"],
-        notes=[unusable(gpus) + hint],
+        notes=notes,
     )

@@ -142,6 +142,10 @@ class StreamMarks:
         site, statement = self._unmarked, self.statement()
         return site.merged(statement) if site and statement else site or statement
 
+    def any_arrived(self) -> bool:
+        """Whether the GPU has written one of its marks."""
+        return self._counter.read() != 0
+
     @property
     def busy(self) -> bool:
         """Whether a guard is using the stream, or marked work is still on it."""

@@ -54,6 +54,7 @@ class CudaBackend(Backend):
         self._switcher = Switcher()
         self._created: dict[int, Stream] = {}
         self._used: set[Stream] = set()  # named streams that were current since their last wait
+        self._answered: set[int] = set()  # the GPUs that a wait or a check has found well
 
     def require(self, index: int | None) -> Device:
         # Counted first, so that a wrong index starts no CUDA.
@@ -190,6 +191,7 @@ class CudaBackend(Backend):
                 if everything and complete:
                     driver.call("cuCtxSynchronize")
                     self._used.difference_update(used)
+                    self._answered.add(device.ordinal)
         return complete
 
     def check(self, device: Device) -> None:
@@ -197,6 +199,7 @@ class CudaBackend(Backend):
             with contexts.bound(device.ordinal), driver.relaxed():
                 # The query lets the driver see a fault, and the follower is never captured.
                 driver.finished("cuStreamQuery", contexts.follower(device.ordinal))
+            self._answered.add(device.ordinal)
 
     def in_use(self) -> list[Device]:
         indices = range(inventory.count()) if driver.ready() else ()
@@ -212,6 +215,9 @@ class CudaBackend(Backend):
             if error.code not in (codes.OUT_OF_MEMORY, codes.DEVICE_UNAVAILABLE):
                 return error
         return None
+
+    def has_answered(self, device: Device) -> bool:
+        return device.ordinal in self._answered
 
     def is_capturing(self, stream: Stream) -> bool:
         # The legacy stream's events and waits go to its follower, which is never captured.
