@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.cuda import packages
+from ..core import resets
 from ..core.device import Device
 from ..core.errors import UsageError
 
@@ -45,13 +46,23 @@ def constant(name: str) -> int:
 
 
 def communicators(devices: Sequence[Device]) -> list[Any]:
-    """One per device, ranked by position. Made once and kept."""
+    """One per device, ranked by position. Made once, and again after a reset."""
     key = tuple(devices)
     with _lock:
         if key not in _communicators:
             ordinals = [device.ordinal for device in devices]
             _communicators[key] = _binding().NcclCommunicator.initAll(ordinals)
         return _communicators[key]
+
+
+def _forget(index: int) -> None:
+    for key in list(_communicators):
+        if any(device.index == index for device in key):
+            # Never freed: a communicator's destructor would use what the reset has destroyed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_communicators.pop(key)))
+
+
+resets.forget.append(_forget)
 
 
 def as_group(calls: Iterable[Callable[[], object]]) -> None:

@@ -27,7 +27,10 @@ class Event(Protocol):
         """Until it is done. Ctrl-C breaks the wait."""
 
     def seconds_since(self, start: Event) -> float:
-        """The device's time between two timed events of one stream, both done."""
+        """The device's time between two timed events of one stream, both done.
+
+        It is NaN if the device has been reset since the first.
+        """
 
 
 class Counter(Protocol):
@@ -75,7 +78,7 @@ class Backend(Protocol):
         """The stream that is current until another is set."""
 
     def create_stream(self, device: Device, name: str, high_priority: bool) -> Stream:
-        """A new stream, which lives as long as the process."""
+        """A new stream, which lives until its device is reset."""
 
     def submit(self, stream: Stream, call: Callable[[], object]) -> None:
         """Orders the call's work on the stream, which is current. It may run at once, or later."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from . import resets
 from .backend import backend_for
 from .device import Device, DeviceType
 from .errors import UsageError, reporting
+
+PER_THREAD = 2  # the highest of the handles that stand for a context's default streams
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -22,6 +26,9 @@ class Stream:
     priority: int = field(default=0, compare=False)  # lower is more urgent
     blocking: bool = field(default=True, compare=False)
     owner: object = field(default=None, compare=False)
+    # For a named stream: returns the stream that has its name now.
+    _by_name: Callable[[], Stream] | None = field(default=None, compare=False, kw_only=True)
+    _made: int = field(default_factory=resets.now, compare=False, kw_only=True)
 
     def synchronize(self) -> None:
         """Waits for the stream's work, interruptibly, and raises its failure."""
@@ -47,10 +54,38 @@ class Stream:
     def __cuda_stream__(self) -> tuple[int, int]:
         if self.device.type is not DeviceType.CUDA:
             raise TypeError(f"{self!r} is not a CUDA stream")
-        return 0, self.handle
+        return 0, alive(self).handle
 
     def __reduce__(self) -> str:
         raise TypeError(f"{self!r} belongs to this process, and cannot be pickled")
 
     def __repr__(self) -> str:
         return f'<Stream "{self.name}" on {self.device}>'
+
+
+def is_destroyed(stream: Stream) -> bool:
+    """Whether a reset of its GPU has destroyed the stream's handle."""
+    return (
+        resets.since(stream.device.index, stream._made)
+        and stream.device.type is DeviceType.CUDA
+        and stream.handle > PER_THREAD
+    )
+
+
+def give_name(stream: Stream, by_name: Callable[[], Stream]) -> None:
+    """Makes a new stream a named one. `by_name` returns the stream that has its name by then."""
+    object.__setattr__(stream, "_by_name", by_name)
+
+
+def successor(stream: Stream) -> Stream | None:
+    """Returns the stream that has a named stream's name now, and makes it if need be."""
+    return stream._by_name() if stream._by_name else None
+
+
+def alive(stream: Stream) -> Stream:
+    """Returns the stream or, after a reset, its successor. Raises UsageError if it has none."""
+    if found := successor(stream) if is_destroyed(stream) else stream:
+        return found
+    raise UsageError(
+        f'Stream "{stream.name}" was destroyed when {stream.device} was reset. Make it again.'
+    )

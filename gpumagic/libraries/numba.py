@@ -1,9 +1,11 @@
 """Numba-CUDA. It takes the driver's context and has no current stream, so it needs no adapter."""
 
+import functools
 import inspect
 import sys
 from typing import Any
 
+from ..core import resets
 from ..session import session
 from . import error_text
 from .library import Library, lineage
@@ -27,6 +29,17 @@ def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
     )
 
 
+def _announce_resets(device_class: Any) -> None:
+    """Wraps the method through which `numba.cuda.close()` resets each GPU."""
+    original = device_class.reset
+
+    @functools.wraps(original)
+    def reset(device: Any) -> object:
+        return resets.around(int(device.id), functools.partial(original, device))
+
+    session.replace(device_class, "reset", reset)
+
+
 class Numba(Library):
     """What is known about Numba-CUDA."""
 
@@ -39,6 +52,7 @@ class Numba(Library):
             return args[0].py_func.__name__, None, _handle(stream), None
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
+            _announce_resets(sys.modules["numba.cuda.cudadrv.driver"].Device)
             kernel = sys.modules["numba.cuda.dispatcher"]._Kernel
             seam = Seam(locate, self.packages, None, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, seam))

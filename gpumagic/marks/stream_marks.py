@@ -6,21 +6,34 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from ..core.backend import backend_for
+from ..core import resets
+from ..core.backend import Counter, backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
-from ..core.stream import Stream
+from ..core.stream import PER_THREAD, Stream
 from .sites import UNWATCHED, SharedCalls, Site
 
 MOST_MARKS_IN_FLIGHT = 16384
 _MOST_STREAMS = 128
 _CUDA = DeviceType.CUDA  # an enum's member is slow to look up
 _WRAP = 2**32
-_PER_THREAD = 2  # the handle that means another stream on each thread
 
 
 def _has_arrived(number: int, latest: int) -> bool:
     return (latest - number) % _WRAP < _WRAP // 2
+
+
+class _NoCounter:
+    """The counter of a stream that a reset has destroyed."""
+
+    def read(self) -> int:
+        return 0
+
+    def write(self, value: int, may_be_capturing: bool = True) -> bool:
+        return False
+
+    def close(self) -> None:
+        return None
 
 
 class StreamMarks:
@@ -36,7 +49,7 @@ class StreamMarks:
         self.shared = False  # two threads have marked it at once, since it was last idle
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
-        self._counter = backend_for(stream.device.type).open_counter(stream)
+        self._counter: Counter = backend_for(stream.device.type).open_counter(stream)
         self._lock = threading.Lock()
         self._last = 0
         self._marks: collections.deque[tuple[int, Site]] = collections.deque()
@@ -114,6 +127,13 @@ class StreamMarks:
             self._unmarked = self.shared_calls = None
             self.shared = self.shared and len(self.writers) > 1
 
+    def restart(self, counter: Counter) -> None:
+        """Forgets the work that a reset has ended, and goes on with that counter."""
+        # No lock: a mark that fails may be what has noticed the reset.
+        self._marks.clear()
+        self._counter, self._last = counter, 0
+        self._unmarked = self.shared_calls = None
+
     def _drop_arrived(self) -> None:
         arrived = self._counter.read()
         while self._marks and _has_arrived(self._marks[0][0], arrived):
@@ -157,6 +177,8 @@ dead: set[Device] = set()
 # The newest exception that a watched call raised, with that call and its stream.
 last_raised: tuple[Callable[[], object], Site, StreamMarks] | None = None
 _by_stream: dict[tuple[object, ...], StreamMarks] = {}
+# The marks of named streams that a reset has destroyed. A guard may still have them open.
+_awaiting_stream: dict[tuple[Device, str], StreamMarks] = {}
 _lock = threading.Lock()
 
 
@@ -168,7 +190,7 @@ def note_raised(error: BaseException, site: Site, marks: StreamMarks) -> None:
 
 
 def _key(kind: DeviceType, index: int | None, handle: int) -> tuple[object, ...]:
-    own = kind is DeviceType.CUDA and handle == _PER_THREAD
+    own = kind is DeviceType.CUDA and handle == PER_THREAD
     return kind, index, handle, threading.get_ident() if own else None
 
 
@@ -184,11 +206,37 @@ def marks_of(stream: Stream) -> StreamMarks:
     return marks
 
 
+def keep(stream: Stream) -> None:
+    """Gives a new named stream its marks for good: those of its name, if it had any before."""
+    if marks := _awaiting_stream.pop((stream.device, stream.name), None):
+        marks.handle = stream.handle
+        marks.restart(backend_for(stream.device.type).open_counter(stream))
+        _by_stream[_key(stream.device.type, stream.device.index, stream.handle)] = marks
+    marks_of(stream).kept = True
+
+
+def _forget(index: int) -> None:
+    for key, marks in list(_by_stream.items()):
+        if key[:2] != (_CUDA, index):
+            continue
+        if marks.handle == 0 or key[3] == threading.get_ident():  # these outlive a reset
+            stream = Stream(marks.name, marks.device, marks.handle)
+            marks.restart(backend_for(_CUDA).open_counter(stream))
+            continue
+        _by_stream.pop(key, None)
+        marks.restart(_NoCounter())
+        if marks.kept:
+            _awaiting_stream[marks.device, marks.name] = marks
+
+
+resets.forget.append(_forget)
+
+
 def on_gpu(index: int, handle: int) -> StreamMarks:
     """Those of a library's stream, about which it asks the driver nothing."""
     if marks := _by_stream.get((_CUDA, index, handle, None)):
         return marks
-    name = {0: "default", 1: "default", _PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")
+    name = {0: "default", 1: "default", PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")
     marks = marks_of(Stream(name, Device(DeviceType.CUDA, index), 0 if handle == 1 else handle))
     if name.startswith("0x"):
         marks.priority = None
@@ -202,7 +250,7 @@ def all_marks() -> list[StreamMarks]:
 def _drop_idle() -> None:
     spare = [
         key
-        for key, marks in _by_stream.items()
+        for key, marks in list(_by_stream.items())
         if marks.handle and not (marks.kept or marks.busy or marks.calls or marks.shared_calls)
     ]
     for key in spare[: max(len(spare) - _MOST_STREAMS, 0)]:

@@ -1,5 +1,6 @@
 """Streams by name, and the libraries' streams as ours."""
 
+import functools
 import threading
 from typing import Any
 
@@ -7,10 +8,10 @@ from ..backends.cuda import inventory
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType, as_device
 from ..core.errors import UsageError, reporting
-from ..core.stream import Stream
+from ..core.stream import Stream, alive, give_name, is_destroyed
 from ..faults import report  # noqa: F401  (gives the streams' errors their reports)
 from ..libraries import recognise
-from ..marks.stream_marks import marks_of
+from ..marks import stream_marks, stream_variables
 from .devices import choose, current_device
 
 _named: dict[tuple[Device, str], tuple[Stream, bool]] = {}
@@ -33,19 +34,17 @@ def called(name: str) -> list[Stream]:
 
 
 def named(name: str, device: Device, high: bool | None = None) -> Stream:
-    """Made once and kept."""
+    """Returns the stream of that name, which is made once, and again after a reset."""
     if name == "default":
         if high:
             raise UsageError("The default stream has no priority. Name a stream of your own.")
         return backend_for(device.type).default_stream(device)
-    if (device, name) not in _named:
+    if not _exists(name, device):
         if not name.strip():
             raise UsageError("A stream's name cannot be empty.")
         with _lock:
-            if (device, name) not in _named:
-                made = backend_for(device.type).create_stream(device, name, bool(high))
-                marks_of(made).kept = True
-                _named[device, name] = made, bool(high)
+            if not _exists(name, device):
+                _make(name, device, _named.get((device, name), (None, bool(high)))[1])
     found, was_high = _named[device, name]
     if high is not None and high != was_high:
         raise UsageError(
@@ -55,14 +54,27 @@ def named(name: str, device: Device, high: bool | None = None) -> Stream:
     return found
 
 
+def _exists(name: str, device: Device) -> bool:
+    return (device, name) in _named and not is_destroyed(_named[device, name][0])
+
+
+def _make(name: str, device: Device, high: bool) -> None:
+    made = backend_for(device.type).create_stream(device, name, high)
+    give_name(made, functools.partial(named, name, device))
+    stream_marks.keep(made)
+    _named[device, name] = made, high
+
+
 def adopt(value: Any, name: str | None = None, home: Device | None = None) -> Stream:
     """`home` is the device for a library's default stream, which has none of its own."""
     if isinstance(value, Stream):
-        return value
+        return alive(value)
     if not recognise.is_stream(value):
         raise UsageError(f"{value!r} is not a stream. Give a name, or a library's CUDA stream.")
     backend = backend_for(DeviceType.CUDA)
     backend.require(None)
+    if known := stream_variables.known(value):
+        alive(known)
     on_gpu = home if home is not None and home.type is DeviceType.CUDA else None
     on_gpu = recognise.of(value).device(value) or on_gpu
     return backend.adopt(recognise.stream_handle(value), name, value, on_gpu)

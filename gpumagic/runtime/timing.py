@@ -1,5 +1,6 @@
 """`--time`: the streams' time and the host's, from one run."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -55,8 +56,8 @@ class Stopwatch:
             taken = "n/a"
             if start and end:
                 end.wait()
-                taken = _duration(seconds := end.seconds_since(start))
-                longest = max(longest, seconds)
+                if not math.isnan(seconds := end.seconds_since(start)):
+                    taken, longest = _duration(seconds), max(longest, seconds)
             parts.append(taken if len(self._streams) == 1 else f"{taken} on {stream.device}")
         kind = "GPU" if self._on_gpu else "Stream"
         times = f"{kind} span: {', '.join(parts)}; host time: {_duration(self._host)}"

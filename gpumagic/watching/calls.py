@@ -84,6 +84,8 @@ def _begin(
     name, index, handle, _ = target
     if not (readiness.known or readiness.find_out(_end_cell)):
         return None
+    if not _budget.calls:  # once for each cell, since asking would cost every mark a call
+        readiness.notice_resets()
     if index is None:
         index = backend_for(DeviceType.CUDA).get_device().ordinal
     marks = stream_marks.on_gpu(index, handle)
@@ -244,6 +246,8 @@ def _end_cell() -> None:
     if not _budget.calls:
         return
     _budget = Budget()
+    if _sharing:
+        readiness.notice_resets()
     while _sharing:
         marks, stream = _sharing.popitem()
         # Any other handle may have been destroyed by now.

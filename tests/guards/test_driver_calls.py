@@ -7,6 +7,7 @@ from shells import Shell
 pytestmark = pytest.mark.gpus(2)
 
 MOST_CALLS = 25  # for each GPU in use
+MOST_RESET_CHECKS = 4  # likewise, besides those
 
 
 @pytest.mark.parametrize(
@@ -25,4 +26,5 @@ def test_a_warm_one_statement_cell_makes_few_driver_calls(cp, machine, setup, co
     calls = machine.calls - before
     assert machine.contexts == contexts
     assert calls["cuCtxSynchronize"] == len(contexts)
+    assert calls.pop("cuCtxGetId") <= MOST_RESET_CHECKS * len(contexts)
     assert calls.total() <= MOST_CALLS * len(contexts), dict(calls)

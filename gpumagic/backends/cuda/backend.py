@@ -5,19 +5,19 @@ import functools
 import os
 from collections.abc import Callable, Collection, Sequence
 
-from ...core import codes
+from ...core import codes, resets
 from ...core.backend import Backend, Event, Undo
 from ...core.device import Device, DeviceType
 from ...core.errors import LaunchError, UsageError
 from ...core.polling import poll
-from ...core.stream import Stream
+from ...core.stream import PER_THREAD, Stream, alive, is_destroyed, successor
 from . import contexts, detect, driver, inventory
 from .contexts import LEGACY
 from .counters import CudaCounter, slots_of
-from .events import CudaEvent
+from .events import CudaEvent, NoWork
 from .switching import Switcher
 
-_EXPLICIT_LEGACY, _PER_THREAD = 1, 2
+_EXPLICIT_LEGACY = 1
 _NON_BLOCKING = 1
 _MOST_URGENT = -100  # the driver clamps it
 
@@ -55,6 +55,20 @@ class CudaBackend(Backend):
         self._created: dict[int, Stream] = {}
         self._used: set[Stream] = set()  # named streams that were current since their last wait
         self._answered: set[int] = set()  # the GPUs that a wait or a check has found well
+        resets.forget.append(self._forget)
+
+    def _forget(self, index: int) -> None:
+        for stream in list(self._created.values()):
+            if stream.device.index == index:
+                del self._created[stream.handle]
+                self._used.discard(stream)
+
+    def _in_place_of(self, stream: Stream) -> Stream:
+        """Returns the stream that has this one's work, which is another after a reset."""
+        if not is_destroyed(stream):
+            return stream
+        renewed = successor(stream) if _has_context(stream.device) else None
+        return renewed or self.default_stream(stream.device)
 
     def require(self, index: int | None) -> Device:
         # Counted first, so that a wrong index starts no CUDA.
@@ -65,7 +79,9 @@ class CudaBackend(Backend):
             if (index or 0) >= inventory.count():
                 raise _missing(index)
         driver.api()
-        return self.get_device() if index is None else _device(index)
+        device = self.get_device() if index is None else _device(index)
+        contexts.notice_reset(device.ordinal)
+        return device
 
     def get_device(self) -> Device:
         return _device(self._switcher.get_device() if detect.cuda_started() else 0)
@@ -95,6 +111,7 @@ class CudaBackend(Backend):
         return self._switcher.save_streams(indices)
 
     def set_stream(self, stream: Stream) -> None:
+        stream = alive(stream)
         if stream.handle in self._created:
             self._used.add(stream)
         self._switcher.set_stream(stream)
@@ -115,7 +132,7 @@ class CudaBackend(Backend):
             return self._created[handle]
         if handle in (LEGACY, _EXPLICIT_LEGACY):
             return self.default_stream(home or self.require(None))
-        if handle == _PER_THREAD:
+        if handle == PER_THREAD:
             return Stream("per-thread", home or self.require(None), handle, owner=owner)
         name = name or f"{handle:#x}"
         try:
@@ -138,17 +155,23 @@ class CudaBackend(Backend):
 
     def record(self, stream: Stream, timed: bool = False) -> Event:
         index = stream.device.ordinal
+        contexts.notice_reset(index)
+        if contexts.is_closed(index):
+            return NoWork()
         with contexts.bound(index):
+            stream = self._in_place_of(stream)
             event = CudaEvent(index, timed)
             driver.call("cuEventRecord", event.handle, stream.handle or contexts.follower(index))
         return event
 
     def wait_event(self, stream: Stream, event: Event) -> None:
-        assert isinstance(event, CudaEvent)
+        if not isinstance(event, CudaEvent) or event.is_destroyed():
+            return
         index = stream.device.ordinal
+        contexts.notice_reset(index)
         with contexts.bound(index):
             # The legacy stream waits for every blocking stream, and so for its follower.
-            waiter = stream.handle or contexts.follower(index)
+            waiter = self._in_place_of(stream).handle or contexts.follower(index)
             driver.call("cuStreamWaitEvent", waiter, event.handle, 0)
 
     def order(self, stream: Stream, other: Stream) -> None:
@@ -167,6 +190,7 @@ class CudaBackend(Backend):
     def query(self, stream: Stream) -> bool:
         if not _has_context(stream.device):
             return True
+        stream = self._in_place_of(stream)
         with contexts.bound(stream.device.ordinal), driver.relaxed():
             return not driver.capturing(stream.handle) and driver.finished(
                 "cuStreamQuery", stream.handle
@@ -175,7 +199,7 @@ class CudaBackend(Backend):
     def finish(self, device: Device, streams: Collection[Stream], everything: bool) -> bool:
         if not _has_context(device):
             return True
-        handles = [stream.handle for stream in streams]
+        handles = [self._in_place_of(stream).handle for stream in streams]
         used = [stream for stream in list(self._used) if everything and stream.device == device]
         if everything:
             handles += [*(stream.handle for stream in used), LEGACY]
@@ -221,7 +245,8 @@ class CudaBackend(Backend):
 
     def is_capturing(self, stream: Stream) -> bool:
         # The legacy stream's events and waits go to its follower, which is never captured.
-        if not stream.handle:
+        stream = self._in_place_of(stream)
+        if not stream.handle or contexts.is_closed(stream.device.ordinal):
             return False
         with contexts.bound(stream.device.ordinal):
             return driver.capturing(stream.handle)

@@ -1,37 +1,95 @@
 """The GPUs' primary contexts, which every library shares, and the thread's current one."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 
-from ...core import codes
+from ...core import codes, resets
 from ...core.errors import LaunchError
 from ...core.undo import TemporaryChange
-from . import driver
+from . import detect, driver
 
 LEGACY = 0
 _DEEPEST_STACK = 64
 
 _lock = threading.RLock()
 _primary: dict[int, int] = {}
+_ids: dict[int, int | None] = {}  # a primary context keeps its handle through a reset, not its id
 _active: set[int] = set()
 _ordinals: dict[int, int] = {}
 _followers: dict[int, int] = {}
 
 
 def primary(index: int) -> int:
-    """Creates the context if need be, and holds it for the life of the process."""
+    """Creates the context if need be, and holds it until the GPU is reset."""
     if index not in _primary:
         with _lock:
             if index not in _primary:
                 context = int(driver.call("cuDevicePrimaryCtxRetain", index))
                 _ordinals[context] = index
+                _ids[index] = _id_of(context)[1]
                 _primary[index] = context
                 _active.add(index)
     return _primary[index]
 
 
+def _id_of(context: int) -> tuple[int, int | None]:
+    """Returns the driver's status, and the context's id if it gives one."""
+    if not _has_ids():
+        return 0, None
+    code, number = driver.attempt("cuCtxGetId", context)
+    return code, None if code else int(number)
+
+
+@functools.cache
+def _has_ids() -> bool:
+    return (detect.driver_cuda_version() or 0) >= 12000
+
+
+def notice_reset(index: int) -> bool:
+    """Asks whether the GPU has been reset unannounced, and announces it. It takes one call."""
+    moment = resets.now()
+    if index not in _active:
+        return False
+    if (known := _ids.get(index)) and (context := _primary.get(index)):
+        code, number = _id_of(context)
+        gone = code in (codes.INVALID_CONTEXT, codes.CONTEXT_IS_DESTROYED)
+        gone = gone or number not in (known, None)
+    else:
+        code, active = driver.attempt("cuDevicePrimaryCtxGetState", index)
+        gone = not (code or active)
+    if gone:
+        with resets.lock:
+            if not resets.since(index, moment):  # another thread may have been quicker
+                resets.announce(index)
+    return gone
+
+
+def notice_resets() -> None:
+    """Asks that of each GPU that is known to have a context."""
+    for index in list(_active):
+        notice_reset(index)
+
+
+def _forget(index: int) -> None:
+    # A reset does not release the context, so its handle stays valid, and stays in `_ordinals`.
+    _active.discard(index)
+    for table in (_primary, _ids, _followers):
+        table.pop(index, None)
+
+
+resets.forget.append(_forget)
+
+
+def is_closed(index: int) -> bool:
+    """Whether the GPU was reset and has no new context. A mark or an event must not make one."""
+    return resets.since(index, 0) and not is_active(index)
+
+
 def is_active(index: int) -> bool:
+    """Whether the GPU has a context. It asks the driver, so it notices a reset."""
+    notice_reset(index)
     if index not in _active and driver.call("cuDevicePrimaryCtxGetState", index):
         _active.add(index)
     return index in _active

@@ -4,8 +4,9 @@ import ctypes
 import mmap
 import threading
 
-from ...core import codes
+from ...core import codes, resets
 from ...core.errors import LaunchError
+from ...core.stream import PER_THREAD
 from . import contexts, driver
 
 _PORTABLE_AND_MAPPED = 3
@@ -33,6 +34,10 @@ class _Slots:
     def give_back(self, slot: tuple[ctypes.c_uint32, int]) -> None:
         self._free.append(slot)
 
+    def forget(self) -> None:
+        """Drops the slots that a reset has unpinned. Their pages stay, for whoever still reads."""
+        self._free, self.refused = [], False
+
     def _add_page(self) -> None:
         page = mmap.mmap(-1, mmap.PAGESIZE)
         host = ctypes.addressof(ctypes.c_char.from_buffer(page))
@@ -51,14 +56,18 @@ def slots_of(index: int) -> _Slots:
     return _slots.get(index) or _slots.setdefault(index, _Slots(index))
 
 
+resets.forget.append(lambda index: slots_of(index).forget())
+
+
 class CudaCounter:
-    """One stream's counter."""
+    """One stream's counter. It must be dropped, not closed, when its GPU is reset."""
 
     def __init__(self, index: int, stream: int) -> None:
         self._index = index
         self._stream = stream
         self._slots = slots_of(index)
         self._slot: tuple[ctypes.c_uint32, int] | None = None
+        self._thread = threading.get_ident()
 
     def read(self) -> int:
         return 0 if self._slot is None else self._slot[0].value
@@ -67,12 +76,19 @@ class CudaCounter:
         if self._slots.refused:
             return False
         try:
-            try:
-                return self._queue(value, may_be_capturing)
-            except LaunchError:
-                # A driver may want the stream's context current. Asking would cost every mark.
-                with contexts.bound(self._index):
+            if self._slot is None and contexts.is_closed(self._index):
+                return False
+            if self._stream != PER_THREAD:
+                try:
                     return self._queue(value, may_be_capturing)
+                except LaunchError:
+                    # A driver may want the stream's context current. Asking would cost every mark.
+                    if contexts.notice_reset(self._index):
+                        return False
+            elif threading.get_ident() != self._thread:
+                return False  # the handle means another stream here, as in another context
+            with contexts.bound(self._index):
+                return self._queue(value, may_be_capturing)
         except LaunchError as error:
             if error.sticky:
                 raise

@@ -1,7 +1,9 @@
 """CUDA events."""
 
 import collections
+import math
 
+from ...core import resets
 from ...core.errors import LaunchError
 from ...core.polling import poll
 from . import contexts, driver
@@ -18,16 +20,25 @@ class CudaEvent:
         """The GPU's context must be current."""
         self.handle = 0
         self._index = index
+        self._made = resets.now()
         self._pool = self._pools[index, timed]
         try:
             self.handle = self._pool.pop()
         except IndexError:
             self.handle = int(driver.call("cuEventCreate", 0 if timed else _DISABLE_TIMING))
 
+    def is_destroyed(self) -> bool:
+        """Whether its GPU has been reset, which has also ended the work before it."""
+        contexts.notice_reset(self._index)
+        return resets.since(self._index, self._made)
+
     def done(self) -> bool:
         try:
-            with contexts.bound(self._index), driver.relaxed():
-                return driver.finished("cuEventQuery", self.handle)
+            with resets.lock:
+                if self.is_destroyed():
+                    return True
+                with contexts.bound(self._index), driver.relaxed():
+                    return driver.finished("cuEventQuery", self.handle)
         except LaunchError:
             return True
 
@@ -35,10 +46,34 @@ class CudaEvent:
         poll(self.done)
 
     def seconds_since(self, start: object) -> float:
-        assert isinstance(start, CudaEvent)
-        with contexts.bound(self._index), driver.relaxed():
-            return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1000
+        with resets.lock:
+            if not isinstance(start, CudaEvent) or start.is_destroyed():
+                return math.nan
+            with contexts.bound(self._index), driver.relaxed():
+                return float(driver.call("cuEventElapsedTime", start.handle, self.handle)) / 1000
 
     def __del__(self) -> None:
         if self.handle:
             self._pool.append(self.handle)
+
+
+class NoWork:
+    """The event of a GPU that has no context, and so no work to wait for."""
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        return None
+
+    def seconds_since(self, start: object) -> float:
+        return math.nan
+
+
+def _forget(index: int) -> None:
+    # Events that are still held give their handles back to the old pools, which nobody reads.
+    for timed in (False, True):
+        CudaEvent._pools.pop((index, timed), None)
+
+
+resets.forget.append(_forget)

@@ -4,11 +4,11 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from ...core import codes
+from ...core import codes, resets
 from ...core.backend import Undo
 from ...core.device import DeviceType
 from ...core.notices import say, say_once
-from ...core.stream import Stream
+from ...core.stream import PER_THREAD, Stream, is_destroyed, successor
 from ...libraries import jax, recognise, registry
 from ...libraries.imports import when_imported
 from ...libraries.library import Adapter
@@ -31,7 +31,25 @@ class Switcher:
     def __init__(self) -> None:
         self._chosen = _Chosen()
         self._adapters: tuple[Adapter, ...] = ()
+        # The libraries' own streams that were current when their GPU was reset, by their ids.
+        self._lost: dict[int, object] = {}
         jax.keeping_context = contexts.kept
+        resets.after.append(self._after_reset)
+
+    def _after_reset(self, index: int) -> None:
+        for adapter in self._adapters:
+            handle, owner = adapter.get_stream(index)
+            if handle > PER_THREAD:
+                self._lost[id(owner)] = owner
+        self._renew_streams()
+
+    def _renew_streams(self) -> None:
+        """Replaces the destroyed streams of this thread's guards, in every library."""
+        for stream in self._chosen.streams.values():
+            if is_destroyed(stream):
+                with unless_dead():
+                    new = successor(stream) or Stream("default", stream.device, contexts.LEGACY)
+                    self.set_stream(new)
 
     def _find_libraries(self) -> None:
         """Each wakes now, or on the thread that first imports or starts it."""
@@ -74,13 +92,15 @@ class Switcher:
             with unless_dead():
                 libraries = {adapter: adapter.get_device() for adapter in self._adapters}
             index = contexts.ordinal_of(context) if context else next(iter(libraries.values()), 0)
-        restore_jax = jax.save()
+        restore_jax, moment = jax.save(), resets.now()
 
         def undo() -> None:
             self._chosen.device = chosen
             restore_jax()
             if detect.cuda_started():
-                self._restore_device(context, index, libraries)
+                self._restore_device(
+                    0 if resets.since(index, moment) else context, index, libraries
+                )
 
         return undo
 
@@ -101,10 +121,12 @@ class Switcher:
     def get_stream(self, index: int) -> Stream | tuple[int, object] | None:
         """A guard's stream, a library's own if the user has set one since, or None."""
         session.once(self._find_libraries)
+        self._renew_streams()
         chosen = self._chosen.streams.get(index)
         for adapter in self._adapters:
             handle, owner = adapter.get_stream(index)
-            if handle != (chosen.handle if chosen else contexts.LEGACY):
+            is_own = handle != (chosen.handle if chosen else contexts.LEGACY)
+            if is_own and id(owner) not in self._lost:
                 return handle, owner
         return chosen
 
@@ -129,6 +151,7 @@ class Switcher:
                 _restore_streams(adapter, indices, saved.get(adapter, {}))
                 if adapter not in saved:  # it woke inside the guard, and an outer one still holds
                     self._apply_streams(adapter)
+            self._renew_streams()
 
         return undo
 
