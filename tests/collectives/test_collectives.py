@@ -231,7 +231,8 @@ def test_a_failed_call_ends_the_group(cp, machine):
             if machine.failed_call == "ncclAllReduce":
                 break
         else:
-            assert machine.failed_call == "cuCtxSetCurrent"  # putting a context back is tried twice
+            # Putting a context back is tried twice, and a failed look for a reset finds none.
+            assert machine.failed_call in ("cuCtxSetCurrent", "cuCtxGetId")
     assert machine.failed_call == "ncclAllReduce"
     assert machine.calls["ncclGroupEnd"] == machine.calls["ncclGroupStart"]
     check_reductions(arrays, values, ["sum"])
