@@ -1,8 +1,8 @@
-# make demo        run the quickstart in the terminal, on a GPU if there is one
-# make lab         open the quickstart in JupyterLab
-#                  with STAND_IN=2, either uses two simulated GPUs, which compute nothing
-# make test        run the tests on IPython 9, 8 and 7; PYTEST_FLAGS=--gpu uses real hardware
-# make test-all    also run them with PyTorch, Numba-CUDA, JAX and CUDA 13 (a download of some GB)
+# make demo        run the quickstart in the terminal: on a GPU, or else on two simulated ones
+# make lab         open the quickstart in JupyterLab; with BUILD=cpu, either uses the CPU
+# make test        run the tests; PYTEST_FLAGS=--gpu uses real hardware
+# make test-all    also on a stricter stand-in, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
+#                  JAX and CUDA 13 (a download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
 # make stress      run the long form of the stress tests
 # make check       lint, formatting, types and import layers
@@ -14,9 +14,9 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
 LAB_FLAGS ?=
-# cpu, cuda12 or cuda13. Left empty, the driver decides.
+# cpu, stand-in, cuda12 or cuda13. Left empty, the machine decides.
 BUILD ?=
-# How many GPUs to simulate for demo and lab. Left empty, none is.
+# How many GPUs to simulate for demo and lab, even where there is a real one.
 STAND_IN ?=
 NOTEBOOK ?= notebooks/quickstart.ipynb
 
@@ -32,20 +32,17 @@ SCREEN_TESTS := tests/watching/test_screens.py
 CUPY_TESTS := tests/guards/test_guards.py tests/guards/test_cuda.py tests/cells/test_cuda_cells.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
-ifneq ($(STAND_IN),)
-DEMO := .venvs/demo-stand-in
-DEMO_PYTHON := $(DEMO)/bin/python tools/simulate.py $(STAND_IN)
-else
-DEMO := .venvs/demo-$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py))
+CHOSEN := $(if $(STAND_IN),stand-in,$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py)))
+DEMO := .venvs/demo-$(CHOSEN)
 # The CPU build has no CuPy, so it must not see a GPU.
-DEMO_PYTHON := $(if $(filter %-cpu,$(DEMO)),CUDA_VISIBLE_DEVICES= )$(DEMO)/bin/python
-endif
+DEMO_PYTHON := $(if $(filter cpu,$(CHOSEN)),CUDA_VISIBLE_DEVICES= )$(DEMO)/bin/python
+DEMO_PYTHON += $(if $(filter stand-in,$(CHOSEN)),tools/simulate.py $(or $(STAND_IN),2))
 endif
 
 # Installs skip compiling, so the modules that are really used must be able to cache themselves.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-newest test-quirks test-ipython8 test-ipython7 check bench environments
+.PHONY: demo lab test test-quirks test-ipython8 test-ipython7 check bench environments
 .PHONY: test-all test-libraries test-wheel stress
 .PRECIOUS: .venvs/%/.installed
 
@@ -56,11 +53,9 @@ lab: $(DEMO)/.installed
 	$(DEMO)/bin/python $(INSTALL) jupyterlab
 	$(DEMO_PYTHON) -m jupyterlab --ServerApp.root_dir=. $(NOTEBOOK) $(LAB_FLAGS)
 
-test: test-newest test-quirks test-ipython8 test-ipython7
+test-all: test test-quirks test-ipython8 test-ipython7 test-libraries
 
-test-all: test test-libraries
-
-test-newest: .venvs/test/.installed
+test: .venvs/test/.installed
 	$(TOOLS)/python $(PYTEST)
 
 # The fault and guard tests again, on a stand-in that gives every inconvenient answer.

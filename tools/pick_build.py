@@ -1,10 +1,15 @@
-"""Print which build this machine can run: cuda13, cuda12 or cpu. The reason goes to stderr.
+"""Print which build this machine can run: cuda13, cuda12, stand-in or cpu.
 
-It runs before anything is installed, so it uses the standard library alone.
+The reason goes to stderr. It runs before anything is installed, so it uses the standard library
+alone.
 """
 
 import ctypes
+import os
+import platform
+import shutil
 import sys
+import sysconfig
 
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
 OLDEST_FOR_CUDA_13 = (7, 5)
@@ -36,8 +41,22 @@ def pick() -> tuple[str, str]:
     return "cuda13" if major >= 13 and oldest >= OLDEST_FOR_CUDA_13 else "cuda12", found
 
 
+def lacking_for_stand_in() -> str | None:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return "64-bit Linux"
+    if not shutil.which("cc"):
+        return "a C compiler"
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return "Python's headers"
+    return None
+
+
 if __name__ == "__main__":
     build, reason = pick()
-    choice = "the CPU" if build == "cpu" else f"the GPU, with cupy-{build}x"
+    choice = f"the GPU, with cupy-{build}x"
+    if build == "cpu" and (lacking := lacking_for_stand_in()):
+        choice = f"the CPU, since simulated GPUs need {lacking}"
+    elif build == "cpu":
+        build, choice = "stand-in", "simulated GPUs. BUILD=cpu gives the CPU instead"
     print(f"{reason}: using {choice}.", file=sys.stderr)
     print(build)

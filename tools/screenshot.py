@@ -67,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
     if reason := whats_missing():
         sys.exit(f"The screenshot {reason}.")
-    env = stand_in.environment(2, early=True, STAND_IN_FAULTS="scale=700")
+    env = stand_in.environment(2, early=True)
     with running_lab(env) as lab, lab.notebook(width=1340, height=2400, scale=2) as tab:
         tab.set_theme(options.theme)
         play(tab)

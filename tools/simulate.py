@@ -23,7 +23,7 @@ def announce() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     counts = range(1, MOST_GPUS + 1)
-    parser.add_argument("gpus", type=int, choices=counts, metavar="STAND_IN", help="how many GPUs")
+    parser.add_argument("gpus", type=int, choices=counts, metavar="N", help="how many GPUs")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for Python")
     options = parser.parse_args()
     try:

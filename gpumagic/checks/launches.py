@@ -84,7 +84,7 @@ def _raw_attribute(kernel: Any, device: Device, name: str) -> int:
 def _fixed_attribute(launch: Launch, device: Device, name: str, unknown: int) -> int:
     if launch.raw is not None:
         return _raw_attribute(launch.raw, device, name)
-    return _attribute(launch.function(), device, name) if launch.function else unknown
+    return launch.limits().get(name, unknown)
 
 
 def _shape_problem(word: str, shape: Any, most: tuple[int, ...], device: Device) -> Problem | None:

@@ -124,7 +124,7 @@ def describe_raw(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None
     if len(args) > 4 or not call.keys() >= {"grid", "block", "args"}:
         return None
     sizes = call["grid"], call["block"], call.get("shared_mem", 0)
-    return Launch(kernel.name, call["args"], tuple, sizes, lambda: kernel.kernel.ptr, kernel)
+    return Launch(kernel.name, call["args"], sizes=sizes, raw=kernel)
 
 
 def _describe_generated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:

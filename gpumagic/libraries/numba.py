@@ -24,9 +24,13 @@ def _launch(function: Any, values: Any, *sizes: Any) -> Launch:
 def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
     kernel, values, grid, block = args[:4]
     shared = args[5] if len(args) > 5 else kwargs.get("sharedmem", 0)
-    return _launch(kernel.py_func, values, grid, block, shared)._replace(
-        function=lambda: _handle(kernel._codelibrary.get_cufunc())
-    )
+
+    def limits() -> dict[str, int]:
+        # Its handle is a CUkernel, which cuFuncGetAttribute refuses.
+        known = kernel._codelibrary.get_cufunc().attrs
+        return {"MAX_THREADS_PER_BLOCK": known.maxthreads, "SHARED_SIZE_BYTES": known.shared}
+
+    return _launch(kernel.py_func, values, grid, block, shared)._replace(limits=limits)
 
 
 def _announce_resets(device_class: Any) -> None:

@@ -16,7 +16,7 @@ class Launch(NamedTuple):
     values: Sequence[Any]
     names: Callable[[], Sequence[str]] = tuple  # of its parameters, as far as they are known
     sizes: tuple[Any, Any, Any] | None = None  # its grid, block and dynamic shared memory
-    function: Callable[[], int] | None = None  # the driver's handle
+    limits: Callable[[], dict[str, int]] = dict  # by CUfunction_attribute, if the library has them
     raw: Any = None  # a CuPy RawKernel, whose arguments no library checks
 
 

@@ -111,16 +111,14 @@ def test_results_share_no_memory(place, count):
     assert_equal([arrays[0], *others], [values[0]] * count, arrays)
 
 
-def test_strided_and_16_bit_arrays_agree_with_numpy(place, pytestconfig):
+def test_strided_and_16_bit_arrays_agree_with_numpy(place):
     values = [each.T[::2] for each in samples((4, 12), "i2")]
     arrays = [each.T[::2] for each in place(samples((4, 12), "i2"))]
     for result, array in zip(collectives.reduce_scatter(arrays), arrays, strict=True):
         assert (result.shape, result.dtype, result.flags.c_contiguous) == ((2, 4), "i2", True)
         assert getattr(result, "device", None) == getattr(array, "device", None)
-    # Packing takes a kernel, and the stand-in's kernels compute nothing.
-    if isinstance(arrays[0], np.ndarray) or pytestconfig.getoption("--gpu"):
-        check_reductions(arrays, values)
-        check_copies(arrays, values)
+    check_reductions(arrays, values)
+    check_copies(arrays, values)
 
 
 def test_numpy_scalars_count_as_0d_arrays():

@@ -45,7 +45,7 @@ loader = [(torch.randint(100, (8, 16)), torch.randint(10, (8,))) for _ in range(
 
 @pytest.fixture
 def plant(pytestconfig):
-    """The stand-in computes nothing, so it is told which launch meets the bad value."""
+    """The stand-in does not run PyTorch's kernels, so it is told which one meets the bad value."""
     if pytestconfig.getoption("--gpu"):
         return lambda *_, **__: None
     import stand_in

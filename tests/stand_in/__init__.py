@@ -6,17 +6,19 @@ Those are CuPy, cuda-bindings, pynvml, Numba-CUDA, Triton and PyTorch's build fo
 the model behind them all. `environment()` does the same for a child process. It needs 64-bit
 Linux, a C compiler and Python's headers.
 
-Kernels are really compiled but compute nothing. Their names say what they do:
+Kernels that have PTX really run, in `executor/`: those of CuPy, Numba and Triton, and any that
+cuda-bindings' NVRTC compiles. They die with 700 outside every allocation, 716 if misaligned, 710 at
+a failed assert and 719 at a trap. `printf` reaches C's buffered stdout at the next synchronize. A
+kernel that needs an instruction which the executor lacks gets 801, and that is named on stderr. PTX
+goes to NVIDIA's assembler too, which refuses what is invalid (218) and gives the kernel's limits.
 
-    spin_250    takes 250 ms, while other streams carry on
-    fault_700   dies with that sticky error at its turn; 710 also prints device asserts
-    say_hello   prints "hello" through C's buffered stdout at the next synchronize
-    write_8_4   writes 4 bytes of 0xAB at byte 8 from its first pointer; `write_m8_4` at byte -8
+PyTorch's own kernels have no PTX, and compute nothing. Two kinds of name act on any kernel:
 
-`cuFuncGetParamInfo` reads the true parameters from the cubin or the PTX that was loaded.
+    spin_250    takes 250 ms, while other streams carry on. Its clock races, to end its loop
+    fault_700   dies with that sticky error, unless it has died of another
 
-`machine.plant(word, code, at=None)` does the same to a library's kernels, whose names are mangled.
-A graph's kernels count at each replay, not at capture. With 710, those of PyTorch that `asserts.py`
+`machine.plant(word, code, at=None)` plants such a fault in a kernel whose name is mangled. A
+graph's kernels count at each replay, not at capture. With 710, those of PyTorch that `asserts.py`
 lists print their own text, for up to 64 threads of the first block.
 
 A product of cuBLAS is one kernel, named as the call is: `cublasSgemm`, `cublasLtMatmul`. So a whole
@@ -24,9 +26,10 @@ training step of PyTorch runs, though its numbers mean nothing. cuBLAS is there 
 
 Captured work is listed in `machine.captured`. A graph replays it in that order, on one stream.
 
-Copies, fills and value writes move real bytes, in stream order. Queued work advances only when the
-host asks about that work, so faults surface as late as they can. With `machine.early` it advances
-by itself, so they strike at once. Tests of faults run in both modes.
+Copies, fills and value writes move real bytes, in stream order. A copy to pageable memory has
+ended on return. Queued work advances only when the host asks about that work, so faults surface as
+late as they can. With `machine.early` it advances by itself, so they strike at once. Tests of
+faults run in both modes. Using a destroyed stream or event is noted in `machine.undefined`.
 
 Settings, read from the environment by `install`:
 
@@ -34,6 +37,7 @@ Settings, read from the environment by `install`:
     STAND_IN_EARLY=1                  sets `machine.early`
     STAND_IN_FAULTS=scale=700,add=710 kernels whose name holds the word die with the error
     STAND_IN_FAULTS=scale=700@3       only the third launch of such a kernel dies
+    STAND_IN_WARN=1                   the first kernel that computes nothing says so
     STAND_IN_NVML_UNSUPPORTED=Memory  NVML functions whose name holds a listed word are refused
     STAND_IN_ORDER=2,0,1,3            CUDA's order of NVML's indices, unless it goes by PCI bus
     STAND_IN_MIG=1                    that GPU is split into two MIG instances
@@ -47,13 +51,15 @@ Assumed where no switch says otherwise, and never compared with hardware:
 - Pinned host memory stays readable after a sticky error, and later writes never arrive.
 - A thread whose context was unbound keeps the device that it last gave to each runtime copy.
 - In a dead context cuBLAS answers EXECUTION_FAILED to a product, and NOT_INITIALIZED to a create.
-- A `write_` that leaves its pointer's allocation (a pool's whole block) dies with 700 instead.
+- A kernel may touch any GPU's allocations, and up to 15 bytes past the end of one.
+- A reset drops that GPU's queued work and cures no sticky error. The context keeps its handle,
+  and answers 709 until it is retained again.
 - Freeing device memory waits for that device; releasing pinned memory waits for all devices.
 
-Missing: cuDNN, cuSOLVER, `cupy.random`, CUB, cuBLAS beyond its products, contexts other
-than primary ones, context reset, stream-ordered allocation, textures, 3D and batched copies, IPC,
-the parameters of a fatbin's kernels, and Triton's tensor descriptors and clusters. A block has
-48 KiB of shared memory. Priorities and limits are kept but do nothing, and a context takes no
+Missing: cuDNN, cuSOLVER, cuRAND, CUB, Thrust, cuBLAS beyond its products, contexts other than
+primary ones, stream-ordered allocation, textures, 3D and batched copies, IPC, the inside of a
+fatbin, the driver's linker, a kernel's `malloc`, wgmma, tensor descriptors and clusters. A block
+has 48 KiB of shared memory. Priorities and limits are kept but do nothing, and a context takes no
 memory. A call that the model lacks answers 801 (15 in cuBLAS) and is noted in
 `machine.unsupported`.
 

@@ -9,13 +9,13 @@ import stand_in
 
 from .model import Machine
 
-NAME = "SIMULATED: computes nothing"
+NAME = "SIMULATED on the CPU"
 NOTICE = (
-    "THESE GPUS ARE SIMULATED AND COMPUTE NOTHING. CuPy and gpumagic are real, but the driver is "
-    "a stand-in. Array values, timings and sensor readings mean nothing, and any kernel with "
-    '"scale" in its name faults.'
+    "THESE GPUS ARE SIMULATED. The libraries and gpumagic are real, but the driver is a stand-in "
+    "that runs kernels on the CPU. Timings and sensor readings say nothing about a GPU. "
+    "PyTorch's own kernels and cuBLAS compute nothing."
 )
-REMINDER = "[Simulated GPUs: they compute nothing.]"
+REMINDER = "[Simulated GPUs]"
 
 _STYLE = "background: #ffe08a; color: #000; border-radius: 4px; padding: "
 _SAMPLE_SECONDS = 0.1
@@ -25,9 +25,7 @@ _IDLE_CELSIUS, _IDLE_MILLIWATTS = 40, 70_000
 def environment(gpus: int) -> dict[str, str]:
     """The whole environment for a process that starts Jupyter kernels."""
     startup = Path(__file__).resolve().parent / "startup" / "demo_kernel.py"
-    return stand_in.environment(
-        gpus, early=True, STAND_IN_FAULTS="scale=700", PYTHONSTARTUP=str(startup)
-    )
+    return stand_in.environment(gpus, early=True, STAND_IN_WARN="1", PYTHONSTARTUP=str(startup))
 
 
 def start() -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -25,6 +26,10 @@ class Execution(Protocol):
     def advance(self) -> bool: ...
 
     def stop(self) -> None: ...
+
+
+def say(text: str) -> None:
+    os.write(2, f"stand-in driver: {text}\n".encode())
 
 
 def _number_after(word: str, kernel: str) -> int:
@@ -56,8 +61,9 @@ class Launcher:
     """Queues kernels, and plants faults in them."""
 
     def __init__(
-        self, devices: Devices, quirks: Quirks, timeline: Timeline, scheduler: Scheduler
+        self, devices: Devices, quirks: Quirks, timeline: Timeline, scheduler: Scheduler, warn: bool
     ) -> None:
+        self._warn = warn
         self.faults: dict[str, int] = {}
         self._devices = devices
         self._quirks = quirks
@@ -112,6 +118,9 @@ class Launcher:
         fits = all(0 < size <= limit for size, limit in sizes)
         if not fits or math.prod(block) > MAX_THREADS or shared > MAX_SHARED_BYTES:
             raise Refusal(status.INVALID_VALUE)
+        if execute is None and self._warn:
+            self._warn = False
+            say(f"kernels without PTX, such as PyTorch's own, compute nothing. First: {name[:80]}")
         seconds = _number_after("spin", name) / 1000
         self.load(name)
         device, timeline = self._devices.current(), self._timeline

@@ -55,7 +55,8 @@ class Machine:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.lines_logged = 0
 
-        launcher = Launcher(self.devices, self.quirks, self.timeline, self.scheduler)
+        warn = settings.get("STAND_IN_WARN") == "1"
+        launcher = Launcher(self.devices, self.quirks, self.timeline, self.scheduler, warn)
         self.load, self.launch = launcher.load, launcher.launch
         self.plant, self.faults = launcher.plant, launcher.faults
         # Each is called with a GPU's ordinal when that GPU's context is reset.

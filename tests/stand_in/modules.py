@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import mmap
-import os
 import struct
 from collections.abc import Callable
 
 from . import compilers, executor, images, status
 from .devices import MAX_SHARED_BYTES, MAX_THREADS
-from .launcher import Execution
+from .launcher import Execution, say
 from .memory import Region
 from .model import Machine
 from .native import Pointer
@@ -21,12 +20,6 @@ _REGISTERS_PER_BLOCK = 65536
 _MOST_THREADS, _SHARED, _REGISTERS, _PTX_VERSION, _BINARY_VERSION, MOST_DYNAMIC = 0, 1, 4, 5, 6, 8
 # A widened load may reach this far past an allocation's last byte.
 _GRANULE = 16
-
-
-@functools.cache
-def _say(text: str) -> None:
-    """Writes a notice to stderr, once."""
-    os.write(2, f"stand-in driver: {text}\n".encode())
 
 
 class Code:
@@ -120,7 +113,7 @@ class Function:
             try:
                 self._compiled = executor.Kernel(ptx, name)
             except executor.UnsupportedError as error:
-                _say(f"kernel {name} is refused, since it needs {error}")
+                say(f"kernel {name} is refused, since it needs {error}")
                 raise Refusal(module.machine.lack(str(error))) from None
 
     def set_attribute(self, key: int, value: int) -> None:
@@ -157,7 +150,6 @@ class Function:
         """Returns what makes a run of this launch, or None if the kernel has no PTX to run."""
         machine = self.module.machine
         if self._compiled is None:
-            _say(f"kernel {self.name} computes nothing, since its PTX is not known")
             return None
 
         def memory() -> tuple[list[tuple[int, int]], object]:

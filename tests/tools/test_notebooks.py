@@ -47,7 +47,7 @@ def test_notebook_is_valid_and_opens_with_the_panel(path):
 @each_machine
 def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
     failed = None
-    with Notebook(child_env(gpus=gpus, STAND_IN_FAULTS="scale=700")) as notebook:
+    with Notebook(child_env(gpus=gpus)) as notebook:
         for cell in code_cells(path):
             result = notebook.run(cell.source)
             assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
@@ -93,6 +93,7 @@ def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp,
     cells, _, after = rest.partition("(That cell is meant to fail.)")
     assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
     assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
+    assert "45969.6551 here, and 45969.6551 by NumPy" in cells and "in rescale, In[" in cells
     assert "GPUs: 2" in cells and "cupy on cuda:0" in cells
     assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
 
@@ -110,25 +111,29 @@ def test_the_simulation_passes_a_failure_on_and_refuses_a_wrong_count(machine, c
     env = child_env(gpus=0)
     assert run_tool("simulate.py", "1", "-c", "raise SystemExit(3)", env=env).returncode == 3
     refused = run_tool("simulate.py", "0", "-c", "print('ran')", env=env)
-    assert not refused.stdout and "STAND_IN: invalid choice" in refused.stderr
+    assert not refused.stdout and "N: invalid choice" in refused.stderr
 
 
 @pytest.mark.parametrize(
     ("target", "program"), [("demo", "tools/run_notebook.py"), ("lab", "-m jupyterlab")]
 )
-def test_make_simulates_gpus_only_when_asked(target, program):
+def test_make_simulates_gpus_unless_the_cpu_is_asked_for(machine, child_env, target, program):
     def recipe(*settings):
-        command = ["make", "--dry-run", target, "BUILD=cpu", *settings]
-        return subprocess.check_output(command, cwd=ROOT, text=True)
+        command = ["make", "--dry-run", target, f"PYTHON={sys.executable}", *settings]
+        return subprocess.check_output(command, cwd=ROOT, text=True, env=child_env(gpus=0))
 
-    assert f"demo-stand-in/bin/python tools/simulate.py 2 {program}" in recipe("STAND_IN=2")
-    assert "simulate" not in recipe("STAND_IN=")
+    assert f"demo-stand-in/bin/python tools/simulate.py 2 {program}" in recipe()
+    assert f"tools/simulate.py 3 {program}" in recipe("STAND_IN=3")
+    assert "simulate" not in recipe("BUILD=cpu")
 
 
-def test_demo_picks_the_cpu_without_a_driver_and_says_so(child_env):
-    done = run_tool("pick_build.py", env=child_env(gpus=0))
-    assert done.stdout == "cpu\n"
-    assert "CPU" in done.stderr
+@pytest.mark.parametrize(
+    ("settings", "build", "said"),
+    [({}, "stand-in", "using simulated GPUs"), ({"PATH": ""}, "cpu", "need a C compiler")],
+)
+def test_without_a_driver_demo_simulates_if_it_can(machine, child_env, settings, build, said):
+    done = run_tool("pick_build.py", env=child_env(gpus=0, **settings))
+    assert done.stdout == f"{build}\n" and said in done.stderr
 
 
 @pytest.mark.gpus(1)
