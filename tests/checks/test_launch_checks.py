@@ -10,11 +10,9 @@ from gpumagic.backends.cuda import driver
 from gpumagic.checks import launches
 from gpumagic.libraries import cupy_kernels
 from gpumagic.runtime import launching
-from stand_in import driver_work
 
 np = pytest.importorskip("numpy")
 
-KERNEL_THREADS, KERNEL_STATIC_BYTES, KERNEL_DYNAMIC_BYTES = 0, 1, 8  # CUfunction_attribute
 SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN = 8, 97  # cudaDeviceAttr
 
 
@@ -70,12 +68,6 @@ def refusal(launched, model):
         return text
 
     return refusal
-
-
-@pytest.fixture
-def as_compiled(monkeypatch):
-    """Tells the stand-in a kernel's attribute. A real driver reads it from the compiled code."""
-    return lambda key, value: monkeypatch.setitem(driver_work._KERNEL_ATTRIBUTES, key, value)
 
 
 @pytest.fixture
@@ -139,30 +131,23 @@ def test_keywords_are_checked_and_a_missing_one_is_cupys_to_report(build, refusa
         gm.launch(build(), (1,), (1,))
 
 
-def test_the_compiled_kernels_own_thread_limit_counts(build, refusal, as_compiled):
+def test_the_compiled_kernels_own_thread_limit_counts(build, refusal):
     kernel = build(bounds="__launch_bounds__(256)")
-    as_compiled(KERNEL_THREADS, 256)
     assert refusal(kernel, (1,), (256,), ()) is None
     assert "this kernel allows at most 256" in refusal(kernel, (1,), (16, 17), ())
 
 
-def test_shared_memory_counts_static_bytes_and_follows_the_opt_in(cp, build, refusal, as_compiled):
+def test_shared_memory_counts_static_bytes_and_follows_the_opt_in(cp, build, refusal):
     kernel = build(body="__shared__ volatile char own[1024]; own[threadIdx.x] = own[1023];")
-    as_compiled(KERNEL_STATIC_BYTES, 1024)
-
-    def allow(size):
-        kernel.max_dynamic_shared_size_bytes = size
-        as_compiled(KERNEL_DYNAMIC_BYTES, size)
-
     keys = SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN
     most = max(cp.cuda.runtime.deviceGetAttribute(key, 0) for key in keys)
     static = kernel.shared_size_bytes
     assert static >= 1024
     launch, room = (kernel, (1,), (1,), ()), most - static
-    allow(4096)
+    kernel.max_dynamic_shared_size_bytes = 4096
     assert refusal(*launch, shared_mem=4096) is None
     assert f"max_dynamic_shared_size_bytes = {room}" in refusal(*launch, shared_mem=room)
-    allow(room)
+    kernel.max_dynamic_shared_size_bytes = room
     assert refusal(*launch, shared_mem=room) is None
     assert f"on top of {static} static bytes" in refusal(*launch, shared_mem=room + 1)
     assert "shared_mem is -1" in refusal(*launch, shared_mem=-1)

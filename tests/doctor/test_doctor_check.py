@@ -76,7 +76,7 @@ def fill(target, pattern, *args, **kwargs):
     ctypes.memmove(target, pattern, 4)
 machine.memory.fill = fill
 """
-NEVER_FAULTS = "machine._fault_of = lambda kernel: 0"
+NEVER_FAULTS = "machine.timeline.fail = lambda device, code: None"
 SERIAL = """
 submit = machine.launch
 def launch(*args):
@@ -94,12 +94,12 @@ launch_safely = machine.launch
 machine.launch = lambda name, *a: os._exit(9) if name == {!r} else launch_safely(name, *a)
 """
 TRAP_IS_715 = """
-launch_as_named = machine.launch
-machine.launch = lambda name, *args: launch_as_named(name.replace("719", "715"), *args)
+fail = machine.timeline.fail
+machine.timeline.fail = lambda device, code: fail(device, 715 if code == 719 else code)
 """
 NO_ASSERTS = """
-launch_as_named = machine.launch
-machine.launch = lambda name, *args: launch_as_named(name.replace("fault_710", "fine"), *args)
+fail = machine.timeline.fail
+machine.timeline.fail = lambda device, code: code == 710 or fail(device, code)
 """
 FOLLOWER_RUNS_AHEAD = """
 ahead_of = machine.scheduler._ahead_of
