@@ -3,6 +3,7 @@
 # make test        run the tests; PYTEST_FLAGS=--gpu uses real hardware
 # make test-all    also on a stricter stand-in, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
 #                  JAX and CUDA 13 (a download of some GB)
+# make test-torch211  run the PyTorch tests on version 2.11 (another download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
 # make stress      run the long form of the stress tests
 # make check       lint, formatting, types and import layers
@@ -43,7 +44,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test test-quirks test-ipython8 test-ipython7 check bench environments
-.PHONY: test-all test-libraries test-wheel stress
+.PHONY: test-all test-libraries test-torch211 test-wheel stress
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(DEMO)/.installed
@@ -72,6 +73,9 @@ test-ipython7: .venvs/ipython7/.installed
 test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
 	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
+
+test-torch211: .venvs/torch211/.installed
+	.venvs/torch211/bin/python $(PYTEST) $(wildcard tests/libraries/test_*torch.py)
 
 test-wheel: .venvs/test/.installed
 	$(TOOLS)/python tools/check_wheel.py

@@ -1,55 +1,51 @@
-"""What watching adds to one call on the host, on the stand-in and apart from the driver's time."""
+"""What watching adds to one call on the host, in yardsticks: the time of x[i] on CPU tensors.
+
+The driver's calls and the kernels are stubs, which take the stand-in far longer than a driver.
+"""
 
 import ctypes
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from comparison import Comparison
 from harness import NotMeasuredError, cell, in_child, quiet_shell, stand_in_environment
 
-CALLS, ROUNDS = 300, 25
-SETUPS = {
-    "cupy": "import cupy as cp, sample_kernels as kernels\ncp.cuda.Stream().use()\nx = cp.zeros(4)",
-    "torch": "import gpumagic, torch\ntorch.cuda.set_stream(torch.cuda.Stream())\n"
-    "host = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)\nx, i = (t.cuda() for t in host)",
-}
-KERNEL = "k = cp.RawKernel(kernels.noop().code, 'noop')", "k((1,), (1,), ())"
-SPEND = "for _ in range(1000): "
-CHECK = "if 'gpumagic' in get_ipython().extension_manager.loaded: gpumagic.watch(check=True)"
-# The subject, what runs first, the call that is timed, and the goal.
-ROWS = {
-    "cupy": [
-        ("a marked CuPy launch", *KERNEL, "20 µs more at most"),
-        (
-            "one beyond the budget",
-            f"{KERNEL[0]}\n{SPEND}{KERNEL[1]}",
-            KERNEL[1],
-            "3 µs more at most",
-        ),
-        ("another CuPy operation", "", "x + x", "nothing"),
-    ],
-    "torch": [
-        ("a marked PyTorch operation", "", "x.index_select(0, i)", "20 µs more at most"),
-        ("one beyond the budget", f"{SPEND}x[i]", "x.index_select(0, i)", "10 µs more at most"),
-        ("one on CPU tensors", "", "host[0].index_select(0, host[1])", "7 µs more at most"),
-        ("a marked embedding, which calls that one", "", "torch.embedding(x, i)", ""),
-        ("an embedding on CPU tensors", "", "torch.embedding(*host)", ""),
-        (
-            "one under --check, with the copy left out",
-            CHECK,
-            "x.index_select(0, i)",
-            "60 µs more at most",
-        ),
-        ("another PyTorch operation", "", "host[0].neg()", "nothing"),
-    ],
-}
+CALLS, ROUNDS = 100, 41
+SETUP = """\
+import cupy as cp, torch, sample_kernels as kernels
+cp.cuda.Stream().use(); torch.cuda.set_stream(torch.cuda.Stream())
+table, at = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)
+x, i = table.cuda(), at.cuda()"""
+YARDSTICK = "table[at]"
+KERNEL, LAUNCH = "k = cp.RawKernel(kernels.noop().code, 'noop')", "k((1,), (1,), ())"
+OPERATION = "x.index_select(0, i)"
+CHECK = "%config GPUMagic.check = True"
 
 
-def stub_the_driver(library: str) -> None:
-    """The calls that watching adds, which take the stand-in far longer than a driver."""
+class Row(NamedTuple):
+    subject: str
+    call: str
+    goal: str
+    spent: bool = False  # the cell's budget is used up first
+    first: str = ""  # runs first, if gpumagic is loaded
+
+
+ROWS = [
+    Row("a marked CuPy launch", LAUNCH, "3"),
+    Row("one beyond the budget", LAUNCH, "1", spent=True),
+    Row("a marked PyTorch operation", OPERATION, "7"),
+    Row("one beyond the budget", OPERATION, "2.5", spent=True),
+    Row("indexing CPU tensors", YARDSTICK, "nothing"),
+    Row("another PyTorch operation", "x.view(-1)", "nothing"),
+    Row("an operation under --check, with the copy left out", OPERATION, "none", first=CHECK),
+]
+
+
+def stub_the_gpu() -> None:
     import cupy
+    import torch
     from cuda.bindings import driver
 
     done = driver.CUresult.CUDA_SUCCESS
@@ -60,40 +56,55 @@ def stub_the_driver(library: str) -> None:
         return (done,)
 
     driver.cuStreamWriteValue32, driver.cuStreamIsCapturing = write, lambda stream: idle
-    cupy.cuda.runtime.getDevice = int
     driver.cuThreadExchangeStreamCaptureMode = lambda mode: (done, mode)
-    if library == "torch":
-        import torch
-
-        copied = torch.zeros(2, dtype=torch.long)
-        torch.Tensor.to = lambda *_, **__: copied.clone()  # the wait of --check
+    cupy.cuda.runtime.getDevice = int
+    copied = torch.zeros(2, dtype=torch.long)
+    torch.Tensor.to = lambda *_, **__: copied.clone()  # the wait of --check
 
 
-def time_rows(library: str) -> list[dict[str, list[float]]]:
+def quickest(statement: str, variables: dict[str, Any]) -> Callable[[], float]:
+    """Returns a function that gives the statement's lowest time, which other load cannot raise."""
+    source = f"""def run():
+        best = 1.0
+        for _ in range({CALLS}):
+            start = clock(); {statement}; best = min(best, clock() - start)
+        return best"""
+    exec(source, variables)
+    return variables.pop("run")
+
+
+def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
+    """Returns each row's times with and without gpumagic, each beside a yardstick's."""
+    from gpumagic.watching import budget
     from stand_in import machine
 
-    stub_the_driver(library)
-    machine.launch = lambda *_, **__: None  # its own work would drown the difference
-    found: list[dict[str, list[float]]] = [{"load": [], "unload": []} for _ in ROWS[library]]
+    found: dict[str, Any] = {state: [[] for _ in ROWS] for state in ("load", "unload")}
     with quiet_shell() as shell:
-        shell.user_ns.update(clock=perf_counter)
-        cell(shell, SETUPS[library])()
+        variables = shell.user_ns
+        variables.update(clock=perf_counter, quickest=quickest)
+        cell(shell, SETUP)()
+        stub_the_gpu()
+        machine.call = lambda name, body: None if "Launch" in name else body()
         for state in ["load", "unload"] * ROUNDS:
-            cell(shell, f"%{state}_ext gpumagic")()
-            for times, (_, first, call, _) in zip(found, ROWS[library], strict=True):
-                loop = f"for _ in range({CALLS}):\n  t = clock(); {call}; took.append(clock() - t)"
-                cell(shell, f"{first}\ntook = []\n{loop}")()
-                times[state].append(min(shell.user_ns["took"]))
+            cell(shell, f"%{state}_ext gpumagic\n{KERNEL}")()
+            for row, times in zip(ROWS, found[state], strict=True):
+                budget.EXACT_CALLS = 1 if row.spent else 1000
+                cell(shell, row.first if state == "load" else "")()
+                timers = [f"quickest({each!r}, globals())()" for each in (row.call, YARDSTICK)]
+                cell(shell, f"took = {', '.join(timers)}")()
+                times.append(variables["took"])
     return found
 
 
-def measure() -> Iterator[Comparison | str]:
-    if not find_spec("cupy"):
-        raise NotMeasuredError("CuPy is not installed")
-    for library, rows in ROWS.items():
-        if not find_spec(library):
-            yield f"{library}: not measured, as it is not installed"
-            continue
-        found = in_child(time_rows, library, env=stand_in_environment(1))
-        for (subject, *_, goal), times in zip(rows, found, strict=True):
-            yield Comparison(subject, times["load"], "no gpumagic", times["unload"], goal)
+def measure() -> Iterator[str]:
+    if missing := [name for name in ("cupy", "torch") if not find_spec(name)]:
+        raise NotMeasuredError(f"{' and '.join(missing)} must be installed")
+    found = in_child(time_rows, env=stand_in_environment(1))
+    plain = [yardstick for times in found["unload"] for _, yardstick in times]
+    yardstick = statistics.quantiles(plain, n=10)[0]
+    yield f"a yardstick: {yardstick * 1e6:.1f} µs"
+    for row, *both in zip(ROWS, found["load"], found["unload"], strict=True):
+        # The machine's speed drifts, so only its best tenth is compared.
+        loaded, alone = (statistics.quantiles([t for t, _ in each], n=10)[0] for each in both)
+        added = (loaded - alone) / yardstick
+        yield f"{row.subject}: {added:+.1f} yardsticks, to {alone * 1e6:.0f} µs. Goal: {row.goal}"

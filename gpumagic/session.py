@@ -39,6 +39,9 @@ class Session:
         self.watch = False  # whether calls are watched outside guards too
         self.check = False  # whether they are checked there too
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
+        # The GPU guards that are open on any thread, each with whether it lifts the budget.
+        self.guards: dict[object, bool] = {}
+        self.on_watching: list[Callable[[], object]] = []  # called when something starts to watch
         self.cell: int | None = None  # the newest that is running, on any thread
         self.cuda_started: str | None = None  # when, such as "in In[3]"
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks
@@ -46,13 +49,16 @@ class Session:
         self.before_cell: list[Callable[[], object]] = []
         self.after_cell: list[Callable[[], object]] = []
 
+    def is_watching(self) -> bool:
+        return bool(self.watch or self.guards or self.checks)
+
     def close(self) -> None:
         self._installed.clear()
         self.undo.close()
         self.open(None)
 
     def once(self, install: Callable[[], object]) -> None:
-        """Calls it, unless this session has."""
+        """Calls a function, unless this session has called it before."""
         if install not in self._installed:
             self._installed.add(install)
             install()

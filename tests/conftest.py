@@ -17,6 +17,7 @@ from hypothesis import settings
 import stand_in
 from gpumagic.backends.cuda import packages
 
+os.environ["GPUMAGIC_RAISE"] = "1"  # so that no test passes over a bug that was contained
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

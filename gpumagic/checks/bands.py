@@ -1,118 +1,65 @@
-"""Guard bands around CuPy's arrays, which show a write just past either end.
-
-Such a write stays inside CuPy's pool, where it raises no fault and spoils a neighbour.
-"""
-
-import functools
-import sys
-from collections.abc import Callable
-from typing import Any
+"""The check of the guard bands around a kernel's arrays, which show a write just past an end."""
 
 from ..backends.cuda import contexts, driver
 from ..core.errors import BoundsError
-from ..core.notices import say_once
-from ..core.stream import Stream
-from ..libraries.seams import Launch
-from . import launches
+from ..libraries.arrays import BAND
+from ..libraries.seams import Kind, Launch
+from .check import ArrayArgument, Check, Occasion
 
-SIZE = 512  # bytes, which keeps CuPy's alignment
 _FILL = 0xA5
-_UNTOUCHED = bytes([_FILL]) * SIZE
+_UNTOUCHED = bytes([_FILL]) * BAND
 
 
-@functools.cache
-def _banded() -> type:
-    class Banded(sys.modules["cupy"].cuda.UnownedMemory):  # type: ignore[misc]
-        """The middle of `block`."""
-
-    return Banded
+def _starts(array: ArrayArgument) -> tuple[int, int]:
+    return array.extent.memory.start - BAND, array.extent.memory.stop
 
 
-class _Allocator:
-    """Another allocator, with bands. It passes for a method of that one's pool."""
+class Bands(Check[Launch]):
+    """Fills the bands before a launch, and raises BoundsError if the kernel wrote into one."""
 
-    def __init__(self, inner: Callable[[int], Any]) -> None:
-        self.inner = inner
-        self.__self__ = getattr(inner, "__self__", None)
+    kind, occasions = Kind.KERNEL, (Occasion.CHECK,)
 
-    def __call__(self, size: int) -> Any:
-        if not size:
-            return self.inner(size)
-        block = self.inner(size + 2 * SIZE)
-        memory = _banded()(block.ptr + SIZE, size, block, block.device_id)
-        memory.block = block
-        return sys.modules["cupy"].cuda.MemoryPointer(memory, 0)
+    def prepare(self) -> bool:
+        call = self.call
+        banded = [a for a in call.arrays if a.extent.banded and a.extent.gpu == call.device.index]
+        # The first argument in each allocation stands for it.
+        self._arrays = sorted({each.extent.memory: each for each in reversed(banded)}.values())
+        if not self._arrays or call.is_captured:
+            return False
+        with contexts.bound(call.device.ordinal):  # a new thread has no context until it launches
+            for start in (start for array in self._arrays for start in _starts(array)):
+                driver.call("cuMemsetD8Async", start, _FILL, BAND, call.stream.handle)
+        return True
 
-
-def turn(cupy: Any, on: bool) -> None:
-    """For the arrays that are made from now on."""
-    current = cupy.cuda.get_allocator()
-    if isinstance(current, _Allocator) != on:
-        try:
-            cupy.cuda.set_allocator(_Allocator(current) if on else current.inner)
-        except ValueError:
-            say_once("no bands", "arrays get no guard bands inside cupy.cuda.using_allocator().")
-
-
-class Bands:
-    """Those of one launch's arguments. They are filled as this is made, on the launch's stream."""
-
-    def __init__(self, launch: Launch, stream: Stream) -> None:
-        self._launch, self._stream = launch, stream
-        self._arrays: dict[int, tuple[int, Any]] = {}  # the first argument in each allocation
-        if (cupy := sys.modules.get("cupy")) and isinstance(launch.values, tuple | list):
-            for position, value in enumerate(launch.values):
-                is_banded = isinstance(value, cupy.ndarray) and type(value.data.mem) is _banded()
-                if is_banded and value.data.device_id == stream.device.index:
-                    self._arrays.setdefault(value.data.mem.ptr, (position, value))
-        if self._arrays:
-            # On a new thread, CuPy binds a context only as it launches.
-            with contexts.bound(stream.device.ordinal):
-                for _, array in self._arrays.values():
-                    for start in _starts(array):
-                        driver.call("cuMemsetD8Async", start, _FILL, SIZE, stream.handle)
-
-    def read(self) -> None:
-        """Waits for the launch, and raises BoundsError if it wrote into one."""
-        if not self._arrays:
-            return
-        with driver.relaxed():  # another stream may be in a graph capture
-            self._stream.synchronize()
-            copies = self._download()
-        for position, array in self._arrays.values():
+    def verify(self) -> None:
+        stream = self.call.stream
+        copies = {start: bytearray(BAND) for array in self._arrays for start in _starts(array)}
+        with contexts.bound(stream.device.ordinal):
+            try:
+                for start, band in copies.items():
+                    driver.call("cuMemcpyDtoHAsync", band, start, BAND, stream.handle)
+            finally:
+                # Even to pageable memory a copy may still be running, and must not outlive it.
+                driver.call("cuStreamSynchronize", stream.handle)
+        for array in self._arrays:
             before, after = (copies[start] for start in _starts(array))
             for side, band in (("past the end", after), ("before the start", before[::-1])):
                 if band != _UNTOUCHED:
-                    raise self._error(position, array, side, band)
+                    raise self._error(array, side, band)
 
-    def _download(self) -> dict[int, bytearray]:
-        """Returns each band's bytes, by its address. The stream must be idle."""
-        copies = {
-            at: bytearray(SIZE) for _, array in self._arrays.values() for at in _starts(array)
-        }
-        with contexts.bound(self._stream.device.ordinal):
-            try:
-                for start, band in copies.items():
-                    driver.call("cuMemcpyDtoHAsync", band, start, SIZE, self._stream.handle)
-            finally:
-                # Even to pageable memory a copy may still be running, and must not outlive it.
-                driver.call("cuStreamSynchronize", self._stream.handle)
-        return copies
-
-    def _error(self, position: int, array: Any, side: str, band: bytearray) -> BoundsError:
-        """`band` runs away from the array."""
-        size = array.itemsize
+    def _error(self, array: ArrayArgument, side: str, band: bytearray) -> BoundsError:
+        """Returns the error for a spoilt band, whose bytes run away from the array."""
+        extent, size = array.extent, array.extent.itemsize
         items = {at // size for at, byte in enumerate(band) if byte != _FILL}
-        names = launches.parameter_names(self._launch)
-        name = f" (`{names[position]}`)" if position < len(names) else ""
-        more = " or more" if max(items) >= (SIZE - 1) // size else ""
-        whose = "" if array.nbytes == array.data.mem.size else "the array behind "
+        name = f" (`{array.name}`)" if array.name else ""
+        more = " or more" if max(items) >= (BAND - 1) // size else ""
+        whose = "" if extent.size * size == len(extent.memory) else "the array behind "
         error = BoundsError(
-            f"{self._launch.name} wrote {len(items) * size} bytes{more} {side} of "
-            f"{whose}argument {position + 1}{name}"
+            f"{self.call.details.name} wrote {len(items) * size} bytes{more} {side} of "
+            f"{whose}argument {array.position + 1}{name}"
         )
         error.append_message(
-            f"which has {array.data.mem.size // size:,} elements of {array.dtype}; "
+            f"which has {len(extent.memory) // size:,} elements of {extent.dtype}; "
             f"the farthest write was {max(items) + 1}{more} {side}"
         )
         error.notes += [
@@ -123,8 +70,3 @@ class Bands:
             else "help: an index went below 0, as x[i - 1] does for the first thread",
         ]
         return error
-
-
-def _starts(array: Any) -> tuple[int, int]:
-    memory = array.data.mem
-    return memory.ptr - SIZE, memory.ptr + memory.size

@@ -6,9 +6,9 @@ from ..backends.cuda import driver
 from ..core import codes
 from ..core.device import Device
 from ..libraries.registry import LIBRARIES
+from ..libraries.seams import Problem
 from ..marks.sites import Site
 from ..session import session
-from . import evidence
 from .aftermath import Gpus, losses, next_run, still_usable
 
 ISOLATED = "note: the cell was isolated, so no variable has changed."
@@ -21,7 +21,7 @@ def lacking(part: str, failure: Exception) -> str:
 
 
 def optional(part: str, gather: Callable[[], list[str]]) -> list[str]:
-    """Notes that the report can do without."""
+    """Gathers notes that the report can do without, or returns one that says why not."""
     try:
         return gather()
     except Exception as failure:
@@ -43,28 +43,46 @@ def closing(
     return [still_usable(gpus), cause] if driver.ready() else [cause]
 
 
-def limit(error: BaseException) -> str | None:
-    return next((text for each, text in evidence.limits.items() if each is error), None)
+def _problem(site: Site | None) -> Problem | None:
+    findings = site.call.findings if site and site.call else ()
+    return next((each for each in findings if isinstance(each, Problem)), None)
+
+
+def limit(site: Site | None) -> str | None:
+    """Returns the limit that made the driver refuse the site's launch, with its fix."""
+    found = _problem(site)
+    return f"{found.what}. {found.fix}" if found and found.is_limit else None
+
+
+def _calls(site: Site | None) -> list[tuple[str, bool]]:
+    """Returns the name of each call at the site, and whether it is a kernel."""
+    if site is None or site.shared is None:
+        return [(site.kernel, not site.call or site.call.is_kernel)] if site and site.kernel else []
+    return [place[:2] for place in site.shared.places.values()]
 
 
 def use_check(
     site: Site | None, code: int | None, is_explained: bool, device: Device | None
 ) -> str:
-    """The advice to use --check, where that would have refused the call."""
-    if site is None or session.checks:
+    """Returns the advice to use --check, where that would have refused the call."""
+    if session.checks:
         return ""
-    calls = [(site.kernel, site.call.is_kernel)] if site.call else []
-    calls += [place[:2] for place in site.shared.places.values()] if site.shared else []
     how = next_run("--check", device)
-    if code == codes.ASSERT and is_explained and any(not is_kernel for _, is_kernel in calls):
+    if code == codes.ASSERT and is_explained and not all(kernel for _, kernel in _calls(site)):
         return f". {how} names it, and CUDA survives"
-    misfit = next((evidence.misfits[name] for name, _ in calls if name in evidence.misfits), None)
-    return f". In one of its launches, {misfit}. {how} refuses that" if misfit else ""
+    found = _problem(site)
+    return (
+        f". In this launch, {found.what}. {how} refuses that"
+        if found and not found.is_limit
+        else ""
+    )
 
 
 def assert_cause(site: Site | None, asserts: list[str]) -> str | None:
-    operation = site.kernel if site and site.call and not site.call.is_kernel else None
-    if site and site.kernel and not operation:
+    """Returns in plain words why an assert fails in the site's calls, or with that text."""
+    calls = _calls(site)
+    operations = [name for name, is_kernel in calls if not is_kernel]
+    if calls and not operations and not (site and site.shared):
         return "the kernel's own assert did not hold"
-    causes = (library.assert_cause(operation, "".join(asserts)) for library in LIBRARIES)
+    causes = (library.assert_cause(operations, "".join(asserts)) for library in LIBRARIES)
     return next(filter(None, causes), None)

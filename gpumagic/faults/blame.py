@@ -14,6 +14,7 @@ from . import narration, suspects
 from .aftermath import next_run
 
 _OLDER = "before {} had started on the GPU: the fault is older"
+_LINES_PER_STREAM = 3  # of one call's stack. Calls that share a mark are all listed
 _NONE_MISSING = "no mark is missing, so the marks cannot place it"
 UNWATCHED = [
     "note: no watched call was running. gpumagic cannot look inside a C++ extension, compiled "
@@ -59,7 +60,7 @@ def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
 
 
 def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
-    """None if no guard was open and no watched call was running, so that nothing is known."""
+    """Returns what the marks prove, or None if no guard was open and no watched call running."""
     around = tracker.current()
     if around is not None and around.streams[0].device.type is not DeviceType.CUDA:
         around = None
@@ -77,7 +78,7 @@ def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
 def _unplaced(
     unfinished: Unfinished, around: tracker.Tracker | None, dead: Collection[Device]
 ) -> Finding:
-    """A driver may go on writing marks after a failed assert, so only a missing one is proof."""
+    """Returns the finding for an assert with no mark missing. A driver may write on after one."""
     shared = [(marks, site) for marks, site in unfinished if site.shared]
     site = around.since_last_wait() if around and around.site else None
     if len(shared) == 1:
@@ -171,8 +172,10 @@ def _running(started: Unfinished) -> Finding:
     listed = []
     for marks, site in started:
         listed.append(f"  {_where(marks)}: {site.describe()}")
-        if site.shared or narration.inside(site.with_lines()):
-            listed += [f"    {line}" for line in at_site(site, "", None).messages[:-1][:3]]
+        lines = at_site(site, "", None).messages[:-1]
+        if not site.shared and (spare := len(lines) - _LINES_PER_STREAM) > 1:
+            lines[_LINES_PER_STREAM:] = [f"... and {spare} more lines"]
+        listed += [f"    {line}" for line in lines]
     return Finding(["while several streams had unfinished work:", *listed])
 
 
@@ -190,7 +193,7 @@ def _block(entry: Site) -> str:
 
 
 def _name(stream: Stream | StreamMarks) -> str:
-    """A library's stream goes by its variable's name, if it has one."""
+    """Returns a stream's name, which for a library's stream is that of its variable."""
     names = stream_variables.names_by_handle() if stream.name.startswith("0x") else {}
     return names.get(stream.handle, stream.name)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,13 +16,10 @@ _MOST_LOG_LINES = 3
 _RETURNING = re.compile(r"Returning (\d+)\b")
 
 _log_cursor: Any = None
-# What the launch checks have found: the limit behind an error, and a kernel's wrong argument.
-limits: weakref.WeakKeyDictionary[BaseException, str] = weakref.WeakKeyDictionary()
-misfits: dict[str, str] = {}
 
 
 def driver_log(code: int) -> list[str]:
-    """Its newest lines on that error since the last report. CUDA keeps a log from version 12.9."""
+    """Returns the driver's new log lines about an error. CUDA keeps a log from version 12.9."""
     global _log_cursor
     if not driver.ready():
         return []
@@ -40,7 +36,7 @@ def driver_log(code: int) -> list[str]:
 
 
 def _about(code: int, lines: list[str]) -> list[str]:
-    """A failed call logs its reasons, and then the status that it returns."""
+    """Returns the lines about one code. A failed call logs its reasons, and then its status."""
     found: list[str] = []
     reasons: list[str] = []
     for line in filter(None, lines):
@@ -55,7 +51,7 @@ def _about(code: int, lines: list[str]) -> list[str]:
 
 
 def asserts(code: int | None, dead: Sequence[Device]) -> list[str]:
-    """The driver prints them at a synchronize. After that, no more marks can arrive either."""
+    """Returns the failed asserts, after the synchronize that prints them and ends all marks."""
     if code != codes.ASSERT:
         return []
     for device in dead:

@@ -5,20 +5,17 @@ import re
 import sys
 import traceback
 from types import FrameType
-from typing import Any, cast
 
 from ..backends.cuda import detect, inventory, nvml, packages
 from ..core import codes
 from ..core.device import Device
 from ..libraries import recognise
-from ..libraries.library import lineage
-from ..marks import stacks
+from ..libraries.torch import placement
+from ..marks import sources, stacks
 from ..memory.walk import Search
 from ..session import session
-from . import narration
 
 _MOST_OBJECTS = 20_000
-_MOST_PARTS = 200
 
 
 def of_mistake(error: BaseException, mistake: str) -> list[str]:
@@ -61,15 +58,14 @@ def _misplaced(error: BaseException) -> list[str]:
         if len({device for devices in places.values() for device in devices}) > 1:
             said = [f"{name} on {' and '.join(each)}" for name, each in places.items()]
             said[0] = said[0].replace(" on ", " is on ", 1)
-            where = narration.line_of(narration.frame_of(frame.f_code, line)).partition(": ")[0]
+            where = sources.describe(sources.locate(frame.f_code, line)).partition(": ")[0]
             notes.append(f"note: {', '.join(said)} ({where})")
-            strays += [_path_to_cpu(n, values[n]) for n, each in places.items() if len(each) > 1]
-    fix = "help: move one to the other's device. A tensor's .to() returns a copy: x = x.to(device)"
-    if stray := next(filter(None, strays), None):
-        fix = (
-            f"help: {stray} is on the CPU. A model's .to() moves only parameters, registered "
-            "buffers and submodules, and no optimizer's state: move that yourself"
-        )
+            strays += [
+                placement.path_to_cpu(n, values[n], _devices)
+                for n, each in places.items()
+                if len(each) > 1
+            ]
+    fix = placement.help_with(next(filter(None, strays), None))
     return [*dict.fromkeys(notes[:1] + notes[-1:]), fix]
 
 
@@ -81,27 +77,7 @@ def _variables(frame: FrameType, text: str) -> dict[str, object]:
 
 def _devices(value: object) -> list[str]:
     search = Search(session.namespace, _MOST_OBJECTS)
-    tensors = search.find([("", value)], lambda each: "torch.Tensor" in lineage(each))
-    # PyTorch lets a scalar on the CPU mix with anything, and optimizers count their steps so.
-    placed = [cast(Any, tensor) for _, tensor in tensors]
-    return sorted({str(each.device) for each in placed if each.dim() or not each.is_cpu})
-
-
-def _path_to_cpu(path: str, value: Any, depth: int = 6) -> str | None:
-    """Such as `net.block.mask`."""
-    if not depth or "cpu" not in _devices(value):
-        return None
-    if type(value) in (list, tuple):
-        parts = [(f"{path}[{n}]", each) for n, each in enumerate(value)]
-    elif isinstance(value, dict) or "torch.Tensor" in lineage(value):
-        return path
-    else:
-        fields = dict(getattr(value, "__dict__", {}))
-        for registry in ("_modules", "_parameters", "_buffers"):
-            fields |= fields.pop(registry, {})
-        parts = [(f"{path}[{n}]" if n.isdigit() else f"{path}.{n}", v) for n, v in fields.items()]
-    found = (_path_to_cpu(name, each, depth - 1) for name, each in parts[:_MOST_PARTS])
-    return next(filter(None, found), path)
+    return placement.devices(each for _, each in search.find([("", value)], placement.is_tensor))
 
 
 def _architectures(device: Device | None) -> list[str]:
@@ -133,7 +109,7 @@ def _versions() -> list[str]:
 
 
 def may_be_older(error: BaseException, code: int | None) -> bool:
-    """PyTorch asks the runtime for its last error, which anybody's refused launch may have left."""
+    """Whether the error is the runtime's last, which anybody's refused launch may have left."""
     by_torch = recognise.of(error).name == "PyTorch" or type(error) is RuntimeError
     return (
         code in (*codes.REFUSED_LAUNCH, codes.NO_BINARY) and by_torch and "Triton" not in str(error)

@@ -1,10 +1,10 @@
 """A site in words: the lines of a message stack, and the frames behind them."""
 
-import linecache
-from types import CodeType
+from dataclasses import astuple
 
-from ..marks import stacks
+from ..marks import sources
 from ..marks.sites import SharedCalls, Site
+from ..marks.sources import Line
 from .history import ErrorRecord, Frame
 
 _MOST_FRAMES = 12
@@ -12,28 +12,14 @@ _MOST_PLACES = 6
 _FOLDED = " more frames, in gpumagic.last_error().stack"
 
 
-def frame_of(code: CodeType, line: int, site: Site | None = None) -> Frame:
-    file = code.co_filename
-    own = site is not None and site.cell is not None and file == site.file
-    name = "<module>" if code.co_name.startswith("<cell") else code.co_name
-    if timed := stacks.timed_line(code, line, site.cell if site else None):
-        return Frame(name, file, timed[1], timed[2], timed[0])
-    cell = site.cell if site and own else stacks.cell_of(file)
-    return Frame(name, file, line, linecache.getline(file, line).strip(), cell)
-
-
-def frames(site: Site) -> list[Frame]:
-    """Not the top level of %time or exec, which has neither a name nor a source."""
-    found = [frame_of(code, line, site) for code, line in site.stack]
+def _lines(site: Site) -> list[Line]:
+    """Returns the site's stack, without the top level of %time or exec, which has no source."""
+    found = site.located()
     return [each for each in found if each.text or "<" not in each.file or "<" not in each.function]
 
 
-def line_of(frame: Frame) -> str:
-    """Such as `in train, In[3], line 8: net(ids)`."""
-    where = stacks.short_path(frame.file) if frame.cell is None else f"In[{frame.cell}]"
-    lead = "at" if frame.function == "<module>" else f"in {frame.function},"
-    text = stacks.source(frame.file, (frame.line, frame.line), frame.text)
-    return f"{lead} {where}, line {frame.line}" + (f": {text}" if text else "")
+def frames(site: Site) -> list[Frame]:
+    return [Frame(*line) for line in _lines(site)]
 
 
 def called(name: str, is_kernel: bool) -> str:
@@ -41,7 +27,7 @@ def called(name: str, is_kernel: bool) -> str:
 
 
 def headline(site: Site) -> str:
-    """Such as `embedding, on a table of 100 rows (call 138 from here)`."""
+    """Returns a text such as `embedding, on a table of 100 rows (call 138 from here)`."""
     call = site.call
     text = called(site.kernel or "", call is None or call.is_kernel)
     if call and call.bounds:
@@ -53,11 +39,11 @@ def headline(site: Site) -> str:
 
 def inside(site: Site) -> list[str]:
     """What lies between the site's call and its statement, innermost first."""
-    inner, (first, last) = frames(site), site.lines or (0, -1)
+    inner, (first, last) = _lines(site), site.lines or (0, -1)
     own = [n for n, f in enumerate(inner) if f.file == site.file and first <= f.line <= last]
     if own:  # the statement's own frame says more only if it is past the first line
         inner = inner[: own[-1] + (inner[own[-1]].line != first)]
-    lines = [line_of(frame) for frame in inner]
+    lines = [sources.describe(frame) for frame in inner]
     if (spare := len(lines) - _MOST_FRAMES) > 1:
         half = _MOST_FRAMES // 2
         lines[half:-half] = [f"... {spare}{_FOLDED}"]
@@ -69,11 +55,12 @@ def inside(site: Site) -> list[str]:
 
 
 def unfolded(record: ErrorRecord) -> list[str]:
-    """Its messages, with the frames that a deep stack's report leaves out."""
+    """Returns a record's messages, with the frames that a deep stack's report leaves out."""
     lines: list[str] = []
     for line in record.messages:
         if line.startswith("... ") and line.endswith(_FOLDED) and record.stack:
-            lines += map(line_of, record.stack[_MOST_FRAMES // 2 :][: int(line.split()[1])])
+            folded = record.stack[_MOST_FRAMES // 2 :][: int(line.split()[1])]
+            lines += [sources.describe(Line(*astuple(frame))) for frame in folded]
         else:
             lines.append(line)
     return lines
@@ -83,7 +70,7 @@ def shared_calls(shared: SharedCalls) -> list[str]:
     which = f"calls {shared.first:,}-{shared.last:,}" if shared.first else "several threads' calls"
     lines = [f"while running one of {which}, which share a mark, or work among or after them:"]
     for name, is_kernel, stack in list(shared.places.values()):
-        where = "".join(f", {line_of(frame_of(*each))}" for each in stack)
+        where = "".join(f", {sources.describe(sources.locate(*each))}" for each in stack)
         lines.append(f"  {called(name, is_kernel)}{where}")
     lines = list(dict.fromkeys(lines))
     if (spare := len(lines) - 1 - _MOST_PLACES) > 1:

@@ -14,7 +14,7 @@ from ..core.errors import BoundsError, LaunchError
 from ..libraries import recognise
 from ..libraries.error_text import NO_CODE
 from ..libraries.registry import LIBRARIES
-from ..marks import sites, stacks, stream_marks, tracker
+from ..marks import sites, sources, stacks, stream_marks, tracker
 from ..marks.sites import Site
 from ..memory import holders, listing, whole_gpu
 from ..session import session
@@ -51,7 +51,7 @@ def record_of(error: BaseException) -> ErrorRecord | None:
 
 
 def set_origin(error: BaseException, finding: Finding) -> None:
-    """For a raiser that knows the error's place for certain."""
+    """Gives an error its place, where the raiser knows that for certain."""
     vars(error)[_ORIGIN] = finding
 
 
@@ -147,7 +147,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
     stream = (own and own.stream) or finding.stream
     site = finding.site
     met = _met_in(error, site) if sticky else []
-    cause = advice.assert_cause(site, asserts) if code == codes.ASSERT else advice.limit(error)
+    cause = advice.assert_cause(site, asserts) if code == codes.ASSERT else advice.limit(site)
     remedy = advice.use_check(site, code, bool(cause), device)
     notes = [
         *details,
@@ -191,14 +191,14 @@ def _is_help(line: str) -> bool:
 
 
 def _if_full(error: BaseException) -> int | None:
-    """cuBLAS and cuDNN say that they could not start, when it was memory that they lacked."""
+    """Returns the code for out of memory if that is why cuBLAS or cuDNN could not start."""
     unstarted = re.search("_STATUS_(NOT_INITIALIZED|ALLOC_FAILED|INTERNAL_ERROR)", str(error))
     gpu = _current_gpu() if unstarted else None
     return codes.OUT_OF_MEMORY if gpu and whole_gpu.is_nearly_full(gpu.ordinal) else None
 
 
 def record_unseen_death() -> None:
-    """For a fatal fault that the user's code has caught, or that nothing has met yet."""
+    """Records a fatal fault that the user's code has caught, or that nothing has met yet."""
     if history.fatal() is not None:
         probe()  # so that a context which that fault has reached since is not taken for a new one
     for device in (cuda := backend_for(DeviceType.CUDA)).in_use():
@@ -218,7 +218,7 @@ def _current_gpu() -> Device | None:
 
 
 def _noticed_in_cell(gpus: Gpus) -> Finding:
-    """For a fatal fault that the marks say nothing about."""
+    """Returns the finding for a fatal fault that the marks say nothing about."""
     cell, notes = session.running.cell, blame.UNWATCHED[:] if gpus.dead else []
     if not (session.watch or tracker.current()):
         notes = ["note: calls are not being watched here, so nothing tells which one it was"]
@@ -229,7 +229,7 @@ def _noticed_in_cell(gpus: Gpus) -> Finding:
 
 
 def _where_raised(error: BaseException, gpus: Gpus) -> Finding:
-    """For an error that a call raised at once."""
+    """Returns the finding for an error that a call raised at once."""
     if (raised := stream_marks.last_raised) and raised[0]() is error:
         return blame.at_site(raised[1], "raised", raised[2])
     active, cell = tracker.current(), session.running.cell
@@ -281,8 +281,7 @@ def _met_in(error: BaseException, site: Site | None) -> list[str]:
         return [f"note: noticed there too{more}"]
     outermost = met[0][0]
     in_cell = session.running.cell if outermost.co_name.startswith("<") else None
-    here = Site(in_cell, outermost.co_filename)
-    where = narration.line_of(narration.frame_of(*met[-1], here))
+    where = sources.describe(sources.locate(*met[-1], in_cell, outermost.co_filename))
     return [f"note: noticed later, {where}{more}"]
 
 

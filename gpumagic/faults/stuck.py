@@ -15,9 +15,9 @@ import traceback
 from types import FrameType
 
 from ..core.notices import say
-from ..marks import stacks, stream_marks
+from ..marks import sources, stacks, stream_marks
 from ..session import session
-from . import blame, narration
+from . import blame
 
 _PATIENCE = 0.5  # seconds
 
@@ -84,7 +84,7 @@ def _notice(work: list[str]) -> str:
     own = next(
         (each for each in frames if not stacks.is_installed(each[0].f_code.co_filename)), None
     )
-    where = f" {narration.line_of(narration.frame_of(own[0].f_code, own[1]))}" if own else ""
+    where = f" {sources.describe(sources.locate(own[0].f_code, own[1]))}" if own else ""
     return "\n".join(
         [
             f"Ctrl-C cannot break the call{where}",
@@ -96,7 +96,7 @@ def _notice(work: list[str]) -> str:
 
 
 def listen() -> None:
-    """Give it to `session.once`."""
+    """Starts the listener, in a notebook or a terminal. Give it to `session.once`."""
     if sys.platform != "win32" and session.shell is not None and not session.isolated:
         listener = _Listener()
         listener.arm()

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
-from ..libraries import recognise, torch_schedulers
+from ..libraries import recognise
 from ..libraries.arrays import Layout
+from ..libraries.torch import schedulers
 from ..session import session
 from . import functions, layouts, own_files, pickling, spans
 from .arena import Arena
@@ -116,7 +117,7 @@ class Packing:
 
 
 def _is_state(field: object) -> bool:
-    return isinstance(field, dict | list | set | bool) or torch_schedulers.is_step(field)
+    return isinstance(field, dict | list | set | bool) or schedulers.is_step(field)
 
 
 def objects_held(variables: Mapping[str, Any], namespace: dict[str, Any]) -> dict[int, object]:

@@ -17,10 +17,11 @@ from typing import Any
 import cloudpickle
 
 from ..core.stream import Stream
-from ..libraries import numpy, pandas, recognise, torch_schedulers
+from ..libraries import numpy, pandas, recognise
 from ..libraries.arrays import Layout
-from ..libraries.cupy_kernels import reduce_watched
-from ..marks import stacks
+from ..libraries.cupy.kernels import reduce_watched
+from ..libraries.torch import schedulers
+from ..marks import sources
 from ..runtime import references, streams
 from ..session import session
 from . import functions
@@ -77,8 +78,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType and value.__globals__ is self._namespace:
             self.functions.append(value)
             return functions.reduce(value, self._cells)
-        if kind is types.FunctionType and torch_schedulers.is_step(value):
-            return torch_schedulers.reduce(value)
+        if kind is types.FunctionType and schedulers.is_step(value):
+            return schedulers.reduce(value)
         if kind is types.CodeType:  # cloudpickle drops its file's name, which reports need
             return marshal.loads, (marshal.dumps(value, 2),)  # 2: the same bytes every time
         if kind is functions.CACHED and value.__module__ == "__main__":
@@ -116,7 +117,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def sources(self) -> dict[str, tuple[int | None, list[str]]]:
         """Each file's cell and text, so that tracebacks and reports can quote the functions."""
         files = {function.__code__.co_filename for function in self.functions}
-        return {file: (stacks.cell_of(file), linecache.getlines(file)) for file in files}
+        return {file: (sources.cell_of(file), linecache.getlines(file)) for file in files}
 
 
 def _table(memo: dict[int, Any], arrays: Sequence[Any]) -> dict[int, Any]:

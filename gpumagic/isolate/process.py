@@ -149,8 +149,14 @@ def warm() -> Worker:
     if _worker is None or _worker.visible != visible or not _worker.alive or is_stale:
         replace()
         _worker = Worker(visible)
-        session.undo.callback(stop)
+        session.once(_stop_at_the_end)
     return _worker
+
+
+def _stop_at_the_end() -> None:
+    atexit.register(stop)
+    session.undo.callback(atexit.unregister, stop)
+    session.undo.callback(stop)
 
 
 def edit_times(files: Iterable[str]) -> dict[str, int]:
@@ -162,7 +168,6 @@ def replace(interrupted: bool = False) -> None:
     _end(signal.SIGINT if interrupted else None)
 
 
-@atexit.register
 def stop() -> None:
     _end(signal.SIGTERM)
 

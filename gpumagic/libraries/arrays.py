@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+BAND = 512  # the bytes of a guard band, which keeps a pool's alignment
+
 
 class Buffer(NamedTuple):
     """A whole allocation, which several views may share."""
@@ -18,6 +20,18 @@ class PoolUse(NamedTuple):
     cached: int  # bytes kept for later arrays
     stuck: int = 0  # of those, the bytes that share a block with a live array, if the pool tells
     peak: int | None = None  # of the live bytes, since its counter was last reset
+
+
+class Extent(NamedTuple):
+    """The addresses that a kernel reaches through an array."""
+
+    gpu: int | None
+    address: int  # of the first element
+    size: int  # in elements
+    itemsize: int
+    dtype: str
+    memory: range  # of the array that owns the elements
+    banded: bool = False  # that memory has a guard band on either side
 
 
 class Layout(NamedTuple):

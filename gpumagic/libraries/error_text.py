@@ -14,14 +14,14 @@ def _text(error: BaseException) -> str:
 
 
 def code_by_name(error: BaseException) -> int | None:
-    """For a message that holds a name such as CUDA_ERROR_ILLEGAL_ADDRESS."""
+    """Returns the code of a message that holds a name such as CUDA_ERROR_ILLEGAL_ADDRESS."""
     if not (found := re.search(r"\bCUDA_ERROR_(\w+)", _text(error))):
         return own_status(error)
     return codes.number_of(found[0])
 
 
 def code_by_words(error: BaseException, prefix: str) -> int | None:
-    """For a message in which CUDA's own words follow the prefix."""
+    """Returns the code of a message in which CUDA's own words follow the prefix."""
     found = re.match(f"{prefix}(.*)", _text(error))
     return (codes.number_of(found[1]) if found else None) or own_status(error)
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from ..core.device import Device
 from ..core.stream import Stream
-from .arrays import Buffer, Layout, PoolUse
+from .arrays import Buffer, Extent, Layout, PoolUse
 from .seams import Launch, Target, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
@@ -51,19 +51,25 @@ class Library:
         """Wraps its seams until the session ends. Raises if this version lacks one."""
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
-        """Where a call of that kernel would go. None for any other function."""
+        """Returns where a call of that kernel would go, and None for any other function."""
 
     def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
-        """That call, for its checks."""
+        """Returns the launch that a call of that kernel would be, for its checks."""
 
-    def assert_cause(self, operation: str | None, text: str) -> str | None:
-        """In plain words, why that operation of its own, or an assert with that text, fails."""
+    def follow_checks(self, module: Any, on: bool) -> None:
+        """Sets the library up for --check, or ends that. It is called again before each cell."""
+
+    def extent(self, value: Any) -> Extent | None:
+        """Returns what a kernel reaches through one of its GPU arrays, or else None."""
+
+    def assert_cause(self, operations: Sequence[str], text: str) -> str | None:
+        """Returns why one of those operations of its own, or an assert with that text, fails."""
 
     def device(self, value: Any) -> Device | None:
         """The device that a device object stands for, or that a stream says it is on."""
 
     def stream_handle(self, stream: Any) -> int | None:
-        """For a stream that may lack `__cuda_stream__`."""
+        """Returns the handle of a stream, which may lack `__cuda_stream__`."""
 
     def borrows_handle(self, stream: Any) -> bool:
         """Whether the stream owns nothing, so that its handle may dangle."""
@@ -76,16 +82,16 @@ class Library:
         """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
 
     def mistake(self, error: Any) -> str | None:
-        """For an error without a code: "devices" if they were mixed, or "fork"."""
+        """Returns what an error without a code is about: mixed "devices", or a "fork"."""
 
     def compile_errors(self, error: Any) -> list[str] | None:
-        """Notes for a report, if the error is its compiler's."""
+        """Returns notes for a report, if the error is its compiler's."""
 
     def is_gpu_array(self, value: Any) -> bool | None:
-        """None leaves it to `__cuda_array_interface__`."""
+        """Returns whether it is an array on a GPU. None leaves it to `__cuda_array_interface__`."""
 
     def buffer(self, array: Any) -> Buffer | None:
-        """None where it cannot be told."""
+        """Returns the allocation that an array lies in, or None where that cannot be told."""
 
     def attached(self, array: Any) -> list[object]:
         """The arrays that it keeps alive out of the garbage collector's sight."""
@@ -96,7 +102,7 @@ class Library:
         return []
 
     def pool_use(self, index: int) -> PoolUse | None:
-        """Called with that GPU's context current, as `release` is."""
+        """Returns what its pool holds on a GPU, whose context is current, as for `release`."""
 
     def release(self, index: int) -> None:
         """Gives its cache back to the driver."""
@@ -106,7 +112,7 @@ class Library:
         return False
 
     def layout(self, array: Any) -> Layout | None:
-        """None for anything whose bytes are not the whole of it."""
+        """Returns where an array's elements lie, or None if its bytes are not the whole of it."""
 
     def fields(self, array: Any) -> dict[str, Any]:
         """The attributes that an array has beside its bytes and its `__dict__`."""
@@ -122,13 +128,13 @@ class Library:
         """What a copy of its bytes and its fields lacks, in words."""
 
     def note_write(self, array: Any) -> None:
-        """Its bytes were changed behind the library's back."""
+        """Tells the library that an array's bytes were changed behind its back."""
 
     def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
-        """Its generators and switches, as plain data."""
+        """Returns its generators and switches, as plain data."""
 
     def set_global_state(self, module: Any, state: dict[str, Any], with_cuda: bool) -> None:
-        """Takes some of them."""
+        """Sets those generators and switches that `state` holds."""
 
     def left_behind(self) -> str | None:
         """A notice about global state that has been used since the last, and cannot be read."""
@@ -149,19 +155,19 @@ class Adapter(Protocol):
         """The ordinal that the library would use now."""
 
     def follow_device(self, index: int) -> None:
-        """Called after that GPU's context was made current."""
+        """Moves the library to a GPU whose context has been made current."""
 
     def restore_device(self, index: int) -> None:
-        """Called if the library is elsewhere after the old context came back."""
+        """Moves the library back, if it is elsewhere although the old context is current."""
 
     def get_stream(self, index: int) -> tuple[int, object]:
         """The current stream's handle, and the library's object for it."""
 
     def set_stream(self, stream: Stream) -> None:
-        """Called with the stream's context current."""
+        """Makes a stream the library's current one. The stream's context is current."""
 
     def save_stream(self, index: int) -> Any:
-        """Whatever `restore_stream` needs. Creates no context."""
+        """Returns whatever `restore_stream` needs, without creating a context."""
 
     def restore_stream(self, index: int, saved: Any) -> None:
         """Puts back what was saved. None stands for the state just after the import."""

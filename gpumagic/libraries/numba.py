@@ -3,13 +3,14 @@
 import functools
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import resets
 from ..session import session
 from . import error_text
 from .library import Library, lineage
-from .seams import Launch, Seam, Target, Watch
+from .seams import Arguments, Keywords, Kind, Launch, Seam, Sizes, Target, Watch
 
 
 def _handle(stream: Any) -> int:
@@ -17,20 +18,26 @@ def _handle(stream: Any) -> int:
     return int(getattr(handle, "value", handle) or 0)
 
 
-def _launch(function: Any, values: Any, *sizes: Any) -> Launch:
-    return Launch(function.__name__, values, lambda: inspect.getfullargspec(function).args, sizes)
+class _NumbaLaunch(Launch):
+    """A launch whose `kernel` is a dispatcher, or one of its compiled kernels."""
+
+    def names(self) -> Sequence[str]:
+        return inspect.getfullargspec(self.kernel.py_func).args
+
+    def attribute(self, name: str) -> int | None:
+        if not hasattr(self.kernel, "_codelibrary"):
+            return None
+        # Its handle is a CUkernel, which cuFuncGetAttribute refuses.
+        known = self.kernel._codelibrary.get_cufunc().attrs
+        return {"MAX_THREADS_PER_BLOCK": known.maxthreads, "SHARED_SIZE_BYTES": known.shared}.get(
+            name
+        )
 
 
-def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     kernel, values, grid, block = args[:4]
     shared = args[5] if len(args) > 5 else kwargs.get("sharedmem", 0)
-
-    def limits() -> dict[str, int]:
-        # Its handle is a CUkernel, which cuFuncGetAttribute refuses.
-        known = kernel._codelibrary.get_cufunc().attrs
-        return {"MAX_THREADS_PER_BLOCK": known.maxthreads, "SHARED_SIZE_BYTES": known.shared}
-
-    return _launch(kernel.py_func, values, grid, block, shared)._replace(limits=limits)
+    return _NumbaLaunch(kernel.py_func.__name__, kernel, values, Sizes(grid, block, shared))
 
 
 def _announce_resets(device_class: Any) -> None:
@@ -51,14 +58,14 @@ class Numba(Library):
     tools = ("Dispatcher", "Kernel", "Function", ".Device")
 
     def intercept(self, module: Any, watch: Watch) -> None:
-        def locate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
+        def locate(args: Arguments, kwargs: Keywords) -> Target:
             stream = args[4] if len(args) > 4 else kwargs.get("stream")
             return args[0].py_func.__name__, None, _handle(stream), None
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
             _announce_resets(sys.modules["numba.cuda.cudadrv.driver"].Device)
             kernel = sys.modules["numba.cuda.dispatcher"]._Kernel
-            seam = Seam(locate, self.packages, None, _describe)
+            seam = Seam(Kind.KERNEL, self.packages, locate, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, seam))
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
@@ -66,8 +73,8 @@ class Numba(Library):
         return (name, None, _handle(function.stream), None) if name else None
 
     def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
-        sizes = function.griddim, function.blockdim, function.sharedmem
-        return _launch(function.dispatcher.py_func, args, *sizes)
+        sizes = Sizes(function.griddim, function.blockdim, function.sharedmem)
+        return _NumbaLaunch(function.dispatcher.__name__, function.dispatcher, args, sizes)
 
     def borrows_handle(self, stream: Any) -> bool:
         return bool(getattr(stream, "external", False))

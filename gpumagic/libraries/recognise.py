@@ -38,13 +38,13 @@ def mistake(error: BaseException) -> str | None:
 
 
 def kind_of_holder(value: object) -> str:
-    """Either "model" or "optimizer", or else empty."""
+    """Returns "model" or "optimizer" for a value that is one, and else an empty string."""
     kinds = class_lineage(type(value))  # type: ignore[arg-type]
     return "model" if "torch.Module" in kinds else "optimizer" if "torch.Optimizer" in kinds else ""
 
 
 def may_be_failure(error: BaseException) -> bool:
-    """False for an exception that has nothing to do with a device."""
+    """Whether an exception may have something to do with a device."""
     own = isinstance(error, LaunchError) or mistake(error) is not None
     return own or cuda_code(error) is not None or compile_errors(error) is not None
 

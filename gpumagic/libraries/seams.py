@@ -1,40 +1,98 @@
-"""Seams: the places in a library where its launches can be watched."""
+"""Seams: the places in a library where its launches can be watched, and what is said of a call."""
 
+import enum
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
+from ..core import bugs
+from ..core.device import Device
+from ..core.errors import BoundsError
 from ..core.notices import say_once
 
 # A call's name, its GPU (None for the current one), its stream's handle, and that stream's object.
 Target = tuple[str, int | None, int, object]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
-class Launch(NamedTuple):
-    """A kernel's launch, as its checks see it."""
+class Kind(enum.Enum):
+    """What a watched call is: a kernel that the user launches, or a library's own operation."""
+
+    KERNEL = enum.auto()
+    OPERATION = enum.auto()
+
+
+class Problem(NamedTuple):
+    """What is wrong with a launch, and its fix."""
+
+    what: str
+    fix: str
+    is_limit: bool = False  # so that the driver refuses the launch
+
+
+class Sizes(NamedTuple):
+    """A launch's sizes, as the user gave them."""
+
+    grid: Any
+    block: Any
+    shared: Any  # dynamic shared memory, in bytes
+
+
+@dataclass
+class Launch:
+    """A kernel's launch. A library's subclass adds what it knows, and its own rules."""
 
     name: str
+    kernel: Any
     values: Sequence[Any]
-    names: Callable[[], Sequence[str]] = tuple  # of its parameters, as far as they are known
-    sizes: tuple[Any, Any, Any] | None = None  # its grid, block and dynamic shared memory
-    limits: Callable[[], dict[str, int]] = dict  # by CUfunction_attribute, if the library has them
-    raw: Any = None  # a CuPy RawKernel, whose arguments no library checks
+    sizes: Sizes | None = None
+
+    def names(self) -> Sequence[str]:
+        """Returns its parameters' names, as far as they are known."""
+        return ()
+
+    def function(self) -> int | None:
+        """Compiles the kernel and returns its CUfunction, if its library checks no launch."""
+        return None
+
+    def attribute(self, name: str) -> int | None:
+        """Returns a CUfunction_attribute, such as SHARED_SIZE_BYTES, if the library has it."""
+        return None
+
+    def misshapen(self) -> Problem | None:
+        """Returns why the library would launch other sizes than were meant."""
+        return None
+
+    def misfit(
+        self, device: Device, compiled: Callable[[], Sequence[int] | None]
+    ) -> Problem | None:
+        """Returns why the kernel would misread its arguments. `compiled` gives their true sizes."""
+        return None
 
 
-class Operands(NamedTuple):
-    """A call of a PyTorch operation, as its checks see it."""
+@dataclass
+class Operands:
+    """A call of a library's operation. The library's subclass has the rules for its values."""
 
-    operation: str  # in the dispatcher
-    name: str  # that users know
+    operation: str  # as the library's insides call it
+    name: str  # as users call it
     arguments: dict[str, Any]
+
+    def judge(self, caller: FrameType | None) -> Callable[[], BoundsError | None] | None:
+        """Returns the function that reads the values and finds a bad one, if any must be read."""
+        return None
 
 
 class Seam(NamedTuple):
-    """What the watcher must know about one function. Each gets the call's arguments."""
+    """What the watcher must know about one function. Each part gets the call's arguments."""
 
-    locate: Callable[[tuple[Any, ...], dict[str, Any]], Target | None]  # None lets it pass
+    kind: Kind
     packages: tuple[str, ...]  # those whose frames are left out of its stacks
-    bounds: Callable[[tuple[Any, ...]], str] | None = None  # None for a kernel
-    describe: Callable[[tuple[Any, ...], dict[str, Any]], Launch | Operands | None] | None = None
+    locate: Callable[[Arguments, Keywords], Target | None]  # None lets the call pass
+    describe: Callable[[Arguments, Keywords], Launch | Operands | None] | None = None
+    bounds: Callable[[Arguments], str] | None = None  # such as `on a table of 100 rows`
 
 
 # Wraps a function, so that its calls are watched.
@@ -42,10 +100,11 @@ Watch = Callable[[Callable[..., Any], Seam], Callable[..., Any]]
 
 
 def attempt(library: str, intercept: Callable[[], object]) -> None:
-    """A version that lacks a seam must not fail the user's import, nor the start of CUDA."""
+    """Hooks into a library. A version that lacks a seam gets a notice, and fails nothing."""
     try:
         intercept()
     except Exception as error:
+        bugs.log(error)
         say_once(
             ("unwatched", library),
             f"this version of {library} cannot be watched ({type(error).__name__}: {error}). "

@@ -5,7 +5,7 @@ from typing import Any
 from ..session import session
 from . import error_text
 from .library import Library
-from .seams import Seam, Target, Watch
+from .seams import Kind, Seam, Target, Watch
 
 
 class Triton(Library):
@@ -15,7 +15,7 @@ class Triton(Library):
     tools = ("triton.KernelInterface",)
 
     def intercept(self, module: Any, watch: Watch) -> None:
-        """Not through its launch hooks, with which Inductor gives up its faster launcher."""
+        """Wraps a kernel's `run`. A launch hook would cost Inductor its faster launcher."""
         driver, function = module.runtime.driver, module.runtime.JITFunction
 
         def locate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
@@ -24,7 +24,8 @@ class Triton(Library):
             index = driver.active.get_current_device()
             return args[0].fn.__name__, index, driver.active.get_current_stream(index), None
 
-        session.replace(function, "run", watch(function.run, Seam(locate, ("triton", "torch"))))
+        seam = Seam(Kind.KERNEL, ("triton", "torch"), locate)
+        session.replace(function, "run", watch(function.run, seam))
 
     def error_code(self, error: Any) -> int | None:
         own = str(error).startswith("Triton Error")

@@ -6,12 +6,13 @@ import contextvars
 import functools
 import linecache
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..session import session
-from . import stacks
+from . import sources, stacks
 from .stacks import Stack
 
 _COMPOUND = re.compile(r"(async |for |while |if |with |try:|match )")
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     number: int = 0  # among its stack's calls in this cell
     by_line: bool = False  # the number counts the innermost line's calls, from any stack
     thread: str | None = None
+    findings: Sequence[object] = ()  # that its checks have left for a report
 
 
 @dataclass
@@ -59,19 +61,27 @@ class Site(NamedTuple):
         """Whether it stands for all the earlier work on its stream, as a guard's entry does."""
         return self.lines is None and self.call is None and self.shared is None
 
+    def located(self) -> list[sources.Line]:
+        """Returns the lines of its stack, innermost first."""
+        return [sources.locate(code, line, self.cell, self.file) for code, line in self.stack]
+
     def with_lines(self) -> Site:
-        """An unguarded call finds its top-level statement only when it is asked for."""
-        if self.lines is not None or self.call is None or self.call.thread or not self.stack:
+        """Returns the site with its top-level statement, which a call finds only when asked."""
+        if self.call is None or self.call.thread or not self.stack:
             return self
-        own = [each for each in self.stack if not stacks.is_installed(each[0].co_filename)]
-        code, line = self.stack[-1] if self.file else (own or self.stack)[-1]
-        top_level = code.co_name.startswith("<")
-        lines = stacks.statement_around(code.co_filename, line) if top_level else (line, line)
-        cell = self.cell or stacks.cell_of(code.co_filename)
-        return self._replace(cell=cell, file=code.co_filename, lines=lines)
+        found = self.located()
+        if (own := next((each for each in found[::-1] if each.is_under_magic), None)) is None:
+            if self.lines is not None:
+                return self
+            users = [each for each in found if not stacks.is_installed(each.file)]
+            own = found[-1] if self.file else (users or found)[-1]
+        lines = own.line, own.line
+        if own.function.startswith("<"):
+            lines = sources.statement_around(own.file, own.line)
+        return self._replace(cell=self.cell or own.cell, file=own.file, lines=lines)
 
     def place(self) -> str:
-        """Such as `In[7], line 3`."""
+        """Returns a text such as `In[7], line 3`."""
         where = f"In[{self.cell}]" if self.cell is not None else stacks.short_path(self.file)
         if self.call and self.call.thread and self.lines is None:
             return f'thread "{self.call.thread}"' + (f", during {where}" if where else "")
@@ -83,14 +93,21 @@ class Site(NamedTuple):
     def describe(self) -> str:
         """The place and its source text."""
         site = self.with_lines()
-        text = stacks.source(site.file, site.lines) if site.lines else ""
+        text = ""
+        if site.lines:
+            first, last = site.lines
+            code = next(
+                (code for code, _ in site.stack[::-1] if code.co_filename == site.file), None
+            )
+            line = sources.locate(code, first).text if code else sources.text_of(site.file, first)
+            text = sources.shown(line, more=last > first)
         return f"{site.place()}: {text}" if text else site.place()
 
     def is_block(self) -> bool:
         """Whether it is a whole compound statement, whose inside has no marks."""
         if self.lines is None or self.lines[0] == self.lines[1]:
             return False
-        return bool(_COMPOUND.match(linecache.getline(self.file, self.lines[0])))
+        return bool(_COMPOUND.match("".join(sources.lines_of(self.file)[self.lines[0] - 1 :])))
 
     def merged(self, later: Site) -> Site:
         """One site for the work of two, which no mark tells apart."""
@@ -105,12 +122,12 @@ class Site(NamedTuple):
             self.cell,
             self.file,
             (min(self.lines[0], later.lines[0]), max(self.lines[1], later.lines[1])),
-            self.kernel if self.kernel == later.kernel else None,
-            tuple(text for text in self.annotations if text in later.annotations),
-            self.stack if same else (),
-            tuple(lap for lap in self.iterations if lap in later.iterations),
-            self.blurred or later.blurred,
-            self.call._replace(number=0) if same and self.call else None,
+            kernel=self.kernel if self.kernel == later.kernel else None,
+            annotations=tuple(text for text in self.annotations if text in later.annotations),
+            stack=self.stack if same else (),
+            iterations=tuple(lap for lap in self.iterations if lap in later.iterations),
+            blurred=self.blurred or later.blurred,
+            call=self.call._replace(number=0) if same and self.call else None,
         )
 
 
@@ -126,7 +143,7 @@ def site_of(frame: FrameType) -> Site:
 
 
 def block_at(frame: FrameType) -> Site:
-    """Like `site_of`, for a `with` statement: its lines are the whole block's."""
+    """Returns the site of a `with` statement, whose lines are the whole block's."""
     site = site_of(frame)
     if (site.file, site.lines) != (frame.f_code.co_filename, (frame.f_lineno, frame.f_lineno)):
         return site

@@ -60,7 +60,7 @@ class StreamMarks:
     def mark(self, site: Site, may_be_capturing: bool = True) -> bool:
         """Queues a mark behind the site's work. Failing that, the next mark covers it."""
         with self._lock:
-            if self._unmarked is not None:
+            if self._unmarked is not None and self._unmarked is not site:
                 site = self._unmarked.merged(site)
             self._unmarked = site
             self._drop_arrived()
@@ -91,37 +91,38 @@ class StreamMarks:
             return self.mark(self._overlapping())
         return self.mark((self.writers and self.statement()) or UNWATCHED)
 
-    def begin_call(self, site: Site) -> bool:
-        """False if the stream takes no mark just now, so that the call has no place."""
-        if began := self.mark_other_work():
+    def begin_call(self, site: Site) -> None:
+        """Queues the mark before a call. If the stream takes none just now, the call gets none."""
+        if self.mark_other_work():
             self.calls.append(site)
-        return began
 
     def end_call(self, site: Site) -> None:
-        self.mark(site if len(self.calls) == 1 else self._overlapping(), may_be_capturing=False)
-        self.calls.remove(site)
+        """Queues the mark behind a call, unless it has one or is to get none."""
+        if site in self.calls:
+            self.mark(site if len(self.calls) == 1 else self._overlapping(), may_be_capturing=False)
+            self.calls.remove(site)
 
     def abandon_call(self, site: Site, may_have_launched: bool) -> None:
-        """For a call that raised."""
+        """Ends a call that has raised, without a mark."""
         if site in self.calls:
             self.calls.remove(site)
             if may_have_launched:
                 self._unmarked = self._unmarked or site
 
     def begin_shared_calls(self, site: Site) -> None:
-        """The next mark, whoever queues it, is theirs."""
+        """Gives the next mark, whoever queues it, to the calls that share it."""
         with self._lock:
             self._unmarked, self.shared_calls = site, site.shared
 
     def _overlapping(self) -> Site:
-        """The calls of several threads, whose work no mark can tell apart."""
+        """Returns one site for the calls of several threads, whose work no mark can tell apart."""
         calls = self.calls[:]
         places = [(s.kernel or "", bool(s.call and s.call.is_kernel), s.stack[:1]) for s in calls]
         shared = SharedCalls(places=dict(zip(places, places, strict=True)))
         return Site(calls[0].cell if calls else None, "", shared=shared)
 
     def settle(self) -> None:
-        """Called after a wait for the stream succeeded, on the thread that marks it."""
+        """Forgets the finished work, after a wait for the stream on the thread that marks it."""
         with self._lock:
             self._drop_arrived()
             self._unmarked = self.shared_calls = None
@@ -183,7 +184,7 @@ _lock = threading.Lock()
 
 
 def note_raised(error: BaseException, site: Site, marks: StreamMarks) -> None:
-    """Beside the error, whose pickle must stay as it is."""
+    """Notes the call that raised an error. It is not put on the error, which may be pickled."""
     global last_raised
     with contextlib.suppress(TypeError):
         last_raised = weakref.ref(error), site, marks
@@ -233,7 +234,7 @@ resets.forget.append(_forget)
 
 
 def on_gpu(index: int, handle: int) -> StreamMarks:
-    """Those of a library's stream, about which it asks the driver nothing."""
+    """Returns the marks of a library's stream, without asking the driver about it."""
     if marks := _by_stream.get((_CUDA, index, handle, None)):
         return marks
     name = {0: "default", 1: "default", PER_THREAD: "per-thread"}.get(handle, f"{handle:#x}")

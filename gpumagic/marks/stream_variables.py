@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 
 from ..backends.cuda import driver
-from ..core import resets
+from ..core import bugs, resets
 from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import Error
@@ -14,6 +14,7 @@ from ..libraries import recognise
 from ..memory import walk
 from ..session import session
 
+_LOST = "streams that a reset has destroyed may not be known"
 # By the object's id, since asking the driver about a stream takes several calls.
 _adopted: dict[int, Stream] = {}
 # The objects that the driver had not been asked about when a reset was noticed, by their ids.
@@ -22,7 +23,7 @@ _doubtful: dict[int, object] = {}
 
 
 def cuda_streams(nested: bool = False, names: Iterable[str] | None = None) -> dict[str, Stream]:
-    """By variable name; with `nested`, also from inside them. CUDA must have started."""
+    """Returns the streams in variables, and with `nested` inside them. CUDA must have started."""
     found = {}
     for name, value in _objects(nested, names).items():
         if id(value) not in _doubtful:
@@ -85,13 +86,13 @@ def _adopt(name: str, value: object) -> Stream:
 
 def _before_reset(index: int) -> None:
     """Learns each stream's GPU while the driver can still be asked."""
-    with contextlib.suppress(Exception):  # the search must not fail the user's reset
+    with bugs.contained(_LOST):
         if driver.ready():
             cuda_streams(nested=True)
 
 
 def _forget(index: int) -> None:
-    with contextlib.suppress(Exception):
+    with bugs.contained(_LOST):
         for value in _objects(nested=True).values():
             if not (isinstance(value, Stream) or id(value) in _adopted):
                 _doubtful[id(value)] = value

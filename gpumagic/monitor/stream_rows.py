@@ -1,8 +1,7 @@
 """The streams in use, and what each is working on. Nothing here makes a CUDA call."""
 
 from ..core.device import DeviceType
-from ..faults import narration
-from ..marks import stream_variables
+from ..marks import sources, stream_variables
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks, all_marks
 from ..runtime import activity
@@ -45,7 +44,7 @@ def _work(site: Site) -> str:
     stack = places[0][2] if places else site.stack if site.call else ()
     if not stack:
         return site.describe()
-    line = narration.line_of(narration.frame_of(*stack[0], site)).removeprefix("at ")
+    line = sources.describe(sources.locate(*stack[0], site.cell, site.file)).removeprefix("at ")
     return f"{line}, and {len(places) - 1} more" if len(places) > 1 else line
 
 

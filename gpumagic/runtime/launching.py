@@ -5,14 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..checks import launches
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError, UsageError, reporting, shorten
 from ..core.stream import Stream
 from ..faults import blame, report
 from ..libraries import recognise
-from ..libraries.seams import Launch, Seam
+from ..libraries.seams import Kind, Seam
 from ..marks import tracker, waiting
 from ..marks.section import Section
 from ..marks.sites import Call, Site, site_of
@@ -61,11 +60,13 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
         choose(device)
         library = recognise.of(function)
         with reporting:
-            if target := library.locate(function, kwargs):
-                made = library.describe(function, args, kwargs)
-                seam = Seam(lambda *_: target, library.packages, None, lambda *_: made)
-                calls.watched(functools.partial(_check_and_call, call, made, device), seam, True)()
-                return
+            target = library.locate(function, kwargs)
+        if target is not None:
+            describe = functools.partial(library.describe, function, args, kwargs)
+            seam = Seam(Kind.KERNEL, library.packages, lambda *_: target, lambda *_: describe())
+            with reporting:
+                calls.watched(call, seam, explicit=True)()
+            return
     name = recognise.kernel_name(function)
     site = site_of(sys._getframe(1))._replace(kernel=name, call=Call())
     backend = backend_for(device.type)
@@ -83,12 +84,6 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
     if device.type is DeviceType.CPU and open_scopes() and open_scopes()[-1].substitute:
         # Code written for a GPU goes on to plain NumPy calls, which no stream orders.
         backend.record(marked.stream).wait()
-
-
-def _check_and_call(call: Callable[[], object], made: Launch | None, device: Device) -> None:
-    if made is not None and made.raw is not None:
-        launches.refuse_if_wrong(made, device)
-    call()
 
 
 def _run_on_host(call: Callable[[], object], site: Site, stream: Stream) -> None:

@@ -116,9 +116,8 @@ def running() -> list[Pending]:
 
 def add(pending: Pending) -> None:
     with _lock:
-        if not session.has_left_work:
-            session.has_left_work = True
-            atexit.register(_report_at_exit)
+        session.has_left_work = True
+        session.once(_watch_exit)
         if pending not in _pending:
             _pending.append(pending)
         _start_watching()
@@ -170,8 +169,13 @@ def _watch() -> None:
             _starting.pop(run, None)
 
 
+def _watch_exit() -> None:
+    atexit.register(_report_at_exit)
+    session.undo.callback(atexit.unregister, _report_at_exit)
+
+
 def _report_at_exit() -> None:
-    """No cell is left to raise the last one's failure, as under nbconvert."""
+    """Prints a failure that no cell is left to raise, as under nbconvert."""
     deadline = time.monotonic() + _LAST_WAIT
     while not all(each.poll() for each in running()) and time.monotonic() < deadline:
         time.sleep(_WATCH_INTERVAL)

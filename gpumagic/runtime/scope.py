@@ -21,7 +21,7 @@ from ..marks.sites import Site
 from ..marks.stream_marks import marks_of
 from ..marks.tracker import Tracker
 from ..session import session
-from ..watching import calls, hooks
+from ..watching import hooks
 from . import activity, pending
 from .ordering import Ordering
 from .request import Plan, Request, resolve
@@ -39,12 +39,12 @@ _cuda = functools.partial(backend_for, DeviceType.CUDA)
 
 
 def open_scopes() -> Sequence[Scope]:
-    """This thread's, outermost first."""
+    """Returns this thread's open blocks, outermost first."""
     return _open.scopes
 
 
 def close_leaked() -> None:
-    """Call it after a cell: it unwinds what an interrupt kept this thread's blocks from leaving.
+    """Unwinds, after a cell, what an interrupt kept this thread's blocks from leaving.
 
     A block stays open if its function is running or suspended, or if it was entered by hand.
     """
@@ -94,9 +94,9 @@ class Scope(Guard):
             self._undo.push("the checks", functools.partial(hooks.turn_checks, self, False))
             hooks.turn_checks(self, True)
         if self._on_gpu:
-            session.once(hooks.install)
-            self._undo.push("the watching", functools.partial(calls.guards.pop, self, None))
-            calls.guards[self] = self.request.trace or self.request.step
+            self._undo.push("the watching", functools.partial(session.guards.pop, self, None))
+            session.guards[self] = self.request.trace or self.request.step
+            hooks.begin()
             self._undo.push("the output", functools.partial(output.detach, self))
             if output.in_notebook():
                 output.attach(self)
@@ -123,7 +123,7 @@ class Scope(Guard):
             self._run.finish()
 
     def _hand_run_to(self, left: pending.Pending, error: BaseException | None) -> None:
-        """It then ends when the work does."""
+        """Gives the timeline's run to the pending work, so that it ends when that work does."""
         if (run := self._run) is None:
             return
 
@@ -153,7 +153,7 @@ class Scope(Guard):
             activity.device = device
 
     def _save_cuda(self) -> None:
-        """The body of a CPU block may switch GPUs too."""
+        """Saves the current GPU and streams, which the body of a CPU block may switch too."""
         if driver.ready():
             self._undo.push("the current GPU", _cuda().save_device())
             self._undo.push("the GPUs' streams", _cuda().save_streams(None))
@@ -174,7 +174,7 @@ class Scope(Guard):
                 backend.set_stream(stream)
 
     def _may_overlap(self, previous: Stream) -> bool:
-        """Under `%device --async`, the stream of before holds just another --async cell."""
+        """Whether the earlier stream holds just an --async cell, as under `%device --async`."""
         if not self.request.asynchronous or previous.name == "default":
             return False
         return any(previous in each.streams for each in pending.running())
@@ -228,7 +228,7 @@ class Scope(Guard):
         self._hand_run_to(self.left_running, error)
 
     def _wait_despite(self, error: Exception) -> None:
-        """The next cell must not race with this one's work, and its fault belongs here."""
+        """Waits although the body has failed, so that no later cell races with its work."""
         try:
             self.wait(report_repeat=False)
         except LaunchError as also:
@@ -238,7 +238,7 @@ class Scope(Guard):
                     self._run.note(also)
 
     def _hand_over(self, error: BaseException | None) -> None:
-        """After an interrupt the work goes on, so whatever comes next must wait for it."""
+        """Makes whatever comes next wait for the work, which goes on after an interrupt."""
         self._tracker.advance(None, step=False)
         for stream, previous in zip(self.streams, self._previous, strict=True):
             with contextlib.suppress(LaunchError):

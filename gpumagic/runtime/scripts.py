@@ -14,10 +14,12 @@ def watch(check: bool = False) -> None:
     """Watches every later GPU call, so that an uncaught fault prints the stack that queued it.
 
     Call it before making CuPy kernels. It starts no CUDA, imports no library, and never waits.
-    With `check`, calls are checked as under --check, which does wait.
+    With `check`, calls are checked as under --check, which does wait. Without it, checks that are
+    on stay on.
     """
     hooks.turn(True)
-    hooks.check_everywhere(check)
+    if check:
+        hooks.check_everywhere(True)
     if session.shell is None:
         session.once(_report_uncaught)
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..core.errors import Error, UsageError, is_rendered, reporting
 from ..libraries import recognise
 from ..libraries.cupy import is_raw_kernel
-from ..libraries.cupy_kernels import is_watched
+from ..libraries.cupy.kernels import is_watched
 from ..marks import tracker
 from ..marks.sites import Site
 from ..runtime import pending
@@ -127,7 +127,7 @@ class Cells:
         kernel = recognise.kernel_name(called) if guessed else None
         file = sys._getframe(1).f_code.co_filename
         laps = tuple(self._running.laps[file, line] for line in loops) if loops else ()
-        active.advance(Site(session.running.cell, file, (first, last), kernel, (), (), laps))
+        active.advance(Site(session.running.cell, file, (first, last), kernel, iterations=laps))
 
     def loop(self, line: int) -> None:
         self._running.laps[sys._getframe(1).f_code.co_filename, line] = line, -1, ""

@@ -1,6 +1,8 @@
 """The budget of one cell's marks, which keeps a tight loop of launches fast."""
 
-from types import CodeType
+from types import CodeType, FrameType
+
+from ..marks.stacks import Stack
 
 EXACT_CALLS = 1000
 _TIME_PER_MARK_TIME = 50  # so that marks take 2% of the time
@@ -9,13 +11,18 @@ _TIME_PER_MARK_TIME = 50  # so that marks take 2% of the time
 class Place:
     """The innermost line of some watched calls."""
 
-    __slots__ = ("code", "count", "timed_until", "uncounted")
+    __slots__ = ("code", "count", "is_suspect", "timed_until", "uncounted")
 
     def __init__(self, code: CodeType | None) -> None:
         self.code = code  # kept, since its id is in the key
         self.count = 0
+        self.is_suspect = False  # a check has found its last launch wrong
         self.uncounted = False  # some calls have shared a mark, so their stacks are not known
         self.timed_until = 0.0  # it was last seen under a timer, and is taken to be until then
+
+    def note_timer(self, now: float, seconds: float) -> None:
+        """Notes that a look at the stack, which took that long, has found a timer."""
+        self.timed_until = now + seconds * _TIME_PER_MARK_TIME
 
 
 class Budget:
@@ -23,18 +30,28 @@ class Budget:
 
     def __init__(self) -> None:
         self.calls = 0
-        self.places: dict[tuple[object, ...], Place] = {}
-        self.stacks: dict[tuple[object, ...], tuple[int, object]] = {}  # a count, and the stack
         self.next_mark = 0.0  # on the clock of perf_counter
+        self._places: dict[tuple[object, ...], Place] = {}
+        self._stacks: dict[tuple[object, ...], tuple[int, Stack]] = {}  # which keeps the ids valid
         self._marked = 0
 
+    def count(self, name: str, frame: FrameType | None) -> Place:
+        """Counts a call from that frame, and returns its place."""
+        key = (name,) if frame is None else (name, id(frame.f_code), frame.f_lasti)
+        place = self._places.get(key) or self._places.setdefault(key, Place(frame and frame.f_code))
+        place.count += 1
+        self.calls += 1
+        return place
+
+    def count_stack(self, name: str, stack: Stack) -> int:
+        """Counts a call with that stack, and returns how many there have been."""
+        key = (name, *[(id(code), line) for code, line in stack])
+        number = self._stacks.get(key, (0,))[0] + 1
+        self._stacks[key] = number, stack
+        return number
+
     def charge(self, seconds: float, now: float) -> None:
-        """For a call that was marked. Time that was not spent can be spent later."""
+        """Pays for a call's marks. Time that was not spent can be spent later."""
         self._marked += 1
         if self._marked >= EXACT_CALLS:
             self.next_mark = (self.next_mark or now) + seconds * _TIME_PER_MARK_TIME
-
-
-def until_next_look(seconds: float) -> float:
-    """How long a timed call goes without a look at its stack, if one look takes that long."""
-    return seconds * _TIME_PER_MARK_TIME

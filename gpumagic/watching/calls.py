@@ -1,4 +1,4 @@
-"""A watched call: a mark before it, a mark after it, and the stack that made it.
+"""The one way through a watched call: describe, prepare the checks, mark, launch, mark, verify.
 
 Watching is not guarding. It sets no device, and only under --check or --step does it wait or raise.
 """
@@ -11,246 +11,282 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from ..core import codes
+from ..checks import checklist
+from ..checks.check import Description, Occasion
+from ..core import bugs, codes
 from ..core.backend import backend_for
 from ..core.device import DeviceType
-from ..core.errors import drop_own_frames
+from ..core.errors import LaunchError, drop_own_frames
 from ..core.stream import Stream
 from ..libraries import recognise
-from ..libraries.seams import Seam, Target
+from ..libraries.seams import Arguments, Keywords, Kind, Seam
 from ..marks import sites, stacks, stream_marks, tracker
-from ..marks.sites import Call, SharedCalls, Site
-from ..marks.stream_marks import StreamMarks
+from ..marks.sites import Call, Site
 from ..session import session
-from . import budget, readiness
+from . import readiness, sharing
 from .budget import Budget, Place
+
+_KERNEL, _MARK = Kind.KERNEL, Occasion.MARK  # an enum's member is slow to look up
 
 
 class _Thread(threading.local):
-    inside = False  # a watched call, whose own inner calls are a part of it
+    inside = False  # True during a watched call, whose own inner calls are a part of it
 
 
 _thread = _Thread()
 _budget = Budget()
-# The streams with calls that await a mark, and the objects that keep those streams alive.
-_sharing: dict[StreamMarks, object] = {}
-# The GPU guards that are open on any thread, each with whether it lifts the budget.
-guards: dict[object, bool] = {}
 
 
 def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) -> Callable[..., Any]:
-    """`explicit` is for `launch()`, which is watched even where nothing else is."""
-    hidden, locate = stacks.PLUMBING.union(seam.packages), seam.locate
+    """Wraps a function. `explicit` is for `launch()`, which is watched even if nothing else is."""
+    hidden = stacks.PLUMBING.union(seam.packages)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        outermost, marked, target = False, None, None
-        try:
-            if (session.watch or guards or explicit or session.checks) and not _thread.inside:
-                try:
-                    target = locate(args, kwargs)
-                except Exception:  # the library has the better words for it
-                    target = None
-                if target is not None:
-                    _thread.inside = outermost = True
-                    marked = _begin(seam, hidden, target, args, kwargs, explicit)
-            result = function(*args, **kwargs)
-            if marked is not None:
-                marked.end()
-            return result
-        except BaseException as error:
-            if marked is not None:
-                marked.fail(error)
-            if target is not None and seam.bounds is None and readiness.known:
-                _explain(error, seam, target, args, kwargs)
-            drop_own_frames(error)
-            raise
-        finally:
-            if outermost:
+        current = None
+        try:  # two, so that an interrupt in the first one's handler leaves nothing open
+            try:
+                wanted = session.watch or session.guards or session.checks or explicit
+                if _thread.inside or not wanted:
+                    return function(*args, **kwargs)
+                current = _WatchedCall(seam, hidden, args, kwargs, explicit)
+                _thread.inside = True
+                current.begin()
+                if current.checks is None:
+                    result = function(*args, **kwargs)
+                else:
+                    result = current.checks.launch(functools.partial(function, *args, **kwargs))
+                current.end()
                 _thread.inside = False
+                return result
+            except Exception as error:
+                if current is not None:
+                    current.fail(error)
+                    _thread.inside = False
+                raise
+        except BaseException as error:
+            try:
+                if current is not None:
+                    _thread.inside = False
+                    current.close(error)
+            finally:
+                drop_own_frames(error)
+            raise
 
     return call
 
 
-def _begin(
-    seam: Seam,
-    hidden: frozenset[str],
-    target: Target,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    explicit: bool,
-) -> "_Marked | None":
-    """The path of a call beyond the budget is the one to keep short."""
-    name, index, handle, _ = target
-    if not (readiness.known or readiness.find_out(_end_cell)):
-        return None
-    if not _budget.calls:  # once for each cell, since asking would cost every mark a call
-        readiness.notice_resets()
-    if index is None:
-        index = backend_for(DeviceType.CUDA).get_device().ordinal
-    marks = stream_marks.on_gpu(index, handle)
-    try:
-        caller: FrameType | None = sys._getframe(2)  # so no frame of ours has to be made an object
-    except ValueError:  # on a library's own thread
-        caller = None
-    frame = caller
-    while frame is not None and stacks.packages[frame.f_globals.get("__name__")] in hidden:
-        frame = frame.f_back
-    key = (name,) if frame is None else (name, id(frame.f_code), frame.f_lasti)
-    place = _budget.places.get(key) or _budget.places.setdefault(key, Place(frame and frame.f_code))
-    place.count += 1
-    _budget.calls += 1
-    if seam.describe and (session.checks or (place.count == 1 and not (explicit or seam.bounds))):
-        made, stream = seam.describe(args, kwargs), _stream(marks)
-        if made is not None and (explicit or seam.bounds or _is_users(frame)):
-            from . import checking
+class _WatchedCall:
+    """One call on its way. An error of our own is kept until the call itself has succeeded.
 
-            if not session.checks:
-                checking.first_launch(made, stream, frame)
-            else:
-                active = tracker.current()
-                found = stacks.walk(caller, hidden)
-                site = _site(seam, name, args, found, place, active, explicit)
-                bands = checking.check(made, site, marks, stream, caller, explicit)
-                return _Marked(site, marks, active, perf_counter(), bands)
-    now = perf_counter()
-    if now >= place.timed_until and (
-        now >= _budget.next_mark or (guards and True in guards.values())
-    ):
-        found = stacks.walk(caller, hidden)
-        active = tracker.current()
-        if not found.timed or (active and active.stepping):
-            site = _site(seam, name, args, found, place, active, explicit)
-            return _Marked(site, marks, active, now)
-        place.timed_until = now + budget.until_next_look(perf_counter() - now)
-    place.uncounted = True
-    if shared := marks.shared_calls or _begin_sharing(marks, target):
-        shared.last = _budget.calls
-        if key not in shared.places:
-            stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
-            shared.places[key] = name, seam.bounds is None, stack
-    return None
+    If the call fails too, its arguments were to blame, and the library has the better words.
+    """
 
+    checks: checklist.Checklist | None = None
+    _place: Place | None = None  # None for a call that is let pass
+    _site: Site | None = None  # None unless the call has marks of its own
+    _stepper: tracker.Tracker | None = None
+    _bug: tuple[str, Exception] | None = None
 
-def _stream(marks: StreamMarks) -> Stream:
-    return Stream(marks.name, marks.device, marks.handle)
+    def __init__(
+        self, seam: Seam, hidden: frozenset[str], args: Arguments, kwargs: Keywords, explicit: bool
+    ) -> None:
+        self._seam, self._hidden, self._explicit = seam, hidden, explicit
+        self._args, self._kwargs = args, kwargs
+
+    def begin(self) -> None:
+        """Prepares the call's checks, and queues the mark before it or gives it a shared one."""
+        try:
+            if (place := self._locate()) is None:
+                return
+            now = perf_counter()
+            affordable = now >= place.timed_until and (
+                now >= _budget.next_mark or True in session.guards.values()
+            )
+            if affordable or session.checks or self._explicit or place.count == 1:
+                self._check(self._occasion(place))
+                now = perf_counter()
+            if not ((affordable or session.checks) and self._mark_start(place, now)):
+                self._share(place)
+        except Exception as error:
+            if isinstance(error, LaunchError) and (error.code is None or self._stepper):
+                raise  # a check's refusal, or the fault that --step has met
+            self._keep_bug(error, "a call was not watched")
+
+    def _locate(self) -> Place | None:
+        """Finds the call's stream and line. Returns None for a call that is not to be watched."""
+        target = self._seam.locate(self._args, self._kwargs)
+        if target is None or not (readiness.can_mark or readiness.find_out(_end_cell)):
+            return None
+        if not _budget.calls:  # once for each cell, since asking would cost every mark a call
+            readiness.notice_resets()
+        self._name, index, handle, self._owner = target
+        if index is None:
+            index = backend_for(DeviceType.CUDA).get_device().ordinal
+        self._marks = stream_marks.on_gpu(index, handle)
+        try:
+            frame: FrameType | None = sys._getframe(3)  # so no frame of ours is made an object
+        except ValueError:  # on a library's own thread
+            frame = None
+        self._caller, hidden, packages = frame, self._hidden, stacks.packages
+        while frame is not None and packages[frame.f_globals.get("__name__")] in hidden:
+            frame = frame.f_back
+        self._line = frame
+        place = self._place = _budget.count(self._name, frame)
+        return place
+
+    def _stream(self) -> Stream:
+        return Stream(self._marks.name, self._marks.device, self._marks.handle)
+
+    def _occasion(self, place: Place) -> Occasion:
+        if not (session.checks or self._explicit or place.count == 1 or place.is_suspect):
+            return _MARK
+        if self._seam.kind is _KERNEL and not self._explicit and not _is_users(self._line):
+            return _MARK
+        if session.checks:
+            return Occasion.CHECK
+        return Occasion.LAUNCH if self._explicit else Occasion.FIRST
+
+    def _check(self, occasion: Occasion) -> None:
+        seam = self._seam
+        if not (seam.describe and checklist.wanted(seam.kind, occasion)):
+            return
+        try:
+            details = seam.describe(self._args, self._kwargs)
+        except Exception as error:
+            return self._keep_bug(error)
+        if details is not None:
+            call = Description(
+                kind=seam.kind,
+                stream=self._stream(),
+                details=details,
+                occasion=occasion,
+                caller=self._caller,
+                line=self._line,
+            )
+            self.checks = checklist.Checklist(call, self._keep_bug)
+            self.checks.prepare()
+            if self._place is not None and occasion is Occasion.FIRST:
+                self._place.is_suspect = bool(call.findings)
+
+    def _mark_start(self, place: Place, start: float) -> bool:
+        """Queues the mark before the call. Returns False for a timed one, which is to share."""
+        found, active = stacks.walk(self._caller, self._hidden), tracker.current()
+        stepping = active is not None and active.stepping
+        if found.timed and not (stepping or session.checks):
+            place.note_timer(start, perf_counter() - start)
+            return False
+        site = self._site = self._make_site(found, place, active)
+        if active and stepping and not backend_for(DeviceType.CUDA).is_capturing(self._stream()):
+            self._statement, self._stepper = active.statement, active
+            active.begin_call(site, self._stream())
+        self._marks.begin_call(site)
+        self._seconds = perf_counter() - start
+        return True
+
+    def _make_site(self, found: stacks.Walk, place: Place, active: tracker.Tracker | None) -> Site:
+        stack, in_cell, _, thread = found
+        cell = (session.running.cell or session.cell) if in_cell or thread else None
+        file, lines = (stack[-1][0].co_filename if in_cell else ""), None
+        around = active.site if active else None
+        if self._explicit and stack:
+            code, line = stack[-1 if in_cell else 0]
+            cell, file, lines = cell if in_cell else None, code.co_filename, (line, line)
+        elif around is not None:
+            cell, file, lines = around[:3]
+        call = Call(
+            is_kernel=self._seam.kind is _KERNEL,
+            bounds=self._seam.bounds(self._args) if self._seam.bounds else "",
+            number=place.count if place.uncounted else _budget.count_stack(self._name, stack),
+            by_line=place.uncounted,
+            thread=thread,
+            findings=self.checks.call.findings if self.checks else (),
+        )
+        return Site(
+            cell,
+            file,
+            lines,
+            kernel=self._name,
+            annotations=sites.annotated.get(),
+            stack=stack,
+            iterations=around.iterations if around else (),
+            call=call,
+        )
+
+    def _share(self, place: Place) -> None:
+        marks, frame = self._marks, self._line
+        place.uncounted = True
+        if shared := marks.shared_calls or sharing.begin(marks, self._owner, _budget.calls):
+            shared.last = _budget.calls
+            if place not in shared.places:
+                stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
+                shared.places[place] = self._name, self._seam.kind is _KERNEL, stack
+
+    def end(self) -> None:
+        """Queues the mark behind the call, and lets --step and the checks wait for it."""
+        if self._site is not None:
+            try:
+                start = perf_counter()
+                self._marks.end_call(self._site)
+                now = perf_counter()
+                _budget.charge(self._seconds + now - start, now)
+            except Exception as error:
+                self._keep_bug(error, "a call was not watched")
+                self._marks.abandon_call(self._site, may_have_launched=True)
+        if self._stepper is not None:
+            self._stepper.end_call(self._statement, step=True)
+            self._stepper = None
+        if self.checks is not None:
+            self.checks.verify()
+        if self._bug is not None:
+            bugs.contain(*self._bug)
+
+    def _keep_bug(self, error: Exception, lost: str = "a call was not checked") -> None:
+        if self._bug is None and recognise.cuda_code(error) not in codes.FATAL:
+            self._bug = lost, error
+
+    def fail(self, error: Exception) -> None:
+        """Notes the call as the place of an error that it, or one of its checks, has raised."""
+        self._bug = None
+        if (place := self._place) is None:
+            return
+        code = recognise.cuda_code(error)
+        with bugs.contained("an error's report may lack its call"):
+            if self._site is not None:
+                self._marks.abandon_call(self._site, may_have_launched=code in codes.FATAL)
+            if code in codes.FATAL:
+                self._stepper = None  # the call stays the open site, which the report names
+            if code in codes.REFUSED_LAUNCH:
+                self.close(error)
+                self._check(Occasion.REFUSED)
+                place.uncounted, self._site = True, None
+            if recognise.may_be_failure(error):
+                found = stacks.walk(self._caller, self._hidden)
+                site = self._site or self._make_site(found, place, tracker.current())
+                stream_marks.note_raised(error, site, self._marks)
+
+    def close(self, error: BaseException) -> None:
+        """Ends whatever an error or an interrupt has left open. It may be called again."""
+        if self._site is not None:
+            self._marks.end_call(self._site)  # the launch may have been made
+        if self._stepper is not None:
+            self._stepper.end_call(self._statement, step=False)
+            self._stepper = None
+        if self.checks is not None:
+            self.checks.raised(error)
 
 
 def _is_users(frame: FrameType | None) -> bool:
-    """A package may know better than the checks, as when it passes a strided view on purpose."""
+    """Whether the line is the user's own. A package may pass a strided view on purpose."""
     return frame is not None and not stacks.is_installed(frame.f_code.co_filename)
 
 
-def _explain(
-    error: BaseException, seam: Seam, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    if seam.describe and recognise.cuda_code(error) in codes.REFUSED_LAUNCH:
-        from . import checking
-
-        checking.explain_refusal(error, seam.describe(args, kwargs))
-
-
-def _site(
-    seam: Seam,
-    name: str,
-    args: tuple[Any, ...],
-    found: stacks.Walk,
-    place: Place,
-    active: tracker.Tracker | None,
-    explicit: bool,
-) -> Site:
-    stack, in_cell, _, thread = found
-    number = place.count
-    if not place.uncounted:
-        key = (name, *[(id(code), line) for code, line in stack])
-        number = _budget.stacks.get(key, (0,))[0] + 1
-        _budget.stacks[key] = number, stack
-    bounds = ""
-    if seam.bounds is not None:
-        try:  # noqa: SIM105
-            bounds = seam.bounds(args)
-        except Exception:  # such as a dimension that does not exist, which the library will say
-            pass
-    call = Call(seam.bounds is None, bounds, number, place.uncounted, thread)
-    around = active.site if active else None
-    cell = (session.running.cell or session.cell) if in_cell or thread else None
-    file, lines = (stack[-1][0].co_filename if in_cell else ""), None
-    if explicit and stack:
-        code, line = stack[-1 if in_cell else 0]
-        cell, file, lines = cell if in_cell else None, code.co_filename, (line, line)
-    elif around is not None:
-        cell, file, lines = around[:3]
-    laps = around.iterations if around else ()
-    return Site(cell, file, lines, name, sites.annotated.get(), stack, laps, False, call)
-
-
-class _Marked:
-    """A call that has marks of its own. Under --step it has a wait on either side too."""
-
-    __slots__ = ("_bands", "_began", "_marks", "_seconds", "_site", "_statement", "_stepper")
-
-    def __init__(
-        self,
-        site: Site,
-        marks: StreamMarks,
-        active: tracker.Tracker | None,
-        start: float,
-        bands: Any = None,
-    ) -> None:
-        self._bands = bands
-        self._site, self._marks, self._stepper = site, marks, None
-        if active is not None and active.stepping and not _is_capturing(marks):
-            self._stepper, self._statement = active, active.statement
-            active.begin_call(site, _stream(marks))
-        self._began = marks.begin_call(site)
-        self._seconds = perf_counter() - start
-
-    def end(self) -> None:
-        start = perf_counter()
-        if self._began:
-            self._marks.end_call(self._site)
-        now = perf_counter()
-        _budget.charge(self._seconds + now - start, now)
-        if stepper := self._stepper:
-            self._stepper = None
-            stepper.end_call(self._statement, step=True)
-        if self._bands is not None:
-            self._bands.read()
-
-    def fail(self, error: BaseException) -> None:
-        fatal = recognise.cuda_code(error) in codes.FATAL
-        self._marks.abandon_call(self._site, may_have_launched=fatal)
-        if self._stepper is not None and not fatal:
-            self._stepper.end_call(self._statement, step=False)
-        stream_marks.note_raised(error, self._site, self._marks)
-
-
-def _is_capturing(marks: StreamMarks) -> bool:
-    return backend_for(DeviceType.CUDA).is_capturing(_stream(marks))
-
-
-def _begin_sharing(marks: StreamMarks, target: Target) -> SharedCalls | None:
-    if not marks.mark_other_work():
-        return None
-    shared = SharedCalls(first=_budget.calls)
-    statement = marks.statement() or Site(session.running.cell or session.cell, "")
-    marks.begin_shared_calls(statement._replace(kernel=None, stack=(), call=None, shared=shared))
-    stream = target[3]
-    _sharing[marks] = None if recognise.of(stream).borrows_handle(stream) else stream
-    return shared
-
-
 def _end_cell() -> None:
-    """Gives shared calls their mark, so that no later cell's work is taken for theirs."""
+    """Gives shared calls their mark, and the next cell a new budget."""
     global _budget
-    if not _budget.calls:
-        return
-    _budget = Budget()
-    if _sharing:
-        readiness.notice_resets()
-    while _sharing:
-        marks, stream = _sharing.popitem()
-        # Any other handle may have been destroyed by now.
-        if marks.shared_calls and (stream is not None or marks.kept or not marks.handle):
-            marks.mark_other_work()
-        marks.shared_calls = None
+    if _budget.calls:
+        _budget = Budget()
+        with bugs.contained("some calls got no mark"):
+            if sharing.any_open():
+                readiness.notice_resets()
+                sharing.end_all()

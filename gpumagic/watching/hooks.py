@@ -4,11 +4,14 @@ import functools
 import sys
 from typing import Any
 
+from ..core import bugs
 from ..libraries import seams
 from ..libraries.imports import when_imported
 from ..libraries.library import Library
 from ..libraries.registry import LIBRARIES
 from ..session import session
+
+_CHECKED = [each for each in LIBRARIES if type(each).follow_checks is not Library.follow_checks]
 
 
 def install() -> None:
@@ -25,10 +28,18 @@ def _intercept(library: Library, module: Any) -> None:
 
 
 def turn(on: bool) -> None:
-    """Outside guards. Inside one, calls are always watched."""
+    """Turns watching on or off outside guards. Inside one, calls are always watched."""
     session.watch = on
     if on:
-        session.once(install)
+        begin()
+
+
+def begin() -> None:
+    """Puts in whichever hooks are out. Call it when something has begun to need them."""
+    session.once(install)
+    for callback in session.on_watching:
+        with bugs.contained("some calls are not watched"):
+            callback()
 
 
 def check_everywhere(on: bool) -> None:
@@ -37,11 +48,11 @@ def check_everywhere(on: bool) -> None:
 
 
 def turn_checks(user: object, on: bool) -> None:
-    """They are on, for every thread, while any user wants them."""
+    """Adds or removes a user of the checks. They are on, for every thread, while there is any."""
     if on:
-        session.once(install)
         session.once(_prepare_checks)
         session.checks.add(user)
+        begin()
     elif user not in session.checks:
         return
     else:
@@ -53,14 +64,12 @@ def _prepare_checks() -> None:
     session.undo.callback(_follow_checks)
     session.undo.callback(session.checks.clear)
     session.before_cell.append(_follow_checks)  # the last cell may have chosen an allocator
-    when_imported("cupy", lambda _: _follow_checks())
+    for library in _CHECKED:
+        when_imported(library.module, lambda _: _follow_checks())
 
 
 def _follow_checks() -> None:
-    if hasattr(cupy := sys.modules.get("cupy"), "RawKernel"):
-        from ..checks import bands
-        from . import checking
-
-        bands.turn(cupy, bool(session.checks))
-        if session.checks:
-            checking.name_unwatched_kernels()
+    for library in _CHECKED:
+        if module := sys.modules.get(library.module):
+            with bugs.contained(f"{library.name} is not fully checked"):
+                library.follow_checks(module, bool(session.checks))

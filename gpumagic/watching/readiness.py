@@ -6,12 +6,13 @@ from ..core.errors import UsageError
 from ..core.notices import say_once
 from ..session import session
 
-known = False  # that they can
+can_mark = False  # True once CUDA has started and cuda-bindings has loaded
 
 
 def find_out(at_cell_end: Callable[[], object]) -> bool:
-    """Its imports would slow the loading of the extension."""
-    global known
+    """Returns whether calls can be marked now, and if so sets up the rest of watching."""
+    global can_mark
+    # Imported here, since they would slow the loading of the extension.
     from ..backends.cuda import detect, driver
     from ..faults import output, stuck
 
@@ -22,7 +23,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     except UsageError as error:
         say_once("unwatched", f"calls are not watched, so a fault will have no stack. {error}")
         return False
-    known = True
+    can_mark = True
     session.undo.callback(_forget)
     session.undo.callback(at_cell_end)
     session.after_cell.append(at_cell_end)
@@ -39,5 +40,5 @@ def notice_resets() -> None:
 
 
 def _forget() -> None:
-    global known
-    known = False
+    global can_mark
+    can_mark = False

@@ -7,9 +7,9 @@ import pytest
 
 import gpumagic as gm
 from gpumagic.backends.cuda import driver
-from gpumagic.checks import launches
-from gpumagic.libraries import cupy_kernels
-from gpumagic.runtime import launching
+from gpumagic.checks import limits
+from gpumagic.libraries.cupy import launches
+from gpumagic.watching import calls
 
 np = pytest.importorskip("numpy")
 
@@ -17,7 +17,7 @@ SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN = 8, 97  # cudaDeviceAttr
 
 
 def check(kernel, device, args, kwargs):
-    launches.refuse_if_wrong(cupy_kernels.describe_raw((kernel, *args), kwargs), device)
+    assert limits.problem(launches.describe_raw((kernel, *args), kwargs), device) is None
 
 
 @pytest.fixture
@@ -40,13 +40,13 @@ def model(request):
 @pytest.fixture
 def launched(cp, monkeypatch):
     """The stream of each launch that CuPy was given and the driver took."""
-    streams, submit = [], launching._check_and_call
+    streams, end = [], calls._WatchedCall.end
 
-    def observed(*arguments):
-        submit(*arguments)
+    def observed(call):
+        end(call)
         streams.append(gm.current_stream())
 
-    monkeypatch.setattr(launching, "_check_and_call", observed)
+    monkeypatch.setattr(calls._WatchedCall, "end", observed)
     return streams
 
 

@@ -19,18 +19,27 @@ WAYS = {
     "loop": ("for _ in range(2): {kernel}(*G)", []),
     "function": ("inner({kernel})", ["inner"]),
     "functions": ("outer({kernel})", ["inner", "outer"]),
+    "interrupted": ("interrupted({step}); {kernel}(*G)", []),
     "side": ("with side: {kernel}(*G)", []),
     "blocking": ("with blocking: inner({kernel})", ["inner"]),
     "named": ("with gm.StreamGuard(gm.stream('other')): {kernel}(*G)", []),
     "launch on side": ("with side: gm.launch({kernel}, *G)", []),
+    "thread": ("on_threads({kernel})", ["inner"]),
+    "threads": ("on_threads(ok, {kernel}, ok)", ["inner"]),
 }
-OWN_STREAM = list(WAYS)[:5]
+OWN_STREAM = list(WAYS)[:6]
+DOES_NOT_KNOW = ("more places", "cannot place")
 FILLERS = ["y = 1", "x.get()", "gm.launch_check()", "gm.synchronize()"]
 SETUP = """\
 x = cp.zeros(1)
 for kernel in (ok, bad, old_ok, old_bad): kernel.compile()
 def inner(kernel): kernel(*G)
 def outer(kernel): ok(*G); inner(kernel); ok(*G)
+from concurrent.futures import ThreadPoolExecutor
+from interrupts import Interrupter
+def interrupted(step): Interrupter(step).run(lambda: ok(*G))
+def on_threads(*kernels):
+    with ThreadPoolExecutor() as pool: list(pool.map(inner, kernels))
 """
 STREAMS = "side, blocking = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream()"
 
@@ -55,7 +64,7 @@ def program(rng):
         for n in range(count):
             way, old = rng.choice(OWN_STREAM if alone else list(WAYS)), rng.random() < 0.3
             kernel = "old_" * old + ("bad" if (cell, n) == faulty else "ok")
-            lines.append(WAYS[way][0].format(kernel=kernel))
+            lines.append(WAYS[way][0].format(kernel=kernel, step=rng.randrange(400)))
             if (cell, n) == faulty:
                 found = (cell + 2, len(lines)), way, not old or "launch" in way
             if rng.random() < 0.3:
@@ -79,6 +88,13 @@ def check(case, record):
     own = case.cells[cell - 2]
     hedged, shared = "suspect" in text, "share a mark" in text
     assert record.code == 700
+    # The guilty call is named or listed, or the report says that it does not know.
+    unknown = hedged or any(words in text for words in DOES_NOT_KNOW)
+    assert "fault_700" in text or not case.watched or unknown
+    assert record.kernel in (None, "fault_700") or hedged
+    assert "several threads" not in text or any("on_threads(ok," in each for each in case.cells)
+    if "thread" in case.way:
+        return  # such a call has a stack of its own, and no statement
     if case.alone:
         assert not hedged
         assert "noop" not in text or shared
@@ -112,7 +128,7 @@ def check(case, record):
 def test_a_report_never_states_anything_false(cp, surfacing, size):
     # Once, for all the forks.
     Shell(KERNELS + "import gpumagic.shell.cells, cuda.bindings.driver")
-    for seed in range(size(60, 1500)):
+    for seed in range(size(80, 1500)):
         case = program(random.Random(seed))
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
             record = fork.submit(outcome, case).result()

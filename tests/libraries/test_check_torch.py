@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gpumagic as gm
-from gpumagic.checks import tensors
+from gpumagic.libraries.torch import tensors
 from notebook import Notebook
 from shells import Shell
 

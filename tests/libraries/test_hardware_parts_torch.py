@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumagic.checks import tensors
-from gpumagic.checks.index_rules import RULES
+from gpumagic.libraries.torch import tensors
+from gpumagic.libraries.torch.index_rules import RULES
 
 TOOLS = Path(__file__).parents[2] / "tools"
 

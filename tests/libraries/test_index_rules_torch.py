@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpumagic.checks import tensors
-from gpumagic.checks.index_rules import RULES
 from gpumagic.libraries.seams import Operands
-from gpumagic.libraries.torch_operations import OPERATIONS
+from gpumagic.libraries.torch import tensors
+from gpumagic.libraries.torch.index_rules import RULES
+from gpumagic.libraries.torch.operations import OPERATIONS
 
 
 class Judge(TorchDispatchMode):

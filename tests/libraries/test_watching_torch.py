@@ -295,21 +295,15 @@ def test_no_tensor_is_kept_alive():
     assert kept() is None
 
 
-def is_intercepted():
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::embedding", "BackendSelect")
-
-
-def test_nothing_is_intercepted_before_cuda_starts_or_after_unloading():
+def test_unloading_puts_tritons_launch_back():
     run, shell = triton.runtime.JITFunction.run, Shell()
-    assert not is_intercepted() and not torch.cuda.is_initialized()
-    ones(1)
-    assert is_intercepted()
+    assert triton.runtime.JITFunction.run is not run
     shell.ok("%unload_ext gpumagic")
-    assert not is_intercepted() and triton.runtime.JITFunction.run is run
+    assert triton.runtime.JITFunction.run is run
 
 
 def test_a_version_that_lacks_the_seam_goes_unwatched_with_one_notice(monkeypatch, capsys):
-    monkeypatch.delattr(torch._C, "_dispatch_keyset_full_after")
+    monkeypatch.delattr(torch._C, "_dispatch_has_kernel_for_dispatch_key")
     gm.watch()
     assert ones(9)[indices(2)].shape == (2,)
     assert "".join(capsys.readouterr()).count("PyTorch cannot be watched") == 1

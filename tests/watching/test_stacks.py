@@ -225,7 +225,7 @@ def test_a_cell_under_time_keeps_its_lines_and_its_functions(shell, surfacing):
     shell.run(f"%%time\n\ny = 1\nstep()\n{SYNC}")
     assert gm.last_error().messages[2:4] == [
         "in step, In[2], line 3: bad(*G)",
-        "at In[3], line 4: step()",
+        "queued by In[3], line 4: step()",
     ]
 
 

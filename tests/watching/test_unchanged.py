@@ -168,4 +168,4 @@ def test_the_classes_themselves_pickle_mix_and_fail_as_before(cp):
     assert type(cloudpickle.loads(cloudpickle.dumps(Mine("", "k")))).__name__ == "Mine"
     with pytest.raises(TypeError) as refused:
         cp.ElementwiseKernel("T x")
-    assert not any("cupy_kernels" in str(entry.path) for entry in refused.traceback)
+    assert not any("libraries" in str(entry.path) for entry in refused.traceback)

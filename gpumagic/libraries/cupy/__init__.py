@@ -1,106 +1,23 @@
 """CuPy 13.6 and 14. Its device is the driver's current context, and its streams are its own."""
 
-import collections
 import importlib
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import codes
-from ..core.device import Device, DeviceType
-from ..core.stream import Stream
-from ..core.undo import call_once
-from . import cupy_kernels, error_text
-from .arrays import Buffer, Layout, PoolUse
-from .library import Adapter, Bind, Library, lineage
-from .seams import Launch, Target, Watch
+from ...core import codes
+from ...core.device import Device, DeviceType
+from .. import error_text
+from ..arrays import Buffer, Extent, Layout, PoolUse
+from ..library import Adapter, Bind, Library, lineage
+from ..seams import Launch, Target, Watch
+from . import bands, kernels
+from .adapter import CuPyAdapter
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
 _MOST_COMPILE_ERRORS = 5
 _COMPILE_ERROR = r"(?m)^(.*?)\((\d+)\): (?:catastrophic )?error[^:\n]*: (.*)$"
-
-
-class _Entry:
-    """A stream on CuPy's `with` stack. It goes on and comes off once, whatever interrupts."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._entered: list[object] = []
-        self._left: list[object] = []
-
-    def enter(self) -> None:
-        call_once(self._entered, self._stream.__enter__)
-
-    def leave(self) -> None:
-        if self._entered:
-            call_once(self._left, self._stream.__exit__, None, None, None)
-
-
-class _Entered(threading.local):
-    def __init__(self) -> None:
-        self.stacks: dict[int, list[_Entry]] = collections.defaultdict(list)  # by GPU
-
-
-class _Adapter:
-    name = "CuPy"
-
-    def __init__(self, cupy: Any, bind: Bind) -> None:
-        self._cuda = cupy.cuda
-        self._bind = bind
-        self._entered = _Entered()
-
-    def get_device(self) -> int:
-        return int(self._cuda.runtime.getDevice())
-
-    def follow_device(self, index: int) -> None:
-        """Calls no cudaSetDevice, which the runtime would remember after the context has gone."""
-
-    def restore_device(self, index: int) -> None:
-        self._cuda.runtime.setDevice(index)
-
-    def get_stream(self, index: int) -> tuple[int, object]:
-        stream = self._cuda.get_current_stream(index)
-        return stream.ptr, stream
-
-    def set_stream(self, stream: Stream) -> None:
-        index = stream.device.ordinal
-        if self._cuda.get_current_stream(index).ptr == stream.handle:
-            return
-        # Entered, not just used: a `with` in the body returns to the top of CuPy's stack.
-        entry = _Entry(self._wrap(stream))
-        self._entered.stacks[index].append(entry)
-        entry.enter()
-
-    def _wrap(self, stream: Stream) -> Any:
-        if isinstance(stream.owner, self._cuda.Stream):
-            return stream.owner
-        if stream.handle == 0:
-            return self._cuda.Stream.null
-        if hasattr(self._cuda.Stream, "from_external"):
-            return self._cuda.Stream.from_external(stream)
-        return self._cuda.ExternalStream(stream.handle, stream.device.ordinal)
-
-    def save_stream(self, index: int) -> Any:
-        return len(self._entered.stacks[index]), self._cuda.get_current_stream(index)
-
-    def restore_stream(self, index: int, saved: Any) -> None:
-        depth, stream = saved or (0, self._default())
-        stack = self._entered.stacks[index]
-        while len(stack) > depth:
-            with self._bind(index):
-                stack[-1].leave()
-                stack.pop()
-        if self._cuda.get_current_stream(index) is not stream:
-            with self._bind(index):
-                stream.use()
-
-    def _default(self) -> Any:
-        from cupy_backends.cuda import stream  # loaded with CuPy
-
-        per_thread = stream.get_default_stream_ptr() == self._cuda.Stream.ptds.ptr
-        return self._cuda.Stream.ptds if per_thread else self._cuda.Stream.null
 
 
 def is_raw_kernel(value: object) -> bool:
@@ -120,23 +37,45 @@ def _pools() -> list[Any]:
 class CuPy(Library):
     """What is known about CuPy."""
 
-    name, module, packages = "CuPy", "cupy", cupy_kernels.PACKAGES
+    name, module, packages = "CuPy", "cupy", kernels.PACKAGES
     streams = ("cupy._BaseStream",)
     tools = ("Kernel", "cupy.RawModule", "cupy.Function", "cupy.ufunc", "cupy.Device")
 
     def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
-        wake(_Adapter(module, bind))
+        wake(CuPyAdapter(module, bind))
 
     def intercept(self, module: Any, watch: Watch) -> None:
-        cupy_kernels.intercept(module, watch)
+        kernels.intercept(module, watch)
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
         if not is_raw_kernel(function):
             return None
-        return cupy_kernels.locate(function.name, keywords.get("stream"))
+        return kernels.locate(function.name, keywords.get("stream"))
 
     def describe(self, function: Any, args: Any, keywords: dict[str, Any]) -> Launch | None:
-        return cupy_kernels.describe_raw((function, *args), keywords)
+        from . import launches
+
+        return launches.describe_raw((function, *args), keywords)
+
+    def follow_checks(self, module: Any, on: bool) -> None:
+        if hasattr(module, "RawKernel"):  # it may still be in the middle of its import
+            bands.turn(module, on)
+            if on:
+                kernels.name_unwatched()
+
+    def extent(self, value: Any) -> Extent | None:
+        if "cupy._ndarray_base" not in lineage(value):
+            return None
+        pointer = value.data
+        return Extent(
+            gpu=pointer.device_id,
+            address=pointer.ptr,
+            size=value.size,
+            itemsize=value.itemsize,
+            dtype=str(value.dtype),
+            memory=range(pointer.mem.ptr, pointer.mem.ptr + pointer.mem.size),
+            banded=bands.is_banded(pointer.mem),
+        )
 
     def device(self, value: Any) -> Device | None:
         return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None
@@ -176,7 +115,7 @@ class CuPy(Library):
         if "cupy._ndarray_base" in lineage(array):
             array = sys.modules["cupy._core.core"]._ndarray_base.data.__get__(array)
         memory = array.mem if "cupy.MemoryPointer" in lineage(array) else None
-        if type(memory).__name__ == "Banded":  # under --check, the middle of a larger block
+        if bands.is_banded(memory):  # under --check, the middle of a larger block
             memory = vars(memory)["block"].mem
         return None if memory is None else Buffer(memory.device_id, memory.ptr, memory.size)
 

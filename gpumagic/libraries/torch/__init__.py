@@ -1,7 +1,4 @@
-"""PyTorch 2.4 and newer. Its device is the driver's, unless it has put off a switch.
-
-It puts off a return to a GPU that has no context, and only notes that GPU for the thread.
-"""
+"""PyTorch 2.4 and newer: its errors, its tensors and its pool."""
 
 import contextlib
 import functools
@@ -12,16 +9,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import codes
-from ..core.device import Device, DeviceType
-from ..core.stream import Stream
-from ..session import session
-from . import error_text, seams, torch_operations, torch_switches
-from .arrays import Buffer, Layout, PoolUse
-from .cupy import CuPy
-from .library import Adapter, Bind, Library, lineage
-from .numpy import NumPy
-from .seams import Watch
+from ...core import codes
+from ...core.device import Device, DeviceType
+from ...session import session
+from .. import error_text, seams
+from ..arrays import Buffer, Layout, PoolUse
+from ..cupy import CuPy
+from ..library import Adapter, Bind, Library, lineage
+from ..numpy import NumPy
+from ..seams import Watch
+from . import operations, switches
+from .adapter import TorchAdapter
 
 _BLOCK = 512  # its allocator rounds sizes up to this many bytes
 _MOST_NODES = 500_000
@@ -34,77 +32,8 @@ _AUTOGRAD = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
 
 
-class _Adapter:
-    name = "PyTorch"
-
-    def __init__(self, torch: Any, bind: Bind) -> None:
-        self._cuda = torch.cuda
-        self._has_context = torch._C._cuda_hasPrimaryContext
-        self._bind = bind
-        self._streams_are_set_up = False
-        # PyTorch may use a stream whenever it frees a tensor, and never says that it is done.
-        self._lenders: dict[int, object] = {}
-
-    def get_device(self) -> int:
-        return int(self._cuda.current_device())
-
-    def follow_device(self, index: int) -> None:
-        if self.get_device() != index:
-            self._cuda._exchange_device(index)
-
-    def restore_device(self, index: int) -> None:
-        self._cuda._maybe_exchange_device(index)
-        self.follow_device(index)  # that call leaves an older note in force
-
-    def _current(self, index: int) -> Any:
-        """None stands for the default stream."""
-        if not (self._streams_are_set_up or self._has_context(index)):
-            return None
-        try:
-            # The first question reads the range of priorities, which needs some context.
-            with contextlib.nullcontext() if self._streams_are_set_up else self._bind(index):
-                stream = self._cuda.current_stream(index)
-        except RuntimeError:
-            return None  # CUDA has died, and PyTorch cannot say
-        self._streams_are_set_up = True
-        return stream if stream.stream_id else None
-
-    def get_stream(self, index: int) -> tuple[int, object]:
-        stream = self._current(index)
-        return (0 if stream is None else stream.cuda_stream), stream
-
-    def set_stream(self, stream: Stream) -> None:
-        index = stream.device.ordinal
-        if self.get_stream(index)[0] != stream.handle:
-            self._use(index, self._wrap(stream))
-
-    def _wrap(self, stream: Stream) -> Any:
-        if not stream.handle:
-            return None
-        if isinstance(stream.owner, self._cuda.Stream):
-            return stream.owner
-        if stream.owner is not None:
-            self._lenders.setdefault(stream.handle, stream.owner)
-        return self._cuda.ExternalStream(stream.handle, stream.device.ordinal)
-
-    def _use(self, index: int, stream: Any) -> None:
-        """The GPU's context must be current."""
-        noted = self.get_device()
-        self._cuda.set_stream(self._cuda.default_stream(index) if stream is None else stream)
-        if noted != index:  # set_stream has switched the device too
-            self._cuda._maybe_exchange_device(noted)
-
-    def save_stream(self, index: int) -> Any:
-        return self._current(index)
-
-    def restore_stream(self, index: int, saved: Any) -> None:
-        if self.get_stream(index)[0] != (0 if saved is None else saved.cuda_stream):
-            with self._bind(index):
-                self._use(index, saved)
-
-
 def _read(tensor: Any, attribute: str) -> Any:
-    """Past the code of a subclass or of a PyTorch mode."""
+    """Returns a tensor's attribute, past the code of a subclass or of a PyTorch mode."""
     native = sys.modules["torch"]._C
     with native.DisableTorchFunction():
         found = getattr(native.TensorBase, attribute).__get__(tensor)
@@ -125,24 +54,26 @@ class PyTorch(Library):
 
     name, module, packages = "PyTorch", "torch", ("torch",)
     state_in = "torch"
-    waits_in = "_engine_run_backward"
+    waits_in = operations.WAITS_FOR_BACKWARD
     streams = ("torch._CudaStreamBase",)
     tools = ("torch.dtype", "torch.device", "torch.Function")
 
     def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
         if module.version.cuda is not None:  # None in builds for the CPU and for ROCm
-            module.cuda._lazy_call(lambda: wake(_Adapter(module, bind)))
+            module.cuda._lazy_call(lambda: wake(TorchAdapter(module, bind)))
 
     def intercept(self, module: Any, watch: Watch) -> None:
-        torch_operations.hide_from_compiler()
+        from . import hook
+
+        hook.hide_from_compiler()
         if module.version.cuda is not None:
             # It cannot be taken back, so it does nothing if the session has ended by then.
-            due = [functools.partial(torch_operations.intercept, module, watch)]
+            due = [functools.partial(hook.Hook, module, watch)]
             session.undo.callback(due.clear)
             module.cuda._lazy_call(lambda: seams.attempt(self.name, due[0]) if due else None)
 
-    def assert_cause(self, operation: str | None, text: str) -> str | None:
-        return torch_operations.assert_cause(operation, text)
+    def assert_cause(self, names: Sequence[str], text: str) -> str | None:
+        return operations.assert_cause(names, text)
 
     def device(self, value: Any) -> Device | None:
         if lineage(value).intersection(self.streams):
@@ -185,7 +116,7 @@ class PyTorch(Library):
         return [_read(array, "grad")] if is_leaf else []
 
     def saved(self, array: Any, seen: set[object]) -> list[object]:
-        """Past the unpack hooks, which could run a checkpoint's forward pass."""
+        """Returns the saved tensors, past the unpack hooks, which could run a checkpoint again."""
         left, found = [_read(array, "grad_fn")] if "torch.Tensor" in lineage(array) else [], []
         while left and len(seen) < _MOST_NODES:
             if (node := left.pop()) is None or node in seen:
@@ -249,15 +180,15 @@ class PyTorch(Library):
         return "its pinned memory" if may_be_pinned and array.is_pinned() else None
 
     def note_write(self, array: Any) -> None:
-        """So that an older graph's backward pass refuses it, as after any write in place."""
+        """Raises its version, so that an older graph refuses it, as after any write in place."""
         if not array.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(array)
 
     def global_state(self, module: Any, with_cuda: bool) -> dict[str, Any]:
-        return torch_switches.read(module, with_cuda)
+        return switches.read(module, with_cuda)
 
     def set_global_state(self, module: Any, state: dict[str, Any], with_cuda: bool) -> None:
-        torch_switches.write(module, state, with_cuda)
+        switches.write(module, state, with_cuda)
 
     def empty(self, size: int, gpu: int | None) -> Any:
         torch = importlib.import_module("torch")

@@ -62,7 +62,7 @@ def _labels(self: Any, target: Any, ignore_index: int | None = None, **_: Any) -
 
 
 def _label_lists(self: Any, target: Any, **_: Any) -> Ranges:
-    """Each list ends at its first negative label."""
+    """Yields the range of lists of labels, each of which ends at its first negative one."""
     last = _size(self, -1) - 1
     yield Range("label", target, 0, last, derive=lambda values: values * (values >= 0).cumprod(-1))
 
@@ -77,7 +77,8 @@ def _along_from_either_end(self: Any, dim: int, index: Any, **_: Any) -> Ranges:
 
 
 def _written_along(self: Any, dim: int, index: Any, **_: Any) -> Ranges:
-    """The deterministic forms go through index_put, which wraps negative indices."""
+    """Yields the range of a write's indices, which wrap if it goes through index_put."""
+    # The deterministic forms do.
     wraps = sys.modules["torch"].are_deterministic_algorithms_enabled()
     return (_along_from_either_end if wraps else _along)(self, dim, index)
 

@@ -5,8 +5,8 @@ import sys
 from types import FrameType
 from typing import Any
 
-from ..core.errors import BoundsError
-from ..libraries.seams import Operands
+from ...core.errors import BoundsError
+from ..seams import Operands
 from .index_rules import Range
 from .tensors import Violation
 

@@ -42,7 +42,7 @@ def read(torch: Any, with_cuda: bool) -> dict[str, Any]:
 
 
 def write(torch: Any, state: dict[str, Any], with_cuda: bool) -> None:
-    """It starts no CUDA: PyTorch keeps a GPU's state until then."""
+    """Sets the given generators and switches. It starts no CUDA: a GPU's state waits for that."""
 
     def tensor(data: bytes) -> Any:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)

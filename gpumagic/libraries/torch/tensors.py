@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..libraries.seams import Operands
+from ..seams import Operands
 from .index_rules import RULES, Range
 
 MOST_COPIED = 1 << 15  # elements; more are reduced on the GPU
@@ -53,7 +53,7 @@ def _is_dense(argument: Any) -> bool:
 
 
 def first_violation(ranges: Sequence[Range]) -> Violation | None:
-    """A quick look at the extremes clears most. Only then is each value judged, on the host."""
+    """Returns the first broken range. Only if the extremes are out is each value judged."""
     looks = [_start_look(each) for each in ranges]
     on_gpu = [number for number, (look, _) in enumerate(looks) if look.is_cuda]
     for number in on_gpu:  # the last copy waits for them all
@@ -67,7 +67,7 @@ def first_violation(ranges: Sequence[Range]) -> Violation | None:
 
 
 def _distinct(tensor: Any) -> Any:
-    """Without the repeats of an expanded dimension."""
+    """Returns the tensor without the repeats of an expanded dimension."""
     if 0 not in (strides := tensor.stride()):
         return tensor
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]

@@ -3,39 +3,16 @@
 It has only their number and sizes, but it has them for templates, macros and cubins too.
 """
 
-import functools
-import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends.cuda import contexts, detect, driver
-from ..core import codes
-from ..core.device import Device
-from .arguments import Problem
+from ..seams import Problem
 
 _ADDRESS = 8  # bytes
 
 
-@functools.lru_cache(maxsize=1024)
-def _sizes(kernel: Any, device: Device) -> tuple[int, ...] | None:
-    if (detect.driver_cuda_version() or 0) < 12040:
-        return None
-    sizes: list[int] = []
-    # Compiled outside the block: CuPy binds a context only once, and must not count on ours.
-    function = kernel.kernel.ptr
-    with contexts.bound(device.ordinal):
-        for position in itertools.count():
-            code, size = driver.attempt("cuFuncGetParamInfo", function, position)
-            if code:
-                break
-            sizes.append(size)
-    return tuple(sizes) if code == codes.INVALID_VALUE else None
-
-
-def problem(kernel: Any, values: Sequence[Any], device: Device) -> Problem | None:
-    if (sizes := _sizes(kernel, device)) is None:
-        return None
+def problem(sizes: Sequence[int], values: Sequence[Any]) -> Problem | None:
     if len(values) != len(sizes):
         return Problem(
             f"it takes {len(sizes)} argument{'s' * (len(sizes) != 1)}, but got {len(values)}",
@@ -51,7 +28,7 @@ def problem(kernel: Any, values: Sequence[Any], device: Device) -> Problem | Non
 
 
 def _misfit(value: Any, size: int) -> str | None:
-    """An integer that is too wide is read by its low bytes, which are right if it is small."""
+    """Returns what the value is, if it does not fit. A small integer fits by its low bytes."""
     numpy = sys.modules["numpy"]
     if isinstance(value, sys.modules["cupy"].ndarray):
         return f"an array, whose address has {_ADDRESS} bytes" if size != _ADDRESS else None

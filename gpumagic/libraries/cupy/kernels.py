@@ -8,17 +8,18 @@ import abc
 import copy
 import functools
 import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import drop_own_frames
-from ..session import session
-from .imports import when_imported
-from .seams import Launch, Seam, Target, Watch
+from ...core.errors import drop_own_frames
+from ...core.notices import say_once
+from ...session import session
+from ..imports import when_imported
+from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
 
 PACKAGES = ("cupy", "cupy_backends", "cupyx")
+_MOST_NAMES = 6
 _KERNELS = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
 
 # Made once, so that kernels from before a reload are watched after it too.
@@ -43,7 +44,7 @@ class _InPlaceOfItsBase(abc.ABCMeta):
         return type.__repr__(cls.__mro__[1] if _is_ours(cls) else cls)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return cls.__subclasscheck__(type(value))
+        return type.__instancecheck__(cls.__mro__[1] if _is_ours(cls) else cls, value)
 
     def __subclasscheck__(cls, kind: type) -> bool:
         return type.__subclasscheck__(cls.__mro__[1] if _is_ours(cls) else cls, kind)
@@ -57,10 +58,17 @@ def is_watched(kernel: object) -> bool:
     return isinstance(type(kernel), _InPlaceOfItsBase)
 
 
-def is_unwatched(value: object) -> bool:
-    """Whether it is a kernel of CuPy's own class."""
-    kind = type(value)
-    return kind.__name__ in _KERNELS and kind.__module__.startswith("cupy.")
+def name_unwatched() -> None:
+    """Gives a notice of the variables that hold kernels of CuPy's own class."""
+    kinds = {name: type(value) for name, value in list(session.namespace.items())}
+    own = [name for name, kind in kinds.items() if kind.__name__ in _KERNELS and name[:1] != "_"]
+    if names := [name for name in own if kinds[name].__module__.startswith("cupy.")]:
+        listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
+        say_once(
+            ("unwatched", *names),
+            f"--check cannot see direct calls of {listed}. Make each such kernel again now that "
+            "gpumagic is loaded, as cupy.RawKernel(...), or call it through gpumagic.launch().",
+        )
 
 
 def _current(name: str, make: Callable[..., Any], *arguments: Any) -> Any:
@@ -68,7 +76,7 @@ def _current(name: str, make: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def reduce_watched(kernel: Any) -> tuple[Any, ...] | None:
-    """For a copy that is watched wherever it is loaded. None for what is no kernel or module."""
+    """Returns how to pickle a kernel or a module so that its copy is watched, or else None."""
     kind = type(kernel)
     if kind.__name__ not in (*_KERNELS, "RawModule") or kind.__module__.split(".")[0] != "cupy":
         return None
@@ -83,7 +91,7 @@ def _public_class(kernel: Any) -> type:
 
 
 def _pickled(kernel: Any, protocol: int) -> Any:
-    """As CuPy's own class, so that a stored pickle needs no gpumagic."""
+    """Pickles a kernel as CuPy's own class, so that a stored pickle needs no gpumagic."""
     reduced: Any = object.__reduce_ex__(kernel, max(protocol, 2))
     if not _is_ours(type(kernel)):
         return reduced
@@ -111,52 +119,31 @@ def locate(name: str, stream: Any = None) -> Target:
     return name, index, stream.ptr, stream
 
 
-def _locate_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
+def _locate_jit(args: Arguments, kwargs: Keywords) -> Target | None:
     function = args[0]._func
     if str(function.__module__).partition(".")[0] in PACKAGES:
         return None
     return locate(function.__name__, args[5] if len(args) > 5 else kwargs.get("stream"))
 
 
-def describe_raw(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None:
-    """None for a call that CuPy's TypeError will answer."""
-    kernel, call = args[0], dict(zip(("grid", "block", "args"), args[1:], strict=False)) | kwargs
-    if len(args) > 4 or not call.keys() >= {"grid", "block", "args"}:
-        return None
-    sizes = call["grid"], call["block"], call.get("shared_mem", 0)
-    return Launch(kernel.name, call["args"], sizes=sizes, raw=kernel)
-
-
-def _describe_generated(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
-    kernel = args[0]
-    return Launch(
-        kernel.name, args[1:], lambda: [p.name for p in kernel.in_params + kernel.out_params]
-    )
-
-
-def _describe_jit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None:
-    call = dict(zip(("grid", "block", "args", "shared_mem"), args[1:], strict=False)) | kwargs
-    if not call.keys() >= {"grid", "block", "args"}:
-        return None
-    function, sizes = args[0]._func, (call["grid"], call["block"], call.get("shared_mem", 0))
-    return Launch(
-        function.__name__, call["args"], lambda: inspect.getfullargspec(function).args, sizes
-    )
+def _describer(name: str) -> Callable[[Arguments, Keywords], Launch | None]:
+    """Returns that function of `launches`, a module that is imported only for a launch."""
+    return lambda *call: getattr(importlib.import_module(".launches", __package__), name)(*call)
 
 
 def intercept(cupy: Any, watch: Watch) -> None:
     get_device, get_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
-    def locate_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
-        """`locate`, without its look-ups."""
+    def locate_kernel(args: Arguments, kwargs: Keywords) -> Target:
+        """Does what `locate` does, without its look-ups."""
         index = get_device()
         stream = (kwargs and kwargs.get("stream")) or get_stream(index)
         return args[0].name, index, stream.ptr, stream
 
     for name in _KERNELS:
         base = getattr(cupy, name)
-        describe = describe_raw if name == "RawKernel" else _describe_generated
-        launch = watch(base.__call__, Seam(locate_kernel, PACKAGES, None, describe))
+        describe = _describer("describe_raw" if name == "RawKernel" else "describe_generated")
+        launch = watch(base.__call__, Seam(Kind.KERNEL, PACKAGES, locate_kernel, describe))
         session.replace(cupy, name, _subclass(base, __call__=launch))
 
     @functools.wraps(get := cupy.RawModule.get_function)
@@ -175,7 +162,7 @@ def intercept(cupy: Any, watch: Watch) -> None:
 
     def intercept_jit(interface: Any) -> None:
         if kind := getattr(interface, "_JitRawKernel", None):
-            seam = Seam(_locate_jit, PACKAGES, None, _describe_jit)
+            seam = Seam(Kind.KERNEL, PACKAGES, _locate_jit, _describer("describe_jit"))
             session.replace(kind, "__call__", watch(kind.__call__, seam))
 
     when_imported("cupyx.jit._interface", intercept_jit)

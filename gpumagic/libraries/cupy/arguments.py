@@ -6,9 +6,10 @@ float, and a NumPy scalar's own bytes. The kernel reads as many of those as its 
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..core.device import Device
+from ...core.device import Device
+from ..seams import Problem
 from .signature import CType, Parameter
 
 _DEVICE_MEMORY = 2  # cudaMemoryTypeDevice
@@ -17,16 +18,8 @@ _HOLD_ADDRESSES = {"uintptr_t", "intptr_t", "uint64_t", "unsigned long long"}
 _PYTHON_DTYPES = {int: "int64", float: "float64", complex: "complex128"}
 
 
-class Problem(NamedTuple):
-    """What is wrong with a launch, and its fix."""
-
-    what: str
-    fix: str
-    is_limit: bool = False  # so that the driver refuses the launch
-
-
 def problem(parameters: Sequence[Parameter], values: Sequence[Any], on: Device) -> Problem | None:
-    """The first thing that is wrong. Values of unknown types are left to CuPy."""
+    """Returns the first thing that is wrong. Values of unknown types are left to CuPy."""
     if len(values) != len(parameters):
         return _miscount(parameters, len(values))
     for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), start=1):
@@ -82,7 +75,7 @@ def _pointer(parameter: Parameter, value: Any, device: Device) -> Problem | None
 
 
 def _holds_an_address(single: Any) -> bool:
-    """CuPy passes a NumPy array of one element by value."""
+    """Whether a NumPy array of one element, which CuPy passes by value, is an address."""
     kind = single.dtype.kind
     return bool(
         single.itemsize == 8
@@ -121,7 +114,7 @@ def _scalar_type(dtype: Any) -> str:
 
 
 def _is_device_memory(array: Any) -> bool:
-    """Managed and pinned memory are within every device's reach."""
+    """Whether it is one GPU's own memory. Every GPU can reach managed and pinned memory."""
     attributes = sys.modules["cupy"].cuda.runtime.pointerGetAttributes(array.data.ptr)
     return bool(attributes.type == _DEVICE_MEMORY)
 

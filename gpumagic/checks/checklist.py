@@ -1,0 +1,77 @@
+"""The checks that there are, and the way of one call's checks from `prepare` to `verify`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..backends.cuda import driver
+from ..core.errors import LaunchError
+from ..libraries.seams import Kind
+from .bands import Bands
+from .check import Check, Description, Occasion
+from .limits import Limits
+from .values import Values
+
+_CHECKS: tuple[type[Check[Any]], ...] = (Values, Limits, Bands)
+
+
+@functools.cache
+def wanted(kind: Kind, occasion: Occasion) -> list[type[Check[Any]]]:
+    return [each for each in _CHECKS if each.kind is kind and occasion in each.occasions]
+
+
+class Checklist:
+    """One call's checks. `keep_bug` gets each error of theirs that is not meant for the user."""
+
+    def __init__(self, call: Description[Any], keep_bug: Callable[[Exception], object]) -> None:
+        self.call = call
+        self._keep_bug = keep_bug
+        self._active: list[Check[Any]] = []
+        self._launched = False
+
+    def _attempt(self, step: Callable[[], object]) -> object:
+        try:
+            return step()
+        except Exception as error:
+            # Before the launch, a dead context is left for the library to meet.
+            is_ours = isinstance(error, LaunchError)
+            if is_ours and (error.code is None or (error.sticky and self._launched)):  # type: ignore[attr-defined]
+                raise
+            self._keep_bug(error)
+            return None
+
+    def prepare(self) -> None:
+        for kind in wanted(self.call.kind, self.call.occasion):
+            self._active.append(check := kind(self.call))
+            if not self._attempt(check.prepare):
+                self._active.pop()
+
+    def launch(self, original: Callable[[], object]) -> object:
+        def once() -> object:
+            self._launched = True
+            return original()
+
+        launch: Callable[[], object] = once
+        for check in self._active:
+            launch = functools.partial(check.launch, launch)
+        try:
+            return launch()
+        except Exception as error:
+            if self._launched:
+                raise
+            self._keep_bug(error)
+            self.raised(error)
+        return original()
+
+    def verify(self) -> None:
+        """Waits for the call once, which Ctrl-C can break, and lets each check see the result."""
+        if waiting := [check for check in self._active if check.waits]:
+            with driver.relaxed():  # another stream may be in a graph capture
+                self.call.stream.synchronize()
+                for check in waiting:
+                    self._attempt(check.verify)
+
+    def raised(self, error: BaseException) -> None:
+        while self._active:
+            self._attempt(functools.partial(self._active[-1].raised, error))
+            self._active.pop()

@@ -1,0 +1,106 @@
+"""The launches of CuPy's kinds of kernel, and the sizes that CuPy would change in silence."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...core.device import Device
+from ..seams import Arguments, Keywords, Launch, Problem, Sizes
+from . import arguments, compiled, signature
+
+
+class _Sized(Launch):
+    """A launch whose grid and block the user gives."""
+
+    def misshapen(self) -> Problem | None:
+        assert self.sizes is not None
+        return _shape_problem("grid", self.sizes.grid) or _shape_problem("block", self.sizes.block)
+
+
+class RawLaunch(_Sized):
+    """The launch of a RawKernel, whose arguments CuPy never compares with its signature."""
+
+    def parameters(self) -> Sequence[signature.Parameter] | None:
+        kernel = self.kernel  # one from a cubin or PTX file has no code
+        return signature.read(kernel.code, kernel.name, kernel.options) if kernel.code else None
+
+    def names(self) -> Sequence[str]:
+        return [str(each) for each in self.parameters() or ()]
+
+    def function(self) -> int:
+        return int(self.kernel.kernel.ptr)
+
+    def misfit(
+        self, device: Device, compiled_sizes: Callable[[], Sequence[int] | None]
+    ) -> Problem | None:
+        values = self.values
+        if isinstance(values, tuple | list):
+            if (parameters := self.parameters()) is not None:
+                return arguments.problem(parameters, values, device)
+            sizes = compiled_sizes()
+            return None if sizes is None else compiled.problem(sizes, values)
+        if isinstance(values, numbers.Number) or hasattr(type(values), "__cuda_array_interface__"):
+            fix = "Write a single argument with a comma, as in (x,)."
+            return Problem("its arguments are not in a tuple", fix)
+        return None
+
+
+class GeneratedLaunch(Launch):
+    """The launch of an ElementwiseKernel or a ReductionKernel."""
+
+    def names(self) -> Sequence[str]:
+        return [each.name for each in self.kernel.in_params + self.kernel.out_params]
+
+
+class JitLaunch(_Sized):
+    """The launch of a cupyx.jit kernel."""
+
+    def names(self) -> Sequence[str]:
+        return inspect.getfullargspec(self.kernel._func).args
+
+
+def describe_raw(args: Arguments, kwargs: Keywords) -> Launch | None:
+    """Returns the launch, or None for a call that CuPy's TypeError will answer."""
+    kernel, call = args[0], dict(zip(("grid", "block", "args"), args[1:], strict=False)) | kwargs
+    if len(args) > 4 or not call.keys() >= {"grid", "block", "args"}:
+        return None
+    sizes = Sizes(call["grid"], call["block"], call.get("shared_mem", 0))
+    return RawLaunch(kernel.name, kernel, call["args"], sizes)
+
+
+def describe_generated(args: Arguments, kwargs: Keywords) -> Launch:
+    return GeneratedLaunch(args[0].name, args[0], args[1:])
+
+
+def describe_jit(args: Arguments, kwargs: Keywords) -> Launch | None:
+    call = dict(zip(("grid", "block", "args", "shared_mem"), args[1:], strict=False)) | kwargs
+    if not call.keys() >= {"grid", "block", "args"}:
+        return None
+    grid, block = (n if isinstance(n, tuple) else (n,) for n in (call["grid"], call["block"]))
+    sizes = Sizes(grid, block, call.get("shared_mem", 0))
+    return JitLaunch(args[0]._func.__name__, args[0], call["args"], sizes)
+
+
+def _shape_problem(word: str, shape: Any) -> Problem | None:
+    if not isinstance(shape, tuple) or not shape:
+        return Problem(
+            f"the {word} is {shape!r}, not a tuple of sizes",
+            "Write one to three sizes, as in (256,) or (16, 16).",
+        )
+    # Sizes that are no plain numbers are left to CuPy: reading a device array would wait.
+    if any(isinstance(size, numbers.Real) and float(size) > 1 for size in shape[3:]):
+        return Problem(
+            f"the {word} has {len(shape)} dimensions, and CuPy would drop all but three",
+            "Fold the others into x, y or z.",
+        )
+    for axis, size in zip("xyz", shape, strict=False):
+        # CuPy raises any size below 1 to 1. Launches over empty arrays rely on that for 0.
+        if not isinstance(size, numbers.Real) or size in (0, 1):
+            continue
+        what = f"the {word}'s {axis} size is {size}"
+        if size < 0:
+            return Problem(f"{what}, which CuPy would take as 1", "Give a size from 1 up.")
+        if not isinstance(size, numbers.Integral):
+            return Problem(f"{what}, not an int", "Divide with //, as in (n + 255) // 256.")
+    return None

@@ -1,0 +1,30 @@
+"""A call of a PyTorch operation, and whether its values need to be read."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from ...core.errors import BoundsError
+from ..seams import Operands
+from . import explaining, tensors
+from .operations import WAITS_FOR_BACKWARD
+
+
+class TorchOperands(Operands):
+    """The operands of one of the operations that have rules."""
+
+    def judge(self, caller: FrameType | None) -> Callable[[], BoundsError | None] | None:
+        torch = sys.modules["torch"]
+        if caller is None or caller.f_code.co_name == WAITS_FOR_BACKWARD:
+            return None  # autograd's own, with the indices of the forward pass
+        if torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled():
+            return None  # a checkpoint's forward pass, again
+        with torch._C.DisableTorchFunction():
+            ranges = tensors.ranges_of(self)
+
+        def find_bad() -> BoundsError | None:
+            with torch._C.DisableTorchFunction():
+                found = tensors.first_violation(ranges)
+                return explaining.error_of(found, self, caller) if found else None
+
+        return find_bad if ranges else None

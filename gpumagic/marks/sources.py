@@ -1,0 +1,165 @@
+"""The text of a line of the user's code, and the cell or the file that holds it."""
+
+import ast
+import functools
+import linecache
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+from ..session import session
+from . import stacks
+
+_WIDEST = 100
+_EDITED = "<the file has been edited since it was loaded>"
+_TIMED = ("<timed exec", "<timed eval")
+_BODY = "<body of In["  # begins the name that the lines under a cell magic have here
+_HEADER = re.compile(r"(?:\s*\n)*%%(\w+).*\n(?:\s*\n)*")
+_TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
+
+_bodies: dict[str, list[str]] = {}
+
+
+class Line(NamedTuple):
+    """A line of code. `cell` is its cell's number, if it is in one."""
+
+    function: str
+    file: str
+    line: int
+    text: str
+    cell: int | None
+
+    @property
+    def is_under_magic(self) -> bool:
+        """Whether it is a top-level line under a cell magic such as %%time."""
+        return self.file.startswith(_BODY) and self.function == "<module>"
+
+
+def lines_of(file: str) -> list[str]:
+    """Returns a file's or a cell's lines, as they are now."""
+    linecache.checkcache(file)
+    return _bodies.get(file) or linecache.getlines(file)
+
+
+def text_of(file: str, line: int) -> str:
+    return "".join(lines_of(file)[line - 1 : line]).strip()
+
+
+def cell_of(file: str) -> int | None:
+    """Returns the number of the newest cell with that file's text."""
+    if file in session.cell_files or session.shell is None or session.isolated:
+        return session.cell_files.get(file)
+    text = "".join(linecache.getlines(file)).strip()
+    cells = session.shell.history_manager.input_hist_parsed
+    numbers = range(len(cells) - 1, 0, -1) if text else ()
+    return next((number for number in numbers if cells[number].strip() == text), None)
+
+
+def locate(code: CodeType, line: int, running: int | None = None, its_file: str = "") -> Line:
+    """Finds a line of some code. `running` is the cell that ran it, whose file is `its_file`."""
+    file = code.co_filename
+    name = "<module>" if code.co_name.startswith("<cell") else code.co_name
+    cell = cell_of(file)
+    if cell is None and (found := _under_magic(code, running)):
+        cell, file, above = found
+        return Line(name, file, line + above, text_of(file, line + above), cell)
+    text = _EDITED if _is_edited(code) else text_of(file, line)
+    return Line(name, file, line, text, running if running and file == its_file else cell)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(text: str) -> frozenset[CodeType]:
+    """Returns all the code objects that a text compiles to."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            found = [compile(text, "", "exec", flags, dont_inherit=True)]
+    except (SyntaxError, ValueError):
+        return frozenset()
+    for code in found:  # which grows as it is read
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return frozenset(found)
+
+
+def _comes_from(code: CodeType, text: str) -> bool:
+    # A `from __future__` of an earlier cell changes a function's flags.
+    return any(each.replace(co_flags=code.co_flags) == code for each in _compiled(text))
+
+
+def _is_edited(code: CodeType) -> bool:
+    """Whether the code's file on disk has changed, so that its lines may be others."""
+    import psutil
+
+    file = code.co_filename
+    if stacks.is_installed(file) or not os.path.isfile(file) or _is_cell(file):
+        return False
+    # An import hook may have rewritten the code, so a difference alone proves nothing.
+    is_new = os.path.getmtime(file) > psutil.Process().create_time()
+    return is_new and not _comes_from(code, "".join(lines_of(file)))
+
+
+def _is_cell(file: str) -> bool:
+    return linecache.cache.get(file, ())[1:2] == (None,)  # IPython gives it no time of change
+
+
+def _magic_cells() -> Iterator[tuple[int, str, int, str]]:
+    """Yields each cell magic, newest first: its cell, name, body's offset and body."""
+    cells = session.shell.history_manager.input_hist_raw
+    for number in range(len(cells) - 1, 0, -1):
+        raw, start = cells[number], 0
+        while header := _HEADER.match(raw, start):
+            start = header.end()
+            yield number, header[1], raw.count("\n", 0, start), raw[start:]
+
+
+def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | None:
+    """Finds code that %%time or %%capture ran: its cell, a name for that, and its lines' offset."""
+    timed = code.co_filename.startswith(_TIMED)
+    if session.shell is None or session.isolated or not (timed or _is_cell(code.co_filename)):
+        return None
+    own = "".join(linecache.getlines(code.co_filename)).strip()
+    for number, magic, above, body in _magic_cells():
+        text = session.shell.transform_cell(body) if timed == (magic == "time") else ""
+        if not timed:
+            is_it = text.strip() == own
+        elif code.co_name == "<module>":  # %%time compiles its last line apart from the others
+            names = {name for each in _compiled(text) for name in each.co_names}
+            is_it = number == running and bool(text) and names >= set(code.co_names)
+        else:
+            is_it = _comes_from(code, text)
+        if is_it:
+            _bodies[file := f"{_BODY}{number}]>"] = ["\n"] * above + text.splitlines(keepends=True)
+            return number, file, above
+    return None
+
+
+def shown(text: str, more: bool = False) -> str:
+    """Returns a line as a report shows it. `more` says that its statement goes on."""
+    if magic := _TRANSLATED_MAGIC.fullmatch(text):
+        text = f"{'%' if magic[1] == 'line' else '%%'}{magic[2]} {magic[3]}".strip()
+    return f"{text[:_WIDEST]} ..." if len(text) > _WIDEST or (text and more) else text
+
+
+def describe(line: Line) -> str:
+    """Returns a text such as `in train, In[3], line 8: net(ids)`."""
+    where = stacks.short_path(line.file) if line.cell is None else f"In[{line.cell}]"
+    lead = "at" if line.function == "<module>" else f"in {line.function},"
+    text = shown(line.text)
+    return f"{lead} {where}, line {line.line}" + (f": {text}" if text else "")
+
+
+@functools.lru_cache(maxsize=64)
+def _statements(text: str) -> list[tuple[int, int]]:
+    try:
+        return [(each.lineno, each.end_lineno or each.lineno) for each in ast.parse(text).body]
+    except (SyntaxError, ValueError):
+        return []
+
+
+def statement_around(file: str, line: int) -> tuple[int, int]:
+    """Returns the first and last line of the top-level statement that a line is in."""
+    ranges = _statements("".join(lines_of(file)))
+    return next((lines for lines in ranges if lines[0] <= line <= lines[1]), (line, line))

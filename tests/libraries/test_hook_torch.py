@@ -1,0 +1,120 @@
+"""The hook in PyTorch's dispatcher leaves CPU tensors and other packages' kernels alone."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import gpumagic as gm
+from gpumagic.watching import budget
+from shells import Shell
+
+pytestmark = [pytest.mark.gpus(1), pytest.mark.filterwarnings("ignore:(?s).*Overriding")]
+SETUP = "import torch\nx, i = torch.ones(9, 4).cuda(), torch.zeros(2, dtype=torch.long).cuda()"
+
+
+def is_hooked():
+    return "gpumagic" in torch._C._dispatch_dump("aten::index_select")
+
+
+def own_frames(work):
+    seen, package = [], str(Path(gm.__file__).parent)
+    sys.setprofile(lambda frame, *_: seen.append(frame.f_code.co_filename))
+    work()
+    sys.setprofile(None)
+    return [file for file in seen if file.startswith(package)]
+
+
+def test_no_frame_of_ours_runs_for_a_cpu_tensor():
+    with warnings.catch_warnings(action="error"):
+        shell = Shell(SETUP)
+    x, i = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)
+    assert not own_frames(lambda: (x[i], torch.embedding(x, i), x.index_put_((i,), x[0])))
+    assert own_frames(lambda: shell.variables["x"][i])
+
+
+if hasattr(torch.Tensor, "refine_names"):  # PyTorch 2.14 has dropped them
+
+    @pytest.mark.filterwarnings("ignore:Named tensors")
+    @pytest.mark.parametrize("device", ["cpu", "cuda"])
+    def test_named_tensors_work(device):
+        Shell(SETUP)
+        x = torch.ones(3, 4, names=("row", "column"), device=device)
+        assert x.index_fill_("row", torch.tensor([0]).to(device), 2).names == x.names
+        assert x.bernoulli_(0.5).names == x.names
+
+
+class Package:
+    """Another package, which overrides index_select and calls the kernel that was there."""
+
+    def __init__(self, chains=True):
+        self.calls = 0
+        below = torch.library.get_kernel("aten::index_select", "CUDA")
+
+        def kernel(keys, x, dim, index):
+            self.calls += 1
+            return below.call_boxed(keys, x, dim, index) if chains else x
+
+        self.library = torch.library.Library("aten", "IMPL")
+        self.library.impl("index_select", kernel, "CUDA", with_keyset=True)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("chains", [True, False])
+@pytest.mark.parametrize("leaves_first", ["gpumagic", "package"])
+def test_another_packages_kernel_still_runs(order, chains, leaves_first):
+    package = Package(chains) if order == "before" else None
+    shell = Shell(SETUP)
+    package = package or Package(chains)
+    shell.ok("x.index_select(0, i);")
+    assert package.calls == 1
+    refused = shell.fails("%%device 0 --check\nx.index_select(0, torch.tensor([9]).cuda())")
+    assert isinstance(refused, gm.BoundsError)
+    if leaves_first == "package":
+        package.library._destroy()
+    else:
+        shell.ok("%unload_ext gpumagic")
+    shell.ok("x.index_select(0, i);")
+    assert package.calls == (1 if leaves_first == "package" else 2)
+
+
+@pytest.mark.parametrize("key", ["CUDA", "BackendSelect"])
+def test_with_watching_off_the_hook_is_in_only_for_guards_and_checks(monkeypatch, key):
+    if key == "BackendSelect":
+        monkeypatch.delattr(torch.library, "get_kernel")  # as before PyTorch 2.9
+    shell = Shell(SETUP)
+    shell.variables["is_hooked"] = is_hooked
+    assert f"{key}: registered at {Path(gm.__file__).parent}" in torch._C._dispatch_dump(
+        "aten::index_select"
+    )
+    shell.ok("%config GPUMagic.watch = False")
+    assert not is_hooked() and shell.ok("%%device 0\nis_hooked()") and not is_hooked()
+    shell.ok("%config GPUMagic.check = True")
+    assert isinstance(shell.fails("x[torch.tensor([9]).cuda()]"), gm.BoundsError)
+    shell.ok("%config GPUMagic.check = False")
+    assert not is_hooked()
+    assert shell.ok("%config GPUMagic.watch = True\nis_hooked()")
+
+
+def test_nothing_is_hooked_before_cuda_starts_or_after_unloading():
+    from torch._dynamo import trace_rules
+
+    skipped = trace_rules.SKIP_DIRS[:], trace_rules.SKIP_DIRS_RE.pattern
+    shell = Shell()
+    assert not is_hooked() and not torch.cuda.is_initialized()
+    shell.ok(SETUP)
+    assert is_hooked() and skipped[0] != trace_rules.SKIP_DIRS
+    shell.ok("%unload_ext gpumagic")
+    assert not is_hooked() and skipped == (trace_rules.SKIP_DIRS, trace_rules.SKIP_DIRS_RE.pattern)
+
+
+def test_beyond_the_budget_an_embedding_keeps_its_cause_and_advice(machine, monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_CALLS", 10)
+    monkeypatch.setattr(budget, "_TIME_PER_MARK_TIME", 1e9)
+    shell = Shell(SETUP)
+    machine.plant("indexSelectSmallIndex", 710, at=30)
+    shell.fails("for _ in range(50): torch.embedding(x, i)\ntorch.cuda.synchronize()")
+    (advice,) = [line for line in gm.last_error().notes if "outside the table" in line]
+    assert "--check names it" in advice and "--isolate" not in str(gm.last_error())

@@ -1,0 +1,97 @@
+"""A report quotes the right text, and blames nothing that is over or was corrected."""
+
+import os
+import time
+
+import pytest
+
+import gpumagic as gm
+from gpumagic.marks import stream_marks
+from gpumagic.watching import budget, calls
+from interrupts import Interrupter, changes, state
+from shells import KERNELS, Shell
+
+SYNC = "cp.cuda.Device().synchronize()"
+
+
+@pytest.fixture
+def shell(cp):
+    return Shell(KERNELS + "ok.compile(); bad.compile()")
+
+
+@pytest.mark.parametrize("mode", ["watched", "checked", "stepped", "refused"])
+def test_an_interrupt_at_any_step_leaves_no_call_open(shell, cp, mode):
+    write = cp.RawKernel('extern "C" __global__ void k(int* x) { *x = 1; }', "k")
+    flags = {"checked": {"check": True}, "stepped": {"step": True}}.get(mode, {})
+
+    def launch():
+        try:
+            write((1,), (4096 if mode == "refused" else 1,), (x,))
+        except cp.cuda.driver.CUDADriverError:
+            assert mode == "refused"
+
+    with gm.device(0, stream="s", **flags):
+        x = cp.zeros(1, "i")
+        launch()
+        (counter := Interrupter()).run(launch)
+        assert len(counter.steps) > 100
+        before = state()
+        for at in range(len(counter.steps)):
+            came_out = (interrupter := Interrupter(at)).run(launch)
+            assert came_out or interrupter.hit is None
+            assert not any(marks.calls for marks in stream_marks.all_marks()), interrupter.hit
+            assert not calls._thread.inside and not changes(before), interrupter.hit
+    shell.fails(f"bad(*G)\n{SYNC}")
+    assert gm.last_error().kernel == "fault_700" and "several" not in str(gm.last_error())
+
+
+@pytest.mark.parametrize("corrected", ["step(1.5)\nstep(one)", "for v in (1.5, one): step(v)"])
+def test_a_corrected_argument_is_not_blamed(shell, machine, corrected):
+    shell.ok(
+        """import numpy as np\none = np.float32(1)
+k = cp.RawKernel('extern "C" __global__ void fill(float v) {}', "fill")
+def step(value): k((1,), (1,), (value,))"""
+    )
+    machine.plant("fill", 700, at=2)
+    shell.fails(f"{corrected}\n{SYNC}")
+    assert gm.last_error().kernel == "fill" and "argument" not in str(gm.last_error())
+
+
+def test_several_streams_list_every_shared_call_and_count_what_they_fold(shell, monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_CALLS", 1)
+    monkeypatch.setattr(budget, "_TIME_PER_MARK_TIME", 1e9)
+    shell.ok(
+        "a, b = (cp.cuda.Stream(non_blocking=True) for _ in 'ab'); slow = kernels.spin(60_000)\n"
+        "def deep(n): return deep(n - 1) if n else slow(*G, stream=a)"
+    )
+    shell.fails("deep(7)\nwith b:\n" + "    ok(*G)\n" * 4 + "    bad(*G)\nb.synchronize()")
+    text = str(gm.last_error())
+    assert "several streams" in text and "kernel fault_700" in text and "and 6 more lines" in text
+
+
+@pytest.mark.parametrize("reloaded", [True, False])
+def test_an_edited_file_is_not_quoted_wrongly(shell, tmp_path, monkeypatch, reloaded):
+    monkeypatch.syspath_prepend(tmp_path)
+    file = tmp_path / "steps.py"
+    file.write_text("def run(old, G):\n    old(*G)\n")
+    shell.ok("import importlib, linecache, steps; linecache.getlines(steps.__file__);")
+    file.write_text("def run(newer, G):\n    newer(*G)\n")
+    os.utime(file, (time.time() + 5,) * 2)
+    shell.fails("importlib.reload(steps)\n" * reloaded + f"steps.run(bad, G)\n{SYNC}")
+    wanted = "newer(*G)" if reloaded else "<the file has been edited since it was loaded>"
+    assert gm.last_error().messages[2] == f"in run, steps.py, line 2: {wanted}"
+
+
+@pytest.mark.parametrize("magic", ["%%time", "%%capture", "%%capture\n%%time"])
+@pytest.mark.parametrize("guard", ["", "%%device 0\n"])
+def test_lines_under_cell_magics_are_the_cells_own(shell, magic, guard):
+    above = magic.count("%%")
+    shell.ok(f"{magic}\nclass A:\n    def forward(self):\n        bad(*G)")
+    shell.ok(f"{magic}\nclass B:\n    def forward(self):\n        ok(*G)")
+    shell.run(f"{guard}{magic}\nB().forward()\nA().forward()\n{SYNC}")
+    line = above + bool(guard) + 2
+    assert gm.last_error().messages[2:4] == [
+        f"in forward, In[2], line {above + 3}: bad(*G)",
+        f"queued by In[4], line {line}: A().forward()",
+    ]
+    assert (gm.last_error().cell, gm.last_error().lines) == (4, (line, line))
