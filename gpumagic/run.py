@@ -21,7 +21,7 @@ from .runtime.scope import Scope
 
 
 def run(target: str, is_module: bool, arguments: Sequence[str], request: Request | None) -> int:
-    """Returns the exit status, unless the program raises SystemExit or is interrupted."""
+    """Runs the program and returns its exit status, or passes on its SystemExit or interrupt."""
     scripts.watch()
     sys.argv[:] = [target, *arguments]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -52,7 +52,8 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
 
 
 def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
-    """Not by `runpy.run_path`, which takes `__main__` away from threads and exit handlers."""
+    """Runs the script or the module in `main`, as Python would."""
+    # It avoids `runpy.run_path`, which takes `__main__` away from threads and exit handlers.
     as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
     if is_module:
         _put_first_on_path(os.getcwd())
@@ -69,13 +70,13 @@ def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
 
 
 def _put_first_on_path(folder: str) -> None:
-    """In place of the entry that Python made for this command."""
+    """Puts the folder first on `sys.path`, in place of the entry made for this command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
 
 
 def _is_bad_usage(error: BaseException) -> bool:
-    """Of the flags: none of the program's frames is in its traceback."""
+    """Whether the error is about the flags: a UsageError with none of the program's frames."""
     return isinstance(error, UsageError) and error.__traceback__ is None
 
 

@@ -46,7 +46,7 @@ def constant(name: str) -> int:
 
 
 def communicators(devices: Sequence[Device]) -> list[Any]:
-    """One per device, ranked by position. Made once, and again after a reset."""
+    """Returns a communicator per device, ranked by position, made once and again after a reset."""
     key = tuple(devices)
     with _lock:
         if key not in _communicators:

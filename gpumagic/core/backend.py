@@ -24,7 +24,7 @@ class Event(Protocol):
         """Whether the work before it has ended, or never will. Safe on any thread."""
 
     def wait(self) -> None:
-        """Until it is done. Ctrl-C breaks the wait."""
+        """Waits until the event is done. Ctrl-C breaks the wait."""
 
     def seconds_since(self, start: Event) -> float:
         """The device's time between two timed events of one stream, both done.
@@ -63,7 +63,7 @@ class Backend(Protocol):
         """Returns what puts the current device back, in every library."""
 
     def set_device(self, device: Device) -> None:
-        """Leaves the streams alone."""
+        """Makes the device current, and leaves the streams alone."""
 
     def get_stream(self, device: Device) -> Stream:
         """The device's current stream."""
@@ -72,7 +72,7 @@ class Backend(Protocol):
         """Returns what puts back the current streams of these devices, or of all for None."""
 
     def set_stream(self, stream: Stream) -> None:
-        """Makes it current on its own device, and leaves the current device alone."""
+        """Makes the stream current on its own device, and leaves the current device alone."""
 
     def default_stream(self, device: Device) -> Stream:
         """The stream that is current until another is set."""
@@ -136,7 +136,7 @@ class Backend(Protocol):
         """A counter at 0. It holds no reference to the stream's owner."""
 
     def writes_counters(self, stream: Stream) -> bool:
-        """False if no counter's write will ever be taken on this stream's device."""
+        """Whether the stream's device may take counters' writes. False means it never will."""
         return True
 
 
@@ -152,7 +152,7 @@ _modules: dict[DeviceType, str] = {}
 
 
 def register(kind: DeviceType, module: str) -> None:
-    """The module is imported at first use, and its `backend` serves the type."""
+    """Names the module whose `backend` serves a device type. It is imported at first use."""
     _modules[kind] = module
 
 

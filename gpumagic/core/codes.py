@@ -36,7 +36,7 @@ class Explanation(NamedTuple):
 
 @functools.cache
 def _table() -> dict[int, Explanation]:
-    """An empty cause in the file repeats the one above it."""
+    """Reads codes.txt into explanations by code. An empty cause repeats the one above it."""
     table, cause = {}, ""
     for line in Path(__file__).with_name("codes.txt").read_text(encoding="utf-8").splitlines():
         code, name, meaning, own_cause, *printed = (column.strip() for column in line.split("|"))
@@ -52,7 +52,7 @@ def explain(code: int) -> Explanation:
 
 
 def number_of(text: str) -> int | None:
-    """Of a code's name, or of a text that begins with what CUDA prints for it."""
+    """Returns the code that has this name, or whose printed message starts the text, or None."""
     rows = _table().items()
     return next((c for c, r in rows if text == r.name or text.startswith(r.printed or "\0")), None)
 

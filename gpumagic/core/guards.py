@@ -53,7 +53,7 @@ class Guard:
         raise NotImplementedError
 
     def _finish(self, error: BaseException | None) -> None:
-        """Runs after the body, with the state still set."""
+        """Does a subclass's work after the body, with the state still set."""
 
     def _forget(self) -> None:
         """Drops what an earlier `with` block recorded."""
@@ -151,11 +151,12 @@ class DeviceGuard(Guard):
 
     @property
     def current_device(self) -> Device | None:
-        """The guard's last setting, not a live query."""
+        """The device that the guard last set. It is not a live query."""
         return self._current
 
     def set_device(self, device: Any) -> None:
-        """Switches, and keeps the original. A change of type first restores the old type."""
+        """Makes the device current, and keeps the original to go back to."""
+        # A change of type first restores the old type.
         self._require_entered()
         wanted = as_device(device)
         backend = backend_for(wanted.type)
@@ -200,11 +201,12 @@ class StreamGuard(Guard):
 
     @property
     def current_stream(self) -> Stream | None:
-        """The guard's last setting, not a live query."""
+        """The stream that the guard last set. It is not a live query."""
         return self._current
 
     def reset_stream(self, stream: Stream) -> None:
-        """Switches. A change of device first restores the stream of the device that it leaves."""
+        """Makes the stream and its device current."""
+        # A change of device first restores the stream of the device that it leaves.
         self._require_entered()
         device = _checked(stream).device
         backend = backend_for(device.type)

@@ -36,7 +36,7 @@ def engine() -> Any:
 
 
 def rank() -> int | None:
-    """None if this process is no worker. Once there is an answer, it stays."""
+    """Returns this worker's rank on its host, or None for no worker. Once found, it stays."""
     global _rank
     with _lock:
         if _rank is None:

@@ -4,7 +4,7 @@ _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def size_text(size: int, of: int | None = None) -> str:
-    """Such as `1.5 GiB`. With a total, such as `0.2 / 16.0 GiB`."""
+    """Returns a size as text, such as `1.5 GiB`, or with a total, `0.2 / 16.0 GiB`."""
     sizes = [size] if of is None else [size, of]
     unit, step = next(((unit, step) for unit, step in _UNITS if sizes[-1] >= step), ("B", 1))
     return " / ".join(f"{each / step:.{step > 1:d}f}" for each in sizes) + f" {unit}"

@@ -73,7 +73,7 @@ class TemporaryChange:
         raise NotImplementedError
 
     def _revert(self) -> None:
-        """May run twice, and after a `_make` that was cut short."""
+        """Undoes the change. It may run twice, and after a `_make` that was cut short."""
         raise NotImplementedError
 
     def __enter__(self) -> None:
@@ -98,7 +98,8 @@ def count_changes() -> int:
 
 
 def revert_changes(keep: int) -> None:
-    """A change that fails gets a second try, since callers that only poll would hide its error."""
+    """Reverts all but the first `keep` of this thread's temporary changes, newest first."""
+    # One that fails gets a second try, since callers that only poll would hide its error.
     changes = _changes.open
     while len(changes) > keep:
         try:

@@ -10,7 +10,10 @@ _LOAD_SPECIAL = opcode.opmap.get("LOAD_SPECIAL")  # from Python 3.14, just befor
 
 
 def entering_frame(caller: FrameType | None) -> FrameType | None:
-    """None if `__enter__` was called by hand, as ExitStack does: nobody knows when that ends."""
+    """Returns the frame whose `with` statement is calling `__enter__`.
+
+    It is None for a call by hand, as ExitStack makes: nobody knows when that block ends.
+    """
     while caller is not None:
         code, at = caller.f_code.co_code, caller.f_lasti
         if code[at] == _BEFORE_WITH or code[at - 2] == _LOAD_SPECIAL:
@@ -21,5 +24,6 @@ def entering_frame(caller: FrameType | None) -> FrameType | None:
 
 
 def has_ended(frame: FrameType | None) -> bool:
-    """False while it runs or is suspended: CPython hands a frame to the collector at its end."""
+    """Whether the frame has ended, and so is neither running nor suspended."""
+    # CPython hands a frame to the collector at its end.
     return frame is not None and gc.is_tracked(frame) and not gc.is_tracked(sys._getframe())

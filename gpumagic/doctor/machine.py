@@ -108,7 +108,7 @@ def _describe(name: str | None, uuid: str | None, card: nvml.Card | None) -> str
 
 
 def _hides_gpus() -> bool:
-    """Whether the setting may be the reason for a missing GPU."""
+    """Whether CUDA_VISIBLE_DEVICES may be the reason for a missing GPU."""
     return _VISIBLE in os.environ and (bool(nvml.cards()) or not nvml.available())
 
 

@@ -161,7 +161,7 @@ def _shared_through_mps(gpu: Device) -> bool:
 
 
 def _first_results(ordinal: int) -> Iterator[Result]:
-    """One for each of STEPS."""
+    """Runs each of STEPS, and yields its result."""
     steps = _Steps(backend.require(ordinal), _FAULTS["fault"])
     inventory.refresh()
     yield PASSED, f"loaded three kernels on {inventory.name_of(ordinal) or 'the GPU'}"
@@ -171,7 +171,7 @@ def _first_results(ordinal: int) -> Iterator[Result]:
 
 
 def _one_result(ordinal: int, step: str, stepping: bool) -> Iterator[Result]:
-    """A further fault, with its marks and its report in one verdict."""
+    """Runs one further fault, and yields one verdict on it, its marks and its report."""
     fault, *rest = _Steps(backend.require(ordinal), _FAULTS[step]).fault(stepping)
     if fault[0] != PASSED:
         yield fault

@@ -22,7 +22,7 @@ class Toolkit(NamedTuple):
 
 
 def find() -> Toolkit | None:
-    """The first of the places where the libraries look."""
+    """Returns the first CUDA toolkit in the places where the libraries look, or None."""
     nvcc = shutil.which("nvcc")
     beside_nvcc = str(Path(nvcc).resolve().parent.parent) if nvcc else None
     places = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), beside_nvcc

@@ -39,7 +39,8 @@ _AFTER_A_FAILURE = NOT_TRIED, "an earlier step failed"
 
 
 def attempt(device: int | None) -> Section:
-    """Prints its own rows, since its title should show during the wait."""
+    """Runs the check on one GPU, and returns its findings."""
+    # It prints its own rows, since its title should show during the wait.
     section = Section("Check")
     try:
         ordinal = _choose(device)
@@ -62,7 +63,8 @@ def attempt(device: int | None) -> Section:
 
 
 def _results(ordinal: int) -> Iterator[tuple[str, Result]]:
-    """One child at a time: a GPU in exclusive mode takes no second process."""
+    """Runs the steps and the further faults, and yields each one's name and result."""
+    # One child at a time: a GPU in exclusive mode takes no second process.
     first = _run_child(ordinal, STEPS)
     yield from first.items()
     for step in FURTHER_FAULTS:

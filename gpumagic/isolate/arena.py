@@ -19,7 +19,7 @@ class Arena:
     """A stretch of shared memory that can grow."""
 
     def __init__(self, token: str | None = None) -> None:
-        """Makes one, or opens the one whose `token` the parent passed."""
+        """Makes an arena, or opens the one whose `token` the parent passed."""
         self._file = None
         if token is not None and sys.platform == "win32":
             self.descriptor = os.open(token, os.O_RDWR | os.O_BINARY | os.O_TEMPORARY)
@@ -39,7 +39,7 @@ class Arena:
 
     @contextlib.contextmanager
     def mapped(self) -> Iterator[int]:
-        """Gives its address."""
+        """Maps the arena for a block, and yields its address, or 0 if it is empty."""
         if not (size := os.fstat(self.descriptor).st_size):
             yield 0
             return
@@ -80,7 +80,8 @@ def same_bytes(first: int, second: int, size: int) -> bool:
 
 
 def upload_changes(old: int, new: int, gpu: int | None, address: int, size: int) -> None:
-    """Only the bytes that differ, since another thread may have written the others."""
+    """Writes to `address` the bytes of `new` that differ from those of `old`."""
+    # Another thread may have written the others.
     import numpy
 
     def view(start: int, length: int) -> Any:

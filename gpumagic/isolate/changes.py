@@ -32,7 +32,7 @@ def slots_of(kind: type) -> list[str]:
 
 
 def fields_of(value: Any) -> dict[Any, Any]:
-    """Its attributes, read past any code of its class."""
+    """Returns an object's attributes, read past any code of its class."""
     if type(value) is types.FunctionType:
         attributes, contents = functions.state_of(value)
         return {**attributes, **contents}
@@ -75,7 +75,10 @@ def _write_fields(target: Any, written: dict[Any, Any], removed: list[Any]) -> N
 
 
 def _write_sequence(target: Any, written: dict[int, Any], tail: Any) -> None:
-    """`tail` is a position and the items that take the place of all from there on."""
+    """Writes items into a sequence in place, by position.
+
+    `tail` is a position and the items that take the place of all from there on.
+    """
     if isinstance(target, collections.deque):
         items = list(target)
         _write_sequence(items, written, tail)

@@ -27,7 +27,7 @@ class EmptyCell:
 
 
 def state_of(function: types.FunctionType) -> State:
-    """All that calling it can change, apart from globals."""
+    """Returns a function's attributes and closure: all that a call can change but globals."""
     contents = {}
     for position, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # still empty
@@ -44,7 +44,8 @@ def set_state(function: Any, state: State) -> None:
 
 
 def reduce(function: types.FunctionType, cells: dict[int, EmptyCell]) -> tuple[Any, ...]:
-    """`cells` lasts as long as the pickler, so that functions which share a cell go on doing so."""
+    """Returns a function's reduction for pickle."""
+    # `cells` lasts as long as the pickler, so that functions which share a cell go on doing so.
     closure = tuple(cells.setdefault(id(cell), EmptyCell()) for cell in function.__closure__ or ())
     parts = function.__code__, function.__globals__, function.__name__, None, closure
     return _new_function, parts, state_of(function), None, None, set_state

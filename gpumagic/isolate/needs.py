@@ -17,11 +17,11 @@ class Needs(NamedTuple):
     """The names that a cell reads."""
 
     certain: set[str]
-    # Read after a conditional assignment, as a local, or in a text. Sent if they can travel.
+    # Names read after a conditional assignment, as a local, or in a text. Sent if they can travel.
     possible: set[str]
     attributes: set[str]
-    imports: set[str]  # `import a.b` binds only a
-    in_order: list[ast.expr]  # what it goes through, and its calls of hash()
+    imports: set[str]  # the full names of imported modules, as `import a.b` binds only a
+    in_order: list[ast.expr]  # what the cell iterates over, and its calls of hash()
 
     def depends_on_hashes(self, namespace: Mapping[str, Any]) -> bool:
         """Whether it plainly uses `hash`, or the order of a set that may hold text."""
@@ -36,7 +36,7 @@ class Needs(NamedTuple):
 
 
 def of_cell(module: ast.Module, variables: Iterable[str]) -> Needs:
-    """`variables` are all that there are, for a cell that may look up any of them."""
+    """Returns what a cell needs. One that may look up any name may need all the `variables`."""
     needs = Needs(set(), set(), set(), set(), [])
     assigned: set[str] = set()
     for statement in module.body:

@@ -25,7 +25,8 @@ def is_own_module(module: object) -> bool:
 
 
 def is_own_class(value: object) -> bool:
-    """Not one that is made inside a function, which is pickled whole."""
+    """Whether the value is a class from one of the user's files."""
+    # One that is made inside a function does not count, and is pickled whole.
     is_class = isinstance(value, type) and _has_a_name(value)
     return is_class and is_own_module(sys.modules.get(value.__module__))
 
@@ -35,7 +36,7 @@ def all_modules() -> list[types.ModuleType]:
 
 
 def named_in(text: str, package: str = "") -> list[types.ModuleType]:
-    """The loaded ones that the text's import statements may mean, inside functions too."""
+    """Returns the user's loaded modules that the text's imports may mean, in functions too."""
     names = set()
     for source, listed in _IMPORT.findall(text):
         if dots := len(source) - len(source.lstrip(".")):
@@ -46,7 +47,10 @@ def named_in(text: str, package: str = "") -> list[types.ModuleType]:
 
 
 def reached_from(modules: Iterable[types.ModuleType], seen: set[types.ModuleType]) -> Iterator[Any]:
-    """The own ones among them and all that those import, apart from `seen`, which grows."""
+    """Yields the user's modules among these, and those that they import in turn.
+
+    It skips those in `seen`, and adds the others to it.
+    """
     left = list(modules)
     while left:
         if (module := left.pop()) not in seen and is_own_module(module):
@@ -83,7 +87,7 @@ def defined_in(owner: Any) -> list[Any]:
 
 
 def variables_of(owner: Any) -> dict[str, Any]:
-    """Of a module or a class: its data, and the code that was put there from elsewhere."""
+    """Returns a module's or a class's data, and the code that was put there from elsewhere."""
     if isinstance(owner, enum.EnumType):
         return {}
     return {name: value for name, value in list(vars(owner).items()) if _travels(name, value)}

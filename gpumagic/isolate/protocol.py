@@ -24,7 +24,7 @@ class Job(NamedTuple):
     inputs: Payload
     submodules: list[str]
     imports: list[str]  # the modules that the cell's statements name
-    dead_gpus: list[int]  # in the notebook
+    dead_gpus: list[int]  # the ordinals of the GPUs that are dead in the notebook
     process_state: ProcessState
     future_flags: int
     colors: str
@@ -48,7 +48,7 @@ class Success(NamedTuple):
     """What a cell that ended well has changed."""
 
     outputs: Payload
-    changed: dict[int, Span]  # by position among the inputs' spans; the bytes are in the arena
+    changed: dict[int, Span]  # the input spans written to, by position; bytes in the arena
     deleted: list[str]
     imported: list[str]
     notices: list[str]

@@ -50,7 +50,8 @@ class Inputs:
         ]
 
     def payload_of_error(self, error: BaseException) -> payloads.Payload | None:
-        """None if it holds new arrays, since their GPU may be dead."""
+        """Packs the error for the notebook, or returns None if it cannot travel."""
+        # One that holds new arrays cannot, since their GPU may be dead.
         packing = payloads.Packing(self._namespace, self._known.keys)
         try:
             packing.add(protocol.ERROR, error)
@@ -61,7 +62,8 @@ class Inputs:
         return None if packing.packer.arrays else packing.payload([], borrowed)
 
     def _changes(self) -> tuple[list[Change], dict[int, object]]:
-        """And by key, the objects that must be replaced. Their holders then count as changed."""
+        """Returns the changes to make in place and, by key, the objects to replace."""
+        # The holders of a replaced object then count as changed.
         replaced: dict[int, object] = {}
         while True:
             found, count = list[Change](), len(replaced)
@@ -139,7 +141,7 @@ class Inputs:
 
 
 def _parts(change: Change) -> list[Change]:
-    """So that one attribute or entry that cannot travel holds back no other."""
+    """Splits a change by attribute or entry, so one that cannot travel holds back no other."""
     if change.kind == "fields":
         singles = [change._replace(written={k: v}, removed=()) for k, v in change.written.items()]
         return [change._replace(written={}), *singles]

@@ -30,7 +30,7 @@ class CannotPatchError(Exception):
 
 @functools.lru_cache(maxsize=4096)
 def _base_of(kind: type) -> type | None:
-    """The container that it extends, or `object`. None if it has state that only C code sees."""
+    """Returns the container that a type extends, or `object`. None if C code hides state in it."""
     base = next(each for each in _BASES if issubclass(kind, each))
     pointers = len(slots_of(kind))
     for offset in ("__dictoffset__", "__weakrefoffset__"):
@@ -108,7 +108,7 @@ class Snapshot:
         return id(new) in self._prints and self._prints[id(new)] == self._known.fingerprint(new)
 
     def changes(self, can_travel: Callable[[object], bool]) -> Iterator[Change]:
-        """Raises CannotPatchError."""
+        """Yields the object's changes since the snapshot, or raises CannotPatchError."""
         target = self.target
         if self._parts is not None:
             parts = self._known.fingerprints_of_parts(target)
@@ -164,7 +164,8 @@ class Snapshot:
         )
 
     def _mapping_change(self, now: list[tuple[Any, Any]]) -> Change | None:
-        """From the first key that is new or out of order, the keys are put in afresh."""
+        """Returns the change from the snapshot's pairs to `now`, or None if there is none."""
+        # From the first key that is new or out of order, the keys are put in afresh.
         before = {id(key): (at, value) for at, (key, value) in enumerate(self._items)}
         written, kept, last = [], set(), -1
         for position, (key, value) in enumerate(now):

@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 
 def gather(described: dict[int, Layout]) -> list[Span]:
-    """Arrays with no element are in no span."""
+    """Groups the arrays into spans, joining those that overlap. An empty array is in none."""
     extents = sorted(
         (-1 if layout.gpu is None else layout.gpu, *layout.extent(), position)
         for position, layout in described.items()
@@ -62,7 +62,7 @@ def finder(among: Sequence[Span]) -> Callable[[Layout], int | None]:
 
 
 def write(spans: Sequence[Span], box: arena.Arena) -> list[Span]:
-    """Copies them into the arena, and says where."""
+    """Copies the spans into the arena, and returns them with their offsets there."""
     placed, size = [], 0
     for span in spans:
         placed.append(span._replace(offset=size))

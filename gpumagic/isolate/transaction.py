@@ -50,7 +50,10 @@ _one_at_a_time = threading.Lock()  # subshells share the worker
 
 
 def run(shell: Any, request: Request, text: str, site: Site, since: int | None = None) -> object:
-    """Returns the cell's last value. `since` is its first line, if earlier ones have run."""
+    """Runs a cell in the isolated worker, commits its changes, and returns its last value.
+
+    `since` is its first line, if earlier ones have run.
+    """
     request = portable(request)
     transaction = _Transaction(shell, request, site, since)
     try:
@@ -105,7 +108,7 @@ class _Transaction:
         self.committed = False
 
     def true(self, text: str) -> str:
-        """A claim that nothing has changed, limited to this part of the cell."""
+        """Limits the text's claim that no variable has changed to this part of the cell."""
         claim = "o variable has changed"
         return (
             text.replace(f"{claim}.", f"{claim} from line {self._since} on.")
@@ -114,7 +117,7 @@ class _Transaction:
         )
 
     def pack(self, wanted: needs.Needs, imported: list[types.ModuleType]) -> None:
-        """Raises UsageError for a variable that cannot travel."""
+        """Packs the variables that the cell needs. Raises UsageError if one cannot travel."""
         pending.finish_all(dead_too=False)
         possible = {
             name
@@ -153,7 +156,8 @@ class _Transaction:
         return not (is_ipythons and name in ("get_ipython", "exit", "quit", "open"))
 
     def _submodules(self, wanted: needs.Needs) -> list[str]:
-        """After `import a.b`, the variable is `a`, and importing that alone would lack `b`."""
+        """Returns the names of the modules to send, and of their submodules that are used."""
+        # After `import a.b`, the variable is `a`, and importing that alone would lack `b`.
         packer = self._packing.packer
         used = wanted.attributes.union(*(f.__code__.co_names for f in packer.functions))
         found = list({module.__name__ for module in packer.modules} - {"__main__"})
@@ -271,7 +275,8 @@ class _Transaction:
         return dict(walk.Search(self._namespace).find(roots, lambda v: id(v) in identities))
 
     def _refuse_read_only(self, blocks: list[Block]) -> None:
-        """PyTorch writes to such memory without asking, which crashes a process."""
+        """Raises UsageError if one of the blocks lies in read-only host memory."""
+        # PyTorch writes to such memory without asking, which crashes a process.
         on_host = [block for block in blocks if block.span.gpu is None]
         ranges = sorted(arena.read_only_memory()) if on_host else []
         for block in on_host:
@@ -286,7 +291,8 @@ class _Transaction:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C now comes too late to stop the cell, and must not leave it half applied."""
+    """Ignores Ctrl-C during a block, and says afterwards if one came."""
+    # It comes too late to stop the cell, and must not leave it half applied.
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or handler is None:
         yield

@@ -103,7 +103,8 @@ class _Shell(InteractiveShell):
     traceback: list[str]
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
-        """Only the last one is the cell's. A magic may have swallowed an earlier one."""
+        """Keeps the traceback for the notebook, and prints any that was kept before."""
+        # Only the last one is the cell's. A magic may have swallowed an earlier one.
         self.flush_traceback()
         self.traceback = list(stb)
 
@@ -113,11 +114,12 @@ class _Shell(InteractiveShell):
         self.traceback = []
 
     def enable_gui(self, gui: object = None) -> None:
-        """Inline plots ask for this, and need no event loop."""
+        """Does nothing. Inline plots ask for this, and need no event loop."""
 
 
 def _die_with(parent: int) -> None:
-    """Also while C code holds the GIL, which would keep the listener from noticing."""
+    """Has Linux kill this process when its parent ends."""
+    # That works while C code holds the GIL too, which would keep the listener from noticing.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:

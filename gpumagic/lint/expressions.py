@@ -112,7 +112,8 @@ class Code:
         return any(self.words[index] in LAST_ERROR for index in statement.own)
 
     def may_precede_check(self, statement: Statement) -> bool:
-        """Waiting for the kernel, or declaring the status, leaves the launch's error in place."""
+        """Whether the statement may come between a launch and its check."""
+        # Waiting for the kernel, or declaring the status, leaves the launch's error in place.
         words = [self.words[index] for index in statement.own]
         declares_status = len(words) <= 5 and words[:1] in (["cudaError_t"], ["cudaError"])
         return (declares_status and "(" not in words) or not _WAITS.isdisjoint(words)
@@ -147,7 +148,8 @@ class Code:
         return not self._is_declared(index) and self.word(index + 1) in ("(", "<")
 
     def _kernel_name(self, chevrons: int) -> int:
-        """Steps back over template arguments. With no name to find, stays at the chevrons."""
+        """Returns the index of the kernel's name, before any template arguments."""
+        # With no name to find, it stays at the chevrons.
         depth = 0
         for index in range(chevrons - 1, -1, -1):
             word = self.words[index]

@@ -60,7 +60,7 @@ def _is_left_out(folder: Path) -> bool:
 
 
 def lint_file(path: Path, checks: Collection[str], headers: Headers) -> Result:
-    """Raises OSError or UsageError for a file that cannot be linted."""
+    """Lints one file. Raises OSError or UsageError if it cannot be linted."""
     file = _File(checks, headers)
     if path.suffix.lower() == ".ipynb":
         text = read_source(path, MAX_NOTEBOOK_BYTES)

@@ -131,7 +131,8 @@ class Flow:
                 return _merge(leaving, self._statement(scope, set()))
 
     def _breakable(self, scope: _Scope, waiting: Waiting) -> Waiting:
-        """A check after a loop covers its body: CUDA keeps the error until it is read."""
+        """Walks a loop or a switch, and returns the launches that are waiting after it."""
+        # A check after a loop covers its body: CUDA keeps the error until it is read.
         keyword = self._peek(scope)
         self._at += 1
         if keyword != "do":
@@ -149,7 +150,8 @@ class Flow:
         return _merge(waiting, body.breaks)
 
     def _alternatives(self, scope: _Scope, waiting: Waiting) -> Waiting:
-        """Each branch starts with one stand-in for the waiting launches, to avoid copying them."""
+        """Walks the branches of an `#if`, and returns the launches that are waiting after it."""
+        # Each branch starts with one stand-in for the waiting launches, to avoid copying them.
         end = self._closer(scope)
         stand_in = Launch(-2 - self._at, 0, "")
         leaving: Waiting = set()
@@ -226,7 +228,7 @@ class Flow:
         return own, waiting
 
     def _starts_statement(self, start: int, index: int) -> bool:
-        """Finds the end of a statement that has no semicolon, as a macro's use may not."""
+        """Whether a new statement starts at `index`, as after a macro with no semicolon."""
         code, word = self.code, self.code.words[index]
         if word in _KEYWORDS:
             return True

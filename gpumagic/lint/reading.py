@@ -21,7 +21,10 @@ def read_source(path: Path, limit: int = MAX_SOURCE_BYTES) -> str:
 
 
 def read_python(path: Path) -> str:
-    """Obeys a coding comment. A file with no `<<<` reads as empty, whatever else is in it."""
+    """Returns a Python file's text, obeying a coding comment.
+
+    A file with no `<<<` reads as empty, whatever else is in it.
+    """
     _admit(path, MAX_NOTEBOOK_BYTES)
     if b"<<<" not in path.read_bytes().replace(b"\0", b""):
         return ""

@@ -23,7 +23,7 @@ class Holder(NamedTuple):
     name: str
     size: int  # bytes
     device: int
-    releasable: bool  # by `%gpu free`
+    releasable: bool  # whether `%gpu free` releases it
     is_variable: bool = False
 
 
@@ -39,7 +39,7 @@ _Found = dict[Buffer, tuple[Any, list[str]]]  # an array in each buffer, and who
 
 
 def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -> Census:
-    """`raising` is an error on its way to becoming the last traceback."""
+    """Finds who holds GPU memory. `raising` is an error about to become the last traceback."""
     shell = kept_by_ipython.current_shell()
     search, rest = Search(namespace), Search(namespace)
     variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
@@ -58,7 +58,8 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
 
     @functools.cache
     def behind_local(name: str, root: int) -> str:
-        """A scalar with a graph may be a running total, and so is worth its name."""
+        """Returns the label of an autograd graph, by its local's name if it is a scalar's."""
+        # A scalar with a graph may be a running total, and so is worth its name.
         scalar = next((v for v in frames if id(v) == root and _is_scalar(v)), None)
         local = scalar is not None and kept_by_ipython.name_of_local(errors, scalar)
         return GRAPH + local if local else name
@@ -105,7 +106,8 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
 
 
 def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Found]:
-    """Those that the roots hold, and those that autograd graphs have saved, with their result."""
+    """Returns the buffers that the roots hold, and those that autograd graphs have saved."""
+    # A saved buffer comes with its graph's result.
     aliases = collections.defaultdict(list)  # a search credits an object to its first name only
     for name, value in roots:
         aliases[id(value)].append(name)
@@ -130,7 +132,7 @@ def _is_scalar(array: Any) -> bool:
 
 
 def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
-    """All the names, and for a model or an optimizer, which part of it a buffer is."""
+    """Labels each buffer with its holders' names, and its part of a model or an optimizer."""
     kinds = {name: recognise.kind_of_holder(value) for name, value in variables.items()}
     arrays = [array for array, _ in owned.values()]
     gradients = {id(each) for array in arrays for each in recognise.of(array).attached(array)}
@@ -146,7 +148,8 @@ def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
 
 
 def _outermost(buffers: list[Buffer]) -> list[Buffer]:
-    """One library's view of another's array looks like a buffer inside a buffer."""
+    """Returns the buffers that start inside no other, in the order of their addresses."""
+    # One library's view of another's array looks like a buffer inside a buffer.
     kept: list[Buffer] = []
     for buffer in sorted(buffers, key=lambda b: (b.device, b.address, -b.size)):
         last = kept[-1] if kept and kept[-1].device == buffer.device else None

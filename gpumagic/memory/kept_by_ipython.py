@@ -22,7 +22,8 @@ def current_shell() -> Any:
 
 
 def own_underscores(shell: Any) -> list[tuple[str, object]]:
-    """Those that the user has assigned, as in `x, _ = pair`. They are variables like any other."""
+    """Returns those of `_`, `__` and `___` that the user has assigned, as in `x, _ = pair`."""
+    # They are variables like any other.
     if shell is None:
         return []
     present = [(name, shell.user_ns[name]) for name in UNDERSCORES if name in shell.user_ns]
@@ -55,13 +56,15 @@ def _frames(error: BaseException | None) -> list[FrameType]:
 
 
 def locals_of(error: BaseException | None) -> list[object]:
-    """Not by `f_locals`, which would make a second dict that keeps them alive."""
+    """Returns the objects that the error's frames hold, and the errors of its chain."""
+    # It avoids `f_locals`, whose dict would keep them alive.
     held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
     return [*held, *chain(error)]
 
 
 def name_of_local(errors: Iterable[BaseException | None], value: object) -> str | None:
-    """Such as `total in train`. Only frames that have ended are asked, as those cannot change."""
+    """Names the local that holds the value in the errors' frames, as in `total in train`."""
+    # Only frames that have ended are asked, as those cannot change.
     running = {frame for frame, _ in traceback.walk_stack(None)}
     for frame in (frame for error in errors for frame in _frames(error) if frame not in running):
         if any(each is value for each in gc.get_referents(frame)):
@@ -87,7 +90,7 @@ def _holding_gpu_memory(shell: Any) -> dict[int, object]:
 
 
 def drop_outputs(shell: Any) -> None:
-    """Only the displayed values that hold GPU memory."""
+    """Drops the displayed values that hold GPU memory, and all the modules that %run kept."""
     doomed = _holding_gpu_memory(shell)
     shell.clear_main_mod_cache()  # the functions that %run made keep their own globals
     history = shell.history_manager.output_hist
@@ -110,7 +113,7 @@ def drop_outputs(shell: Any) -> None:
 
 
 def drop_traceback(shell: Any) -> bool:
-    """Whether there was one."""
+    """Drops the last traceback and its frames' locals, and returns whether there was one."""
     error = last_exception()
     for link in chain(error):
         traceback.clear_frames(link.__traceback__)

@@ -62,7 +62,7 @@ def _sized(holder: Holder) -> str:
 
 
 def notes(found: Census, device: int | None, message: str) -> list[str]:
-    """For an out-of-memory report: the account, the holders, and the help that fits them."""
+    """Returns an out-of-memory report's notes: the account, the holders, and help that fits."""
     accounts = whole_gpu.accounts()
     if device is None and accounts:  # the library did not say, so the fullest in use
         in_use = [gpu for gpu, each in accounts.items() if each.own] or list(accounts)

@@ -46,7 +46,7 @@ def pinned(staying: Sequence[Buffer], live: Sequence[Buffer]) -> list[tuple[Buff
 
 
 def sample() -> dict[int, PoolUse]:
-    """By CUDA ordinal, over all libraries."""
+    """Returns the pools' use by CUDA ordinal, summed over all libraries."""
     total: dict[int, PoolUse] = {}
     for _, index, use in by_library():
         before = total.get(index, PoolUse(0, 0))

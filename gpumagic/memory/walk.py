@@ -76,7 +76,7 @@ class Search:
 
 
 def names_holding_gpu_data(namespace: Mapping[str, Any], but_on: Collection[int] = ()) -> list[str]:
-    """Leaves out the data that is known to be on those GPUs."""
+    """Returns the variables that hold GPU data, apart from data known to be on `but_on`'s GPUs."""
     variables = users_variables(namespace)
     holders = {
         name

@@ -16,7 +16,7 @@ JAX_SWITCH = (
 
 
 class Account(NamedTuple):
-    """In bytes. `own` is None where a container hides which process this is."""
+    """One GPU's memory in bytes. `own` is None where a container hides which process this is."""
 
     total: int
     free: int

@@ -136,7 +136,7 @@ _watchers_lock = threading.Lock()
 
 
 def watcher_of(client: Any) -> Watcher:
-    """One for each client, so that all views share its readings and its requests."""
+    """Returns the client's one watcher, so that all views share its readings and requests."""
     if not any(kind.__module__ == "ipyparallel.client.client" for kind in type(client).__mro__):
         raise UsageError(
             f"cluster= takes an ipyparallel Client, not {type(client).__name__}. "

@@ -34,7 +34,7 @@ class Link:
             weakref.finalize(self, socket.close)
 
     def evaluate(self, address: str, expression: str) -> str:
-        """Queues it behind the engine's cells, and returns the request's id."""
+        """Queues an expression behind the engine's cells, and returns the request's id."""
         content = {
             "code": "",
             "silent": True,
@@ -63,7 +63,8 @@ class Link:
 
 
 def _connect_like(model: Any, client: Any) -> Any:
-    """The client's own endpoint, unlike the connection file's, leads through its SSH tunnel."""
+    """Returns a new socket that is connected to the same endpoint as the client's `model`."""
+    # The client's own endpoint, unlike the connection file's, leads through its SSH tunnel.
     socket: Any = zmq.Context.instance().socket(zmq.DEALER)
     socket.linger = 0
     socket.sndhwm = 0  # a send never blocks

@@ -24,7 +24,10 @@ class Status(Snapshot):
 
 
 def take(with_processes: bool = True) -> Status:
-    """Makes no CUDA call, so any thread may use it. The device is the one last published."""
+    """Returns a snapshot, whose device is the one last published.
+
+    It makes no CUDA call, so any thread may use it.
+    """
     return Status(
         device=activity.device,
         gpus=tuple(_read(gpu, with_processes) for gpu in inventory.gpus()),

@@ -8,11 +8,11 @@ from ..marks.stream_marks import StreamMarks, all_marks
 from ..runtime import activity
 from .records import StreamStatus
 
-_MOST_NAMELESS = 8  # that are idle, and may well have been destroyed
+_MOST_NAMELESS = 8  # rows for nameless streams that are idle, and may well have been destroyed
 
 
 def active_streams() -> tuple[StreamStatus, ...]:
-    """The busy ones first."""
+    """Returns the status of each stream in use, the busy ones first."""
     known = all_marks()
     names = stream_variables.names_by_handle() if any(map(_is_nameless, known)) else {}
     rows = [_look_at(marks, names) for marks in known]

@@ -29,7 +29,7 @@ Share = tuple[str, float]  # a size, and its percentage of the GPU's memory
 class GpuWords(TypedDict):
     device: str
     name: str
-    index: str  # empty unless NVML counts this GPU differently
+    index: str  # NVML's index, or empty unless NVML counts this GPU differently
     current: bool
     memory: str
     percent: float | None  # of its memory, in use
@@ -62,7 +62,7 @@ class StatusWords(TypedDict):
     gpu_note: str
     streams: list[StreamWords]
     error: ErrorWords | None
-    restart: str  # empty unless one is needed, and the error does not say so
+    restart: str  # the notice that a restart is needed, if it is and the error does not say so
     cluster: ClusterWords | None
 
 
@@ -123,7 +123,7 @@ def clock(seconds: float) -> str:
 def describe_error(
     record: ErrorRecord, title: str = "Last error", dead: bool = False
 ) -> ErrorWords:
-    """`dead` is whether some error has killed CUDA."""
+    """Puts an error's record into words. `dead` is whether some error has killed CUDA."""
     survived = "not fatal" if dead else "no restart needed"
     facts = [title]
     if record.cell is not None:
@@ -179,7 +179,8 @@ def _title(gpu: GpuStatus, status: Snapshot) -> str:
 def describe_processes(
     listed: Sequence[Process] | None, used: int | None
 ) -> list[ProcessWords] | None:
-    """`used` is the whole GPU's memory in use, of which a container may hide the owners."""
+    """Puts a GPU's processes into words, with a row for the memory that none of them explains."""
+    # `used` is the whole GPU's memory in use, of which a container may hide the owners.
     if listed is None:
         return None
 

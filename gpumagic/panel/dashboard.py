@@ -43,9 +43,10 @@ def _ends(bars: list[list[Any]]) -> list[float | None]:
 
 
 def _is_batch_run() -> bool:
-    """nbconvert and its kin take no input, and their exports would hide the table behind a blank.
+    """Whether the cell is run by nbconvert or its kin, which take no input.
 
-    Voilà runs cells in the same way, but its widgets are live.
+    Their exports would hide the table behind a blank. Voilà runs cells in the same way, but its
+    widgets are live.
     """
     request = getattr(get_ipython(), "parent_header", None) or {}
     takes_input = request.get("content", {}).get("allow_stdin", True)
@@ -78,7 +79,7 @@ class Dashboard(anywidget.AnyWidget):
     _earlier = _synced()
     _newest = _synced()  # the time of the newest error
     _restart = _synced()
-    _processes = _synced()  # of one GPU at a time
+    _processes = _synced()  # the process rows of one GPU at a time
     _engines = _synced()
     # These never change, so they travel only when a page asks for the whole state, as on a reload.
     _all_processes = _synced(to_json=lambda value, widget: dict(frames.process_rows))
@@ -91,7 +92,7 @@ class Dashboard(anywidget.AnyWidget):
     _ended = _synced(False)
 
     def __init__(self, *, cluster: Any = None, **kwargs: Any) -> None:
-        self._cluster = cluster  # the watcher does not keep it alive
+        self._cluster = cluster  # held here, since the watcher does not keep it alive
         self._watcher = None if cluster is None else watcher_of(cluster)
         self._viewers = Viewers()
         self._sending = threading.RLock()
@@ -100,7 +101,7 @@ class Dashboard(anywidget.AnyWidget):
         self._frozen: dict[str, str] | None = None
         engines = reading.status(cluster).engines
         frames.read_processes()
-        self._process_rows = dict(frames.process_rows)  # as the page has them
+        self._process_rows = dict(frames.process_rows)  # the rows that the page has been sent
         super().__init__(**frames.take(), _engines=describe_cluster(engines), **kwargs)
         self._comm_id = self.model_id
         self.on_msg(self._receive)
@@ -138,7 +139,7 @@ class Dashboard(anywidget.AnyWidget):
         super().close()
 
     def _set(self, **values: Any) -> None:
-        """Sends those that have changed, in one message."""
+        """Sets the traits, and sends those that have changed in one message."""
         with self._sending, self.hold_sync():
             for name, value in values.items() if not self._ended else ():
                 if getattr(self, name) != value:
@@ -165,7 +166,8 @@ class Dashboard(anywidget.AnyWidget):
         self._set(**frames.take(), _outcomes=outcomes[-_KEPT_OUTCOMES:])
 
     def _freeze(self, after: Sequence[str]) -> None:
-        """`after` are the presses whose outcome the page had yet to show."""
+        """Replaces the panel with a static view, and stops it."""
+        # `after` are the presses whose outcome the page had yet to show.
         status, now = self._status(), time.time()
         bars, earlier = timeline.bars(status.streams), frames.earlier_errors()
         outcomes = [each["text"] for each in self._outcomes if each["press"] in after]

@@ -67,7 +67,8 @@ def take() -> Frame:
 
 
 def read_processes(count: int | None = None) -> None:
-    """Of the GPUs whose turn it is. Asking is slow, and their rows together would be too many."""
+    """Updates `process_rows` for the `count` GPUs whose turn it is, or for all."""
+    # Asking is slow, and the rows of all the GPUs together would be too many.
     gpus = {_key(gpu): gpu for gpu in inventory.gpus()}
     due = [*(key for key in gpus if key not in process_rows), *list(process_rows)]
     for key in due[:count]:
@@ -84,7 +85,7 @@ def earlier_errors() -> list[ErrorWords]:
 
 
 def _key(gpu: GpuStatus | inventory.Gpu) -> str:
-    """Keeps a plot with its GPU when CUDA starts and puts the GPUs in its own order."""
+    """Returns a key for a GPU's plot that stays the same when CUDA starts and reorders them."""
     index = gpu.nvml_index if isinstance(gpu, GpuStatus) else gpu.card and gpu.card.index
     return (gpu.uuid or str(index))[-8:]
 

@@ -21,7 +21,7 @@ class Panel(Protocol):
         """Whether it may be in sight. Call `wake` when that becomes true."""
 
     def show(self, frame: frames.Frame) -> None:
-        """Called on the poller's thread."""
+        """Shows a new frame. It is called on the poller's thread."""
 
     def pause(self, reason: str) -> None:
         """Says why the last frame shown is no longer live."""
@@ -30,7 +30,7 @@ class Panel(Protocol):
         """Says that no frame will follow."""
 
     def cell_running(self, running: bool) -> None:
-        """Called on the shell's thread."""
+        """Says whether a cell is running. It is called on the shell's thread."""
 
 
 class _Poller(threading.Thread):
@@ -76,13 +76,14 @@ def add(panel: Panel) -> None:
 
 
 def remove(panel: Panel) -> None:
-    """The thread ends once it has no panel left. Takes no lock, since destructors call it."""
+    """Stops feeding the panel. The thread ends once it has none left."""
+    # It takes no lock, since destructors call it.
     _panels.pop(id(panel), None)
     wake()
 
 
 def wake() -> None:
-    """Ends a rest. It never makes polls more frequent."""
+    """Wakes the poller if it rests for lack of viewers. It never makes polls more frequent."""
     if (poller := _poller) is not None and not poller.stopped:
         poller.wakes.put(None)
 

@@ -35,7 +35,8 @@ def detach() -> None:
 
 
 def between_cells(job: Callable[[], None]) -> None:
-    """Any thread may ask. A comm's handler can be on a subshell's thread, beside a cell."""
+    """Runs the job on the shell's thread, as soon as no cell is running."""
+    # Any thread may ask. A comm's handler can be on a subshell's thread, beside a cell.
     if job not in _jobs:
         _jobs.append(job)
     if _on_it():

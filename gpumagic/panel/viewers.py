@@ -15,14 +15,15 @@ class Viewers:
         self._views: dict[str, float | None] = {_UNHEARD: time.monotonic()}
 
     def report(self, view: str, state: str) -> None:
-        """`state` is `visible`, `hidden` or `gone`."""
+        """Records what a view says of itself: `state` is `visible`, `hidden` or `gone`."""
         views = {name: seen for name, seen in self._views.items() if name not in (view, _UNHEARD)}
         if state != "gone":
             views[view] = time.monotonic() if state == "visible" else None
         self._views = dict(list(views.items())[-_MOST_VIEWS:])
 
     def present(self, cell_running: bool) -> bool:
-        """Reports wait behind a running cell, so until it ends any view may be in sight."""
+        """Whether any view may be in sight."""
+        # Reports wait behind a running cell, so until it ends every view counts.
         if cell_running:
             return bool(self._views)
         now = time.monotonic()

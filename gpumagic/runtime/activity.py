@@ -27,7 +27,7 @@ class Run:
     queued: float
     start: float | None  # None while it is behind other work
     end: float | None = None
-    stopped_by: str = ""  # FAILED if that has a report, or else the exception's name
+    stopped_by: str = ""  # the name of the exception that ended it, or FAILED if it has a report
 
     def finish(self) -> None:
         self.end = time.time()
@@ -40,7 +40,7 @@ class Run:
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)
 
-# Inside a guarded cell, that cell's device. Between cells it is as fresh as the last `publish`.
+# The current device: a guarded cell's own, or between cells, that of the last `publish`.
 device: Device | None = None
 
 # Live and cached bytes by CUDA ordinal, at the last cell's end. None unless a panel is open.
@@ -48,7 +48,8 @@ pools: dict[int, tuple[int, int]] | None = None
 
 
 def begin(cell: int | None, streams: tuple[tuple[Device, int], ...], is_block: bool = False) -> Run:
-    """A loop's blocks make one run, or they would crowd out all others."""
+    """Starts a run, or reopens the last one if the same block has only just ended."""
+    # A loop's blocks make one run, or they would crowd out all others.
     now, last = time.time(), runs[-1] if runs else None
     same = is_block and last and (last.cell, last.streams, last.stopped_by) == (cell, streams, "")
     if last and same and last.end and now - last.end < _SHORTEST_PAUSE:
@@ -59,7 +60,10 @@ def begin(cell: int | None, streams: tuple[tuple[Device, int], ...], is_block: b
 
 
 def publish() -> None:
-    """Reads this thread's state. It may call the driver, but starts no CUDA."""
+    """Publishes this thread's device, the GPUs in use and the streams' priorities.
+
+    It may call the driver, but starts no CUDA.
+    """
     global device
     inventory.refresh()
     try:

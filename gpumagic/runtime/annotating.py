@@ -72,12 +72,13 @@ class annotate:
                 self._open.remove(block)
 
     def _innermost(self) -> _Annotation:
-        """This thread's, since threads may share the object."""
+        """Returns this thread's innermost open block, since threads may share the object."""
         return ([b for b in self._open[:] if b.thread == threading.get_ident()] or self._open)[-1]
 
 
 def _stream_in_use() -> Stream | None:
-    """Where a library's own launches go, on a GPU that is in use already."""
+    """Returns the current GPU's current stream, or None if that GPU is not in use yet."""
+    # That is where a library's own launches go.
     cuda = backend_for(DeviceType.CUDA)
     in_use = cuda.in_use()
     return cuda.get_stream(device) if in_use and (device := current_device()) in in_use else None

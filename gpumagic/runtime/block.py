@@ -16,7 +16,7 @@ from .scope import Scope, open_scopes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Not kept on the object, which may be entered again, also by other threads and tasks.
+# The open blocks. Not on the object, which may be entered again, also by other threads and tasks.
 _entered: contextvars.ContextVar[tuple[Scope, ...]] = contextvars.ContextVar("blocks", default=())
 
 

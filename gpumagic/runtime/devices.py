@@ -31,7 +31,7 @@ def falls_back() -> bool:
 
 
 def choose(wanted: Any) -> Choice:
-    """Starts CUDA if the device is a GPU that exists."""
+    """Returns the device that `wanted` means. It starts CUDA if that is a GPU that exists."""
     if isinstance(wanted, Choice):
         backend_for(wanted.device.type).require(wanted.device.index)
         return wanted

@@ -50,7 +50,10 @@ class Ordering:
         asynchronous: bool = False,
         after: Sequence[Stream] | None = None,
     ) -> None:
-        """`streams` are the cell's own, and are current. An unguarded cell has none."""
+        """Puts the cell behind the pending work that it must not race with.
+
+        `streams` are the cell's own, and are current. An unguarded cell has none.
+        """
         if asynchronous:
             self._at_start = references.data(self._names, session.namespace)
             search = Search(session.namespace, _MOST_OBJECTS)
@@ -101,7 +104,8 @@ class Ordering:
                 each.wait_on_host(DeviceType.CUDA)
 
     def catch_up(self) -> None:
-        """No stream orders the host's own code, so the host waits for the CPU's streams."""
+        """Waits on the host for the work in `owed`, and raises a pending cell's failure."""
+        # No stream orders the host's own code, so the host waits for the CPU's streams.
         owed, self.owed = self.owed, []
         for each in owed:
             if isinstance(each, pending.Pending):

@@ -14,7 +14,8 @@ _BUSY = 10  # percent
 
 
 def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
-    """Only CUDA knows its ordinals. Starting it creates no context."""
+    """Returns the GPUs with their ordinals, which only CUDA knows."""
+    # It starts CUDA, which creates no context.
     backend_for(DeviceType.CUDA).require(None)
     inventory.refresh()
     return inventory.gpus()
@@ -22,14 +23,15 @@ def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
 
 @functools.cache
 def auto() -> Device:
-    """Chosen once: the notebook's own arrays would soon make another GPU look freer."""
+    """Returns the GPU that has the most free memory, favouring idle ones, or cpu:0 with none."""
+    # It is chosen once: the notebook's own arrays would soon make another GPU look freer.
     if not inventory.count():
         say("auto is cpu:0, as there is no GPU.")
         return Device(DeviceType.CPU, 0)
     read = {gpu: nvml.read(gpu.card) if gpu.card else nvml.Reading() for gpu in _numbered_gpus()}
 
     def merit(gpu: inventory.Gpu) -> tuple[float, bool]:
-        """A busy GPU must be emptier than an idle one by a tenth of its memory."""
+        """Scores a GPU by its free memory, less a tenth of all its memory if it is busy."""
         is_busy = (read[gpu].utilization or 0) >= _BUSY
         return (read[gpu].memory_free or 0) - is_busy * (read[gpu].memory_total or 0) / 10, is_busy
 
@@ -49,7 +51,7 @@ def local() -> Device:
 
 
 def by_uuid(prefix: str) -> Device | None:
-    """None if no visible GPU has it."""
+    """Returns the visible GPU whose UUID starts with the prefix, or None."""
     gpus = _numbered_gpus() if inventory.count() else ()
     found = [gpu for gpu in gpus if (gpu.uuid or "").lower().startswith(prefix.lower())]
     if len(found) > 1:

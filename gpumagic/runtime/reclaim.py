@@ -14,7 +14,7 @@ def _reserved() -> int:
 
 
 def free() -> str:
-    """Returns what to tell the user."""
+    """Releases the GPU memory that IPython and the caches hold. Returns what to tell the user."""
     if history.fatal() is not None and not aftermath.probe().alive:
         return "CUDA is unusable after the fatal error. Only a restart gives its memory back."
     for each in pending.running():  # freeing would wait for them too, but take no Ctrl-C

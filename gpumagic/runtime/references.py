@@ -44,7 +44,10 @@ def data(names: frozenset[str], variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def can_hold_data(value: object) -> bool:
-    """False for a module, a function, a kernel, a stream, a scalar, or nested tuples of them."""
+    """Whether the value can hold data.
+
+    A module, a function, a kernel, a stream, a scalar, or nested tuples of them cannot.
+    """
     left, seen = [value], set()
     while left:
         item = left.pop()

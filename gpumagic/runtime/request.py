@@ -27,7 +27,7 @@ class Request(NamedTuple):
     trace: bool = False
     step: bool = False
     asynchronous: bool = False
-    after: Sequence[Any] | None = None  # like `streams`; None infers them
+    after: Sequence[Any] | None = None  # the streams to wait for, as above; None infers them
     time: bool = False
     isolate: bool = False
     check: bool = False
@@ -47,7 +47,10 @@ def _variables(values: Sequence[Any]) -> list[Variable]:
 
 
 def resolve(request: Request) -> Plan:
-    """Raises UsageError for what cannot be met, and changes no thread's state."""
+    """Returns the devices and streams that a request means, and changes no thread's state.
+
+    It raises UsageError for what cannot be met.
+    """
     high = streams.is_high(request.priority)
     wanted = _variables(request.streams)
     if high is not None and not wanted:

@@ -66,7 +66,7 @@ def _make(name: str, device: Device, high: bool) -> None:
 
 
 def adopt(value: Any, name: str | None = None, home: Device | None = None) -> Stream:
-    """`home` is the device for a library's default stream, which has none of its own."""
+    """Returns a library's stream as ours. A default stream has no device, so it gets `home`."""
     if isinstance(value, Stream):
         return alive(value)
     if not recognise.is_stream(value):

@@ -34,12 +34,13 @@ class Stopwatch:
         self._ends: list[Event | None] | None = None
 
     def _record(self) -> list[Event | None]:
-        """An event in a graph capture would join the graph, and has no time."""
+        """Records a timed event on each stream, or None for one in a graph capture."""
+        # An event in a capture would join the graph, and has no time.
         pairs = [(backend_for(stream.device.type), stream) for stream in self._streams]
         return [None if b.is_capturing(s) else b.record(s, timed=True) for b, s in pairs]
 
     def stop(self) -> None:
-        """The host has queued all its work."""
+        """Takes the end's readings, once. Call it when the host has queued all its work."""
         if self._ends is None:
             self._host = time.perf_counter() - self._began
             self._ends = self._record()
@@ -49,7 +50,10 @@ class Stopwatch:
             )
 
     def text(self, just_waited: bool = False) -> str:
-        """Once the streams' work has ended. `just_waited` is for all the GPUs' other work too."""
+        """Returns the times and the change in memory as text, once the streams' work has ended.
+
+        `just_waited` says that the caller has just waited for all the GPUs' other work too.
+        """
         whole = time.perf_counter() - self._began
         parts, longest = [], 0.0
         for stream, start, end in zip(self._streams, self._starts, self._ends or (), strict=True):
@@ -67,7 +71,8 @@ class Stopwatch:
         return "\n".join(["; ".join([times, *pace]), *self._memory()])
 
     def _pace(self, span: float) -> str:
-        """A span includes idle time, so only a long backlog or NVML tells who was slower."""
+        """Says whether the GPU or the host set the pace."""
+        # A span includes idle time, so only a long backlog or NVML tells who was slower.
         if span > self._host * 2 + 1e-3:
             return "the GPU set the pace"
         if self._busy is not None:
@@ -87,7 +92,8 @@ class Stopwatch:
         return {(library, gpu): use for library, gpu, use in uses}
 
     def _memory(self) -> list[str]:
-        """The user's counter is never reset, so the peak is known only if it is a new record."""
+        """Returns a line on the change in GPU memory and its peaks, if there is any."""
+        # The user's counter is never reset, so the peak is known only if it is a new record.
         net, peaks = 0, []
         for (library, gpu), use in self._after.items():
             before = self._before.get((library, gpu), PoolUse(0, 0))

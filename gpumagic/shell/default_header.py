@@ -34,7 +34,7 @@ class DefaultHeader:
         return f"%device {self.text}{suspended}"
 
     def start(self, text: str, request: Request) -> None:
-        """A header that cannot be met leaves the old one in force."""
+        """Puts a header in force. One that cannot be met raises, and leaves the old one."""
         before = self.text, self.request, self._wanted
         try:
             self.text, self.request, self._wanted = text, request, resolve(request)
@@ -62,7 +62,8 @@ class DefaultHeader:
         self.apply()
 
     def apply(self) -> None:
-        """Guards nest and belong to one thread, so this waits for that thread to be outside any."""
+        """Makes the guards hold the wanted devices and streams, if they can change now."""
+        # Guards nest and belong to one thread, so only that thread can, outside any scope.
         plan = self._wanted
         hooks.turn_checks(self, bool(self.request and self.request.check))  # for other threads
         if plan is self._held or open_scopes() or self._thread not in (None, threading.get_ident()):

@@ -40,7 +40,7 @@ _LONGEST = 2000
 def parse(
     text: str, variables: Mapping[str, Any], scope: Mapping[str, Any] | None = None
 ) -> Request:
-    """`variables` is the user's namespace, and `scope` the locals of a caller."""
+    """Parses a header. `variables` is the user's namespace, and `scope` a caller's locals."""
     if len(text) > _LONGEST or "\0" in text:
         raise UsageError("That is no header. Write one like: %%device 0 --stream s")
     objects: list[Variable] = []
@@ -117,7 +117,8 @@ def _closing_brace(text: str, start: int) -> int:
 
 @contextlib.contextmanager
 def _expanding(written: str) -> Iterator[None]:
-    """Evaluating a value, and spelling it, both run the user's code."""
+    """Turns an error in the block into a UsageError, which says what could not be expanded."""
+    # Evaluating a value, and spelling it, both run the user's code.
     try:
         yield
     except UsageError:
@@ -146,7 +147,7 @@ def _spelt(value: Any, source: str, objects: list[Variable]) -> str:
 
 
 def _join_lists(words: list[str]) -> list[str]:
-    """`0, 1` is one list."""
+    """Joins the words of a list that has spaces at its commas, so that `0, 1` is one word."""
     joined: list[str] = []
     for word in words:
         listed = joined and (joined[-1].endswith(",") or word.startswith(","))

@@ -47,7 +47,7 @@ class Magic(NamedTuple):
 
 
 def magic_call(statement: ast.stmt) -> Magic | None:
-    """Reads what IPython makes of a magic."""
+    """Returns the magic that a statement calls, in the form that IPython gives it, or None."""
     if type(getattr(statement, "value", None)) is not ast.Call:
         return None  # matching is slow
     match statement:

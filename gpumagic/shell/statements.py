@@ -16,7 +16,10 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
 def marked(body: list[ast.stmt], header: ast.AST, deep: bool) -> list[ast.stmt]:
-    """With `deep`, also inside loops and blocks, but never inside a function or a class."""
+    """Returns the body with a call before each statement that tells the tracker where it is.
+
+    With `deep`, also inside loops and blocks, but never inside a function or a class.
+    """
     return _block(body, header, deep, ())
 
 

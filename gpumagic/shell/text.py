@@ -50,7 +50,7 @@ class HeaderTransformer:
         return self.marked(lines)
 
     def marked(self, lines: list[str]) -> list[str]:
-        """Every line keeps its number."""
+        """Replaces the cell's headers with markers, so that every line keeps its number."""
         first = index = _first_code(lines)
         head = [line.lstrip() or "\n" for line in lines[:index]]
         while (header := _header_at(lines, index)) is not None:
@@ -80,7 +80,8 @@ class HeaderTransformer:
 
 
 def _take_future_imports(body: list[str]) -> str:
-    """Removes them from the body. They must come first, so they go before the marker."""
+    """Removes the `__future__` imports from the body, and returns them as one line's start."""
+    # They must come first, so they go before the marker.
     names: list[str] = []
     pattern = r"^from\s+__future__\s+import\s+(?:\([^)]*\)|[^\n;#]*)"
     text = "".join(body)

@@ -64,7 +64,8 @@ def _globals_in(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], int]]:
 
 
 def _without_globals(body: list[ast.stmt]) -> list[ast.stmt]:
-    """A cell may say `global x` after using x, as IPython compiles its statements one by one."""
+    """Replaces the body's `global` statements with `pass`, unless it awaits."""
+    # A cell may say `global x` after using x, as IPython compiles its statements one by one.
     found = list(_globals_in(body))
     awaits = (ast.Await, ast.AsyncFor, ast.AsyncWith)
     # With an await, IPython has judged the text synchronous, and would abandon the coroutine.
@@ -86,7 +87,8 @@ def _isolated(
     display: str,
     later: bool = False,
 ) -> ast.stmt:
-    """The worker gets the statements as text, by their lines. `later` ones follow other code."""
+    """Returns the statement that runs the body in the isolated worker."""
+    # The worker gets the statements as text, by their lines. `later` ones follow other code.
     first, _ = lines_of(body[0])
     code = ast.unparse(ast.Module(body, []))
     call = runner_call("isolate", where, header, first, body[-1].end_lineno, code, later)
@@ -99,7 +101,10 @@ def _after_future_imports(body: list[ast.stmt]) -> int:
 
 
 def guard_headers(module: ast.Module, interactivity: str, display: str = "show") -> bool:
-    """False if the module has no marker. `display` is the runner's method for values."""
+    """Puts the module's body under its markers' guards, and returns whether it has a marker.
+
+    `display` is the runner's method for values.
+    """
     start = _after_future_imports(module.body)
     markers = list(itertools.takewhile(header_of, module.body[start:]))
     if not markers:
@@ -160,7 +165,10 @@ def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
 
 
 class BlockTransformer(ast.NodeTransformer):
-    """The transformer. `held` gives the flags of a cell with no header: None for no guard."""
+    """The AST transformer of one shell, which puts cells under their guards.
+
+    `held` gives the flags of a cell with no header: None for no guard.
+    """
 
     def __init__(self, shell: Any, held: Callable[[], str | None]) -> None:
         self._shell = shell

@@ -21,7 +21,10 @@ class VisibilityWatch:
             self._setting = self._in_force = os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def after_cell(self, cell: int | None) -> bool:
-        """True the first time that a cell ends with CUDA started."""
+        """Warns if the variable has changed since CUDA started.
+
+        It returns True the first time that a cell ends with CUDA started.
+        """
         if self._started is None:
             self._look(f"in In[{cell}]")
         elif (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._setting:

@@ -18,7 +18,7 @@ _device = functools.cache(functools.partial(Device, DeviceType.CPU))
 class _Current(threading.local):
     def __init__(self) -> None:
         self.device = _device(0)
-        self.streams: dict[Device, Stream] = {}  # replaced, never changed
+        self.streams: dict[Device, Stream] = {}  # the current ones; replaced, never changed
 
 
 def _worker(stream: Stream) -> Worker:
@@ -47,7 +47,7 @@ class _Counter:
         return True
 
     def close(self) -> None:
-        """It owns nothing."""
+        """Does nothing, since the counter owns nothing."""
 
 
 class CpuBackend(Backend):

@@ -61,7 +61,8 @@ class Worker:
         return end
 
     def milestone(self) -> Milestone:
-        """Reached when the jobs that are queued now have ended. For a job, those before it."""
+        """Returns a milestone that is reached when the jobs that are queued now have ended."""
+        # A job that asks its own worker gets that of the jobs before it, which have ended.
         last, is_own = self._last, getattr(_running, "worker", None) is self
         return Milestone.now() if last is None or last.done() or is_own else last
 

@@ -15,14 +15,14 @@ _DEEPEST_STACK = 64
 
 _lock = threading.RLock()
 _primary: dict[int, int] = {}
-_ids: dict[int, int | None] = {}  # a primary context keeps its handle through a reset, not its id
+_ids: dict[int, int | None] = {}  # the primary contexts' ids; a reset changes them, not the handles
 _active: set[int] = set()
 _ordinals: dict[int, int] = {}
 _followers: dict[int, int] = {}
 
 
 def primary(index: int) -> int:
-    """Creates the context if need be, and holds it until the GPU is reset."""
+    """Returns the GPU's primary context, created if need be, and held until the GPU is reset."""
     if index not in _primary:
         with _lock:
             if index not in _primary:
@@ -67,7 +67,7 @@ def notice_reset(index: int) -> bool:
 
 
 def notice_resets() -> None:
-    """Asks that of each GPU that is known to have a context."""
+    """Runs `notice_reset` for each GPU that is known to have a context."""
     for index in list(_active):
         notice_reset(index)
 
@@ -96,7 +96,7 @@ def is_active(index: int) -> bool:
 
 
 def seen_active(index: int | None) -> bool:
-    """Makes no driver call."""
+    """Whether the GPU has been seen to have a context. It makes no driver call."""
     return index in _active
 
 
@@ -106,7 +106,7 @@ def several() -> bool:
 
 
 def current() -> int:
-    """0 if there is none."""
+    """Returns the thread's current context, or 0 if there is none."""
     return int(driver.call("cuCtxGetCurrent"))
 
 
@@ -126,7 +126,8 @@ def ordinal_of(context: int) -> int:
 
 
 def _unknown_and_dead() -> int:
-    """A dead context may not say whose it is. It is that of a GPU which cannot be retained."""
+    """Returns the ordinal of the first GPU whose context cannot be retained, or else 0."""
+    # That is the GPU of a dead context, which may not say whose it is.
     for index in range(int(driver.call("cuDeviceGetCount"))):
         try:
             if is_active(index):

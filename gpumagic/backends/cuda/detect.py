@@ -59,7 +59,8 @@ def started_gpus() -> list[tuple[str, str]]:
 
 @functools.cache
 def count_in_child(visible_devices: str | None) -> int:
-    """For a driver without NVML. The child inherits the setting, which keys the cache."""
+    """Counts the GPUs in a child process, for a driver without NVML."""
+    # The child inherits CUDA_VISIBLE_DEVICES, so the argument only keys the cache.
     import subprocess
 
     if _library() is None:

@@ -17,7 +17,7 @@ class CudaEvent:
     _pools: collections.defaultdict[tuple[int, bool], list[int]] = collections.defaultdict(list)  # noqa: RUF012
 
     def __init__(self, index: int, timed: bool) -> None:
-        """The GPU's context must be current."""
+        """Takes an event from the pool, or creates one. The GPU's context must be current."""
         self.handle = 0
         self._index = index
         self._made = resets.now()

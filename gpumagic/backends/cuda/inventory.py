@@ -44,7 +44,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def count() -> int:
-    """Starts no CUDA."""
+    """Returns the number of GPUs that CUDA sees, or will see. It starts no CUDA."""
     refresh()
     if _started is not None:
         return len(_started)
@@ -54,7 +54,7 @@ def count() -> int:
 
 
 def devices() -> list[Device]:
-    """Starts no CUDA."""
+    """Returns a Device for each GPU that CUDA sees, or will see. It starts no CUDA."""
     return [Device(DeviceType.CUDA, index) for index in range(count())]
 
 
@@ -63,7 +63,7 @@ def name_of(ordinal: int) -> str | None:
 
 
 def listing() -> str:
-    """For messages: `cuda:0 (name), cuda:1 (name)`."""
+    """Lists the GPUs for a message, as in `cuda:0 (name), cuda:1 (name)`."""
     names = [name_of(ordinal) for ordinal in range(count())]
     return ", ".join(f"cuda:{i} ({name})" if name else f"cuda:{i}" for i, name in enumerate(names))
 

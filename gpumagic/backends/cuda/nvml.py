@@ -36,7 +36,8 @@ class Reading:
 
 @functools.cache
 def _library() -> Any:
-    """Stays initialized: NVML counts its users, so this disturbs no other."""
+    """Returns pynvml, initialized, or None if that fails."""
+    # It stays initialized: NVML counts its users, so this disturbs no other.
     try:
         import pynvml
 
@@ -95,7 +96,8 @@ def with_instances() -> list[Card]:
 
 
 def _memory(handle: Any) -> Any:
-    """Version 2 where there is one: version 1 counts the driver's own reserve as used."""
+    """Returns NVML's memory figures for a card, or None if it gives none."""
+    # Version 2 where there is one: version 1 counts the driver's own reserve as used.
     second = getattr(_library(), "nvmlMemory_v2", None)
     memory = _ask("nvmlDeviceGetMemoryInfo", handle, second) if second else None
     if memory is None:
@@ -119,7 +121,7 @@ def read(card: Card) -> Reading:
 
 
 def processes(card: Card, kind: str = "Compute") -> dict[int, int | None] | None:
-    """The bytes that each process holds, by its id. The other kind is "Graphics"."""
+    """The bytes that each process holds, by its id. `kind` is "Compute" or "Graphics"."""
     asked = f"nvmlDeviceGet{kind}RunningProcesses"
     found = None if card.handle is None else _ask(asked, card.handle)
     return _then(found, lambda listed: {int(each.pid): each.usedGpuMemory for each in listed})

@@ -50,7 +50,10 @@ def cupy_builds() -> dict[str, int | None]:
 
 
 def torch_cuda(platform: str = "cuda") -> str | None:
-    """Such as "12.4". None without PyTorch, and for another build. ROCm's platform is "hip"."""
+    """Returns the CUDA version that PyTorch was built for, such as "12.4", or ROCm's for "hip".
+
+    It is None without PyTorch, and for a build for another platform.
+    """
     try:
         spec = importlib.util.find_spec("torch")
         text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
@@ -61,7 +64,8 @@ def torch_cuda(platform: str = "cuda") -> str | None:
 
 
 def torch_architectures() -> list[str]:
-    """Such as sm_90 and compute_90. Only the library knows, so a child may have to import it."""
+    """Returns the architectures that PyTorch was built for, such as sm_90 and compute_90."""
+    # Only the library knows, so a child may have to import it.
     if "torch" in sys.modules:
         return str(sys.modules["torch"]._C._cuda_getArchFlags() or "").split()
     import subprocess  # not while the extension loads
@@ -73,7 +77,8 @@ def torch_architectures() -> list[str]:
 
 
 def runs_on(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """Compiled code runs on later GPUs of its own major version, and PTX on all later ones."""
+    """Whether code built for those architectures runs on a GPU of that compute capability."""
+    # Compiled code runs on later GPUs of its own major version, and PTX on all later ones.
     for kind, major, minor, only in re.findall(
         r"(sm|compute)_(\d+)(\d)(a?)", " ".join(architectures)
     ):
@@ -92,7 +97,8 @@ def library_majors() -> dict[str, int]:
 
 
 def _has_old_gpu() -> bool:
-    """A CUDA 13 driver still runs Pascal and Volta cards, but its compiler has dropped them."""
+    """Whether the machine has a GPU that is too old for CUDA 13's compiler."""
+    # A CUDA 13 driver still runs Pascal and Volta cards, but its compiler has dropped them.
     known = filter(None, map(nvml.capability, nvml.cards()))
     return any(capability < _OLDEST_GPU_FOR_CUDA_13 for capability in known)
 
@@ -118,7 +124,8 @@ def cupy_command() -> str:
 
 
 def bindings_outdated(installed: str) -> str | None:
-    """What that version of cuda-bindings risks, if it is too old. It holds the GIL as it waits."""
+    """Returns a warning if that version of cuda-bindings is too old, or else None."""
+    # An old one holds the GIL as it waits.
     if numbers(installed) >= numbers(_OLDEST_BINDINGS):
         return None
     return (

@@ -26,7 +26,10 @@ class Process:
 
 
 def on(gpu: inventory.Gpu) -> tuple[Process, ...] | None:
-    """This one first, and then the largest. None if NVML does not tell. Makes no CUDA call."""
+    """Returns the GPU's processes: this one first, and then the largest.
+
+    It is None if NVML does not tell. It makes no CUDA call.
+    """
     if gpu.card is None or (computing := nvml.processes(gpu.card)) is None:
         return None
     own = os.getpid()

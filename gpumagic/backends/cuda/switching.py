@@ -22,7 +22,7 @@ class _Chosen(threading.local):
 
     def __init__(self) -> None:
         self.device: int | None = None
-        self.streams: dict[int, Stream] = {}  # replaced, never changed
+        self.streams: dict[int, Stream] = {}  # by ordinal; the dict is replaced, never changed
 
 
 class Switcher:
@@ -52,7 +52,8 @@ class Switcher:
                     self.set_stream(new)
 
     def _find_libraries(self) -> None:
-        """Each wakes now, or on the thread that first imports or starts it."""
+        """Arranges for each library's adapter to join the switcher."""
+        # Each wakes now, or on the thread that first imports or starts its library.
         for library in registry.LIBRARIES:
             adapt = functools.partial(library.adapt, wake=self._wake, bind=contexts.bound)
             when_imported(library.module, adapt)
