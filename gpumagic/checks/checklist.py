@@ -21,11 +21,11 @@ def wanted(kind: Kind, occasion: Occasion) -> list[type[Check[Any]]]:
 
 
 class Checklist:
-    """One call's checks. `keep_bug` gets each error of theirs that is not meant for the user."""
+    """One call's checks. `bug` is the first of their errors that is not meant for the user."""
 
-    def __init__(self, call: Description[Any], keep_bug: Callable[[Exception], object]) -> None:
+    def __init__(self, call: Description[Any]) -> None:
         self.call = call
-        self._keep_bug = keep_bug
+        self.bug: Exception | None = None
         self._active: list[Check[Any]] = []
         self._launched = False
 
@@ -34,10 +34,11 @@ class Checklist:
             return step()
         except Exception as error:
             # Before the launch, a dead context is left for the library to meet.
-            is_ours = isinstance(error, LaunchError)
-            if is_ours and (error.code is None or (error.sticky and self._launched)):  # type: ignore[attr-defined]
+            if isinstance(error, LaunchError) and (
+                error.code is None or (error.sticky and self._launched)
+            ):
                 raise
-            self._keep_bug(error)
+            self.bug = self.bug or error
             return None
 
     def prepare(self) -> None:
@@ -59,7 +60,7 @@ class Checklist:
         except Exception as error:
             if self._launched:
                 raise
-            self._keep_bug(error)
+            self.bug = self.bug or error
             self.raised(error)
         return original()
 

@@ -32,7 +32,7 @@ class Limits(Check[Launch]):
 
     def prepare(self) -> bool:
         call, name = self.call, self.call.details.name
-        if call.occasion is Occasion.LAUNCH and call.details.function() is None:
+        if call.occasion is Occasion.LAUNCH and not call.details.is_raw:
             return False  # its library has words of its own for a wrong launch
         if (found := problem(call.details, call.device)) is None:
             return False
@@ -44,7 +44,7 @@ class Limits(Check[Launch]):
         if call.occasion is Occasion.FIRST and call.line and not found.is_limit:
             place = sources.locate(call.line.f_code, call.line.f_lineno)
             say_once(
-                (place.file, place.line, found.what),
+                (place.file, place.line, name, found.fix),
                 f"{sources.describe(place)}\n  kernel {name}: {found.what}. {found.fix} "
                 "It is launched all the same; --check refuses it.",
             )
@@ -103,21 +103,22 @@ class _Compiled:
         self._launch, self._device = launch, device
 
     def attribute(self, name: str, fixed: bool = True) -> int | None:
-        # Compiled first: a library may bind a context only once, and must not count on ours.
-        if (function := self._launch.function()) is None:
+        if not self._launch.is_raw:
             return self._launch.attribute(name)
         known = _answers(self._launch.kernel, self._device) if fixed else {}
         if name not in known:
             key = getattr(driver.api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            # Compiled first: a library may bind a context only once, and must not count on ours.
+            function = self._launch.function()
             with contexts.bound(self._device.ordinal):  # a new thread has no context yet
                 known[name] = driver.call("cuFuncGetAttribute", key, function)
         return int(known[name])
 
     def parameter_sizes(self) -> list[int] | None:
-        known, function = _answers(self._launch.kernel, self._device), self._launch.function()
+        known = _answers(self._launch.kernel, self._device)
         if "sizes" not in known and (detect.driver_cuda_version() or 0) >= 12040:
+            function, sizes = self._launch.function(), []
             with contexts.bound(self._device.ordinal):
-                sizes = []
                 for position in itertools.count():
                     code, size = driver.attempt("cuFuncGetParamInfo", function, position)
                     if code:

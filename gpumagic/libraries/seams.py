@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..core import bugs
 from ..core.device import Device
@@ -48,14 +48,15 @@ class Launch:
     kernel: Any
     values: Sequence[Any]
     sizes: Sizes | None = None
+    is_raw: ClassVar[bool] = False  # True if its library hands it to the driver unchecked
 
     def names(self) -> Sequence[str]:
         """Returns its parameters' names, as far as they are known."""
         return ()
 
-    def function(self) -> int | None:
-        """Compiles the kernel and returns its CUfunction, if its library checks no launch."""
-        return None
+    def function(self) -> int:
+        """Compiles a raw launch's kernel, and returns its CUfunction."""
+        raise NotImplementedError
 
     def attribute(self, name: str) -> int | None:
         """Returns a CUfunction_attribute, such as SHARED_SIZE_BYTES, if the library has it."""

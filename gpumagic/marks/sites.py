@@ -70,7 +70,7 @@ class Site(NamedTuple):
         if self.call is None or self.call.thread or not self.stack:
             return self
         found = self.located()
-        if (own := next((each for each in found[::-1] if each.is_under_magic), None)) is None:
+        if (own := next((each for each in found if each.is_under_magic), None)) is None:
             if self.lines is not None:
                 return self
             users = [each for each in found if not stacks.is_installed(each.file)]

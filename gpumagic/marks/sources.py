@@ -131,7 +131,9 @@ def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | 
         else:
             is_it = _comes_from(code, text)
         if is_it:
-            _bodies[file := f"{_BODY}{number}]>"] = ["\n"] * above + text.splitlines(keepends=True)
+            _bodies[file := f"{_BODY}{number}], from {above}>"] = ["\n"] * above + text.splitlines(
+                True
+            )
             return number, file, above
     return None
 

@@ -18,6 +18,7 @@ from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import LaunchError, drop_own_frames
 from ..core.stream import Stream
+from ..core.undo import revert_changes
 from ..libraries import recognise
 from ..libraries.seams import Arguments, Keywords, Kind, Seam
 from ..marks import sites, stacks, stream_marks, tracker
@@ -164,7 +165,7 @@ class _WatchedCall:
                 caller=self._caller,
                 line=self._line,
             )
-            self.checks = checklist.Checklist(call, self._keep_bug)
+            self.checks = checklist.Checklist(call)
             self.checks.prepare()
             if self._place is not None and occasion is Occasion.FIRST:
                 self._place.is_suspect = bool(call.findings)
@@ -238,6 +239,8 @@ class _WatchedCall:
             self._stepper = None
         if self.checks is not None:
             self.checks.verify()
+            if self.checks.bug is not None:
+                self._keep_bug(self.checks.bug)
         if self._bug is not None:
             bugs.contain(*self._bug)
 
@@ -247,7 +250,6 @@ class _WatchedCall:
 
     def fail(self, error: Exception) -> None:
         """Notes the call as the place of an error that it, or one of its checks, has raised."""
-        self._bug = None
         if (place := self._place) is None:
             return
         code = recognise.cuda_code(error)
@@ -267,6 +269,7 @@ class _WatchedCall:
 
     def close(self, error: BaseException) -> None:
         """Ends whatever an error or an interrupt has left open. It may be called again."""
+        revert_changes(0)
         if self._site is not None:
             self._marks.end_call(self._site)  # the launch may have been made
         if self._stepper is not None:
@@ -274,6 +277,8 @@ class _WatchedCall:
             self._stepper = None
         if self.checks is not None:
             self.checks.raised(error)
+            self.checks.bug = None
+        self._bug = None  # its traceback holds this call, and so the user's arrays
 
 
 def _is_users(frame: FrameType | None) -> bool:

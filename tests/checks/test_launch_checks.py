@@ -17,7 +17,8 @@ SHARED_BYTES, SHARED_BYTES_WITH_OPT_IN = 8, 97  # cudaDeviceAttr
 
 
 def check(kernel, device, args, kwargs):
-    assert limits.problem(launches.describe_raw((kernel, *args), kwargs), device) is None
+    if found := limits.problem(launches.describe_raw((kernel, *args), kwargs), device):
+        raise gm.LaunchError(found.what)
 
 
 @pytest.fixture

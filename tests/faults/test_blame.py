@@ -126,7 +126,7 @@ def test_several_streams_with_unfinished_work_are_each_listed(shell, surfacing):
     record = gm.last_error()
     assert record.cell is record.lines is None
     assert "gm.launch(slow" in record.messages[2]
-    assert "gm.launch(bad" in record.messages[3]
+    assert "gm.launch(bad" in record.messages[4] and "kernel fault_700" in record.messages[5]
 
 
 @pytest.mark.parametrize("flags", ["", "--stream s"])

@@ -31,7 +31,7 @@ def test_no_frame_of_ours_runs_for_a_cpu_tensor():
     with warnings.catch_warnings(action="error"):
         shell = Shell(SETUP)
     x, i = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)
-    assert not own_frames(lambda: (x[i], torch.embedding(x, i), x.index_put_((i,), x[0])))
+    assert not own_frames(lambda: (x[i], torch.embedding(x, i), x.index_put((i,), x[0])))
     assert own_frames(lambda: shell.variables["x"][i])
 
 

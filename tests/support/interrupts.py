@@ -41,10 +41,17 @@ def state():
             for user in tap.users
             if not isinstance(user, output._Terminal)
         },
-        "descriptors": [os.fstat(descriptor).st_ino for descriptor in (1, 2)],
+        "descriptors": [os.fstat(_untapped(descriptor)).st_ino for descriptor in (1, 2)],
         "reentrant locks": _held_locks(),
     }
     return found | _cuda_state() if detect.cuda_started() else found
+
+
+def _untapped(descriptor):
+    """Returns what the descriptor will be again once a terminal's tap has ended."""
+    tap = output._taps.get(descriptor)
+    terminals = tap and any(isinstance(user, output._Terminal) for user in tap.users)
+    return tap._original if terminals else descriptor
 
 
 def _held_locks():

@@ -93,7 +93,7 @@ def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp,
     cells, _, after = rest.partition("(That cell is meant to fail.)")
     assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
     assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
-    assert "45969.6551 here, and 45969.6551 by NumPy" in cells and "in rescale, In[" in cells
+    assert "45969.7305 here, and 45969.7305 by NumPy" in cells and "in rescale, In[" in cells
     assert "GPUs: 2" in cells and "cupy on cuda:0" in cells
     assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
 

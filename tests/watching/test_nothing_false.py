@@ -57,7 +57,10 @@ def step(value): k((1,), (1,), (value,))"""
     assert gm.last_error().kernel == "fill" and "argument" not in str(gm.last_error())
 
 
-def test_several_streams_list_every_shared_call_and_count_what_they_fold(shell, monkeypatch):
+def test_several_streams_list_every_shared_call_and_count_what_they_fold(
+    shell, machine, monkeypatch
+):
+    machine.early = True
     monkeypatch.setattr(budget, "EXACT_CALLS", 1)
     monkeypatch.setattr(budget, "_TIME_PER_MARK_TIME", 1e9)
     shell.ok(

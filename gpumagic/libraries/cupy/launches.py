@@ -21,6 +21,8 @@ class _Sized(Launch):
 class RawLaunch(_Sized):
     """The launch of a RawKernel, whose arguments CuPy never compares with its signature."""
 
+    is_raw = True
+
     def parameters(self) -> Sequence[signature.Parameter] | None:
         kernel = self.kernel  # one from a cubin or PTX file has no code
         return signature.read(kernel.code, kernel.name, kernel.options) if kernel.code else None
