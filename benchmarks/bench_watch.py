@@ -5,6 +5,7 @@ The driver's calls and the kernels are stubs, which take the stand-in far longer
 
 import ctypes
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from time import perf_counter
@@ -21,7 +22,6 @@ x, i = table.cuda(), at.cuda()"""
 YARDSTICK = "table[at]"
 KERNEL, LAUNCH = "k = cp.RawKernel(kernels.noop().code, 'noop')", "k((1,), (1,), ())"
 OPERATION = "x.index_select(0, i)"
-CHECK = "%config GPUMagic.check = True"
 
 
 class Row(NamedTuple):
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     call: str
     goal: str
     spent: bool = False  # the cell's budget is used up first
-    first: str = ""  # runs first, if gpumagic is loaded
+    check: bool = False
 
 
 ROWS = [
@@ -39,11 +39,12 @@ ROWS = [
     Row("one beyond the budget", OPERATION, "2.5", spent=True),
     Row("indexing CPU tensors", YARDSTICK, "nothing"),
     Row("another PyTorch operation", "x.view(-1)", "nothing"),
-    Row("an operation under --check, with the copy left out", OPERATION, "none", first=CHECK),
+    Row("an operation under --check, with the copy left out", OPERATION, "none", check=True),
 ]
 
 
-def stub_the_gpu() -> None:
+def stub_the_gpu() -> object:
+    """Returns the registration of the stub for PyTorch's kernel, which must be kept."""
     import cupy
     import torch
     from cuda.bindings import driver
@@ -60,6 +61,10 @@ def stub_the_gpu() -> None:
     cupy.cuda.runtime.getDevice = int
     copied = torch.zeros(2, dtype=torch.long)
     torch.Tensor.to = lambda *_, **__: copied.clone()  # the wait of --check
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("index_select", lambda x, dim, index: x, "CUDA")
+    return library
 
 
 def quickest(statement: str, variables: dict[str, Any]) -> Callable[[], float]:
@@ -83,15 +88,15 @@ def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
         variables = shell.user_ns
         variables.update(clock=perf_counter, quickest=quickest)
         cell(shell, SETUP)()
-        stub_the_gpu()
+        variables["_stub"] = stub_the_gpu()
         machine.call = lambda name, body: None if "Launch" in name else body()
         for state in ["load", "unload"] * ROUNDS:
             cell(shell, f"%{state}_ext gpumagic\n{KERNEL}")()
             for row, times in zip(ROWS, found[state], strict=True):
                 budget.EXACT_CALLS = 1 if row.spent else 1000
-                cell(shell, row.first if state == "load" else "")()
                 timers = [f"quickest({each!r}, globals())()" for each in (row.call, YARDSTICK)]
-                cell(shell, f"took = {', '.join(timers)}")()
+                header = "%%device 0 --check\n" * (row.check and state == "load")
+                cell(shell, f"{header}took = {', '.join(timers)}")()
                 times.append(variables["took"])
     return found
 

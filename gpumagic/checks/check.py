@@ -19,7 +19,7 @@ from ..libraries.seams import Kind, Launch, Operands
 Details = TypeVar("Details", bound=Launch | Operands)
 
 
-class Occasion(enum.Enum):
+class Occasion(enum.IntEnum):
     """Why a call is looked at."""
 
     CHECK = enum.auto()  # --check is on

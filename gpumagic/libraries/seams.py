@@ -17,7 +17,7 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):  # which hashes faster than an Enum
     """What a watched call is: a kernel that the user launches, or a library's own operation."""
 
     KERNEL = enum.auto()

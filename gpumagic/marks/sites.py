@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import functools
 import linecache
 import re
@@ -21,7 +22,8 @@ _COMPOUND = re.compile(r"(async |for |while |if |with |try:|match )")
 annotated: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("annotated", default=())
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """What is known of a watched call, beside its name and its stack."""
 
     is_kernel: bool = True  # and no library's operation
@@ -127,7 +129,7 @@ class Site(NamedTuple):
             stack=self.stack if same else (),
             iterations=tuple(lap for lap in self.iterations if lap in later.iterations),
             blurred=self.blurred or later.blurred,
-            call=self.call._replace(number=0) if same and self.call else None,
+            call=dataclasses.replace(self.call, number=0) if same and self.call else None,
         )
 
 

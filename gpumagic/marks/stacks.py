@@ -52,7 +52,7 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
             timed = True
         if packages[module] not in hidden:
             stack.append((code, frame.f_lineno))
-            if scope is namespace and _is_cell(code):
+            if scope is namespace and code.co_name[0] == "<" and _is_cell(code):
                 return Walk(tuple(stack), True, timed)
         elif module == "gpumagic.run" or (module == "asyncio.events" and namespace):
             break  # where a script's stack begins, or a task's in a notebook

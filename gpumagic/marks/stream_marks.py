@@ -14,6 +14,7 @@ from ..core.stream import PER_THREAD, Stream
 from .sites import UNWATCHED, SharedCalls, Site
 
 MOST_MARKS_IN_FLIGHT = 16384
+_TIDY_EVERY = 16  # marks, since each look at the counter takes time
 _MOST_STREAMS = 128
 _CUDA = DeviceType.CUDA  # an enum's member is slow to look up
 _WRAP = 2**32
@@ -51,7 +52,7 @@ class StreamMarks:
         self.writers: dict[object, tuple[int, Site | None]] = {}
         self._counter: Counter = backend_for(stream.device.type).open_counter(stream)
         self._lock = threading.Lock()
-        self._last = 0
+        self._last = self._tidy_at = 0
         self._marks: collections.deque[tuple[int, Site]] = collections.deque()
         self._unmarked: Site | None = None
         self.calls: list[Site] = []  # the watched calls that are being made, on any thread
@@ -63,9 +64,11 @@ class StreamMarks:
             if self._unmarked is not None and self._unmarked is not site:
                 site = self._unmarked.merged(site)
             self._unmarked = site
-            self._drop_arrived()
-            if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
-                return False
+            if len(self._marks) >= self._tidy_at:
+                self._drop_arrived()
+                self._tidy_at = min(len(self._marks) + _TIDY_EVERY, MOST_MARKS_IN_FLIGHT)
+                if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
+                    return False
             number = self._last = (self._last + 1) % _WRAP
             try:
                 if not self._counter.write(number, may_be_capturing):
@@ -137,6 +140,8 @@ class StreamMarks:
 
     def _drop_arrived(self) -> None:
         arrived = self._counter.read()
+        if self._marks and _has_arrived(self._marks[-1][0], arrived):
+            self._marks.clear()
         while self._marks and _has_arrived(self._marks[0][0], arrived):
             self._marks.popleft()
 

@@ -38,7 +38,7 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._runner = Runner(shell)
-        self._quiet: Any = None
+        self._quiet: object = None
         self._capture_left_open = False
         self._visibility = VisibilityWatch()
         setattr(builtins, RUNNER, self._runner)

@@ -104,8 +104,9 @@ class _WatchedCall:
             affordable = now >= place.timed_until and (
                 now >= _budget.next_mark or True in session.guards.values()
             )
-            if affordable or session.checks or self._explicit or place.count == 1:
-                self._check(self._occasion(place))
+            due = affordable or session.checks or self._explicit or place.count == 1
+            if due and checklist.wanted(self._seam.kind, occasion := self._occasion(place)):
+                self._check(occasion)
                 now = perf_counter()
             if not ((affordable or session.checks) and self._mark_start(place, now)):
                 self._share(place)
@@ -150,10 +151,8 @@ class _WatchedCall:
 
     def _check(self, occasion: Occasion) -> None:
         seam = self._seam
-        if not (seam.describe and checklist.wanted(seam.kind, occasion)):
-            return
         try:
-            details = seam.describe(self._args, self._kwargs)
+            details = seam.describe(self._args, self._kwargs) if seam.describe else None
         except Exception as error:
             return self._keep_bug(error)
         if details is not None:

@@ -13,7 +13,7 @@ from . import detect, packages
 
 @functools.cache
 def api() -> Any:
-    """The bindings. Importing them starts no CUDA."""
+    """Returns the bindings. Importing them starts no CUDA."""
     try:
         module = importlib.import_module("cuda.bindings.driver")
     except ImportError:
@@ -48,13 +48,13 @@ def failure(code: int) -> LaunchError:
 
 
 def attempt(function: str, *args: object) -> tuple[int, Any]:
-    """The status and the last result."""
+    """Makes a driver call, and returns its status and its last result."""
     answer = getattr(api(), function)(*args)
     return int(answer[0]), answer[-1]
 
 
 def call(function: str, *args: object) -> Any:
-    """The last result. Raises LaunchError for any status but success."""
+    """Makes a driver call and returns its last result, or raises LaunchError."""
     code, result = attempt(function, *args)
     if code:
         raise failure(code)
@@ -70,10 +70,10 @@ def finished(query: str, handle: int) -> bool:
 
 def capturing(stream: int) -> bool:
     """Whether a graph capture forbids using the stream. Asking does the capture no harm."""
-    code, state = attempt("cuStreamIsCapturing", stream)
-    if code not in (0, codes.CAPTURE_IMPLICIT):
-        raise failure(code)
-    return bool(code or int(state))
+    code, state = api().cuStreamIsCapturing(stream)
+    if code and code != codes.CAPTURE_IMPLICIT:
+        raise failure(int(code))
+    return bool(code or state)
 
 
 class relaxed(TemporaryChange):
