@@ -94,7 +94,7 @@ class Snapshot:
         return _fields(self)
 
 
-def _fields(record: Snapshot | Status) -> dict[str, Any]:
+def _fields(record: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(record)]
     if isinstance(record, Snapshot) and record.engines is None:
         names.remove("engines")
