@@ -11,7 +11,8 @@ _UNTOUCHED = bytes([_FILL]) * BAND
 
 
 def _starts(array: ArrayArgument) -> tuple[int, int]:
-    return array.extent.memory.start - BAND, array.extent.memory.stop
+    assert array.extent.banded is not None
+    return array.extent.banded.start - BAND, array.extent.banded.stop
 
 
 class Bands(Check[Launch]):
@@ -20,10 +21,14 @@ class Bands(Check[Launch]):
     kind, occasions = Kind.KERNEL, (Occasion.CHECK,)
 
     def prepare(self) -> bool:
+        return not self.call.details.can_be_diverted() and self.fill()  # a copy sees more
+
+    def fill(self) -> bool:
+        """Queues the filling of the bands, and returns whether there are any."""
         call = self.call
         banded = [a for a in call.arrays if a.extent.banded and a.extent.gpu == call.device.index]
         # The first argument in each allocation stands for it.
-        self._arrays = sorted({each.extent.memory: each for each in reversed(banded)}.values())
+        self._arrays = sorted({each.extent.banded: each for each in reversed(banded)}.values())
         if not self._arrays or call.is_captured:
             return False
         with contexts.bound(call.device.ordinal):  # a new thread has no context until it launches
@@ -53,13 +58,13 @@ class Bands(Check[Launch]):
         items = {at // size for at, byte in enumerate(band) if byte != _FILL}
         name = f" (`{array.name}`)" if array.name else ""
         more = " or more" if max(items) >= (BAND - 1) // size else ""
-        whose = "" if extent.size * size == len(extent.memory) else "the array behind "
+        whose = "" if extent.size * size == len(extent.banded or ()) else "the array behind "
         error = BoundsError(
             f"{self.call.details.name} wrote {len(items) * size} bytes{more} {side} of "
             f"{whose}argument {array.position + 1}{name}"
         )
         error.append_message(
-            f"which has {len(extent.memory) // size:,} elements of {extent.dtype}; "
+            f"which has {len(extent.banded or ()) // size:,} elements of {extent.dtype}; "
             f"the farthest write was {max(items) + 1}{more} {side}"
         )
         error.notes += [

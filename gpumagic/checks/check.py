@@ -47,6 +47,7 @@ class Description(Generic[Details]):
     occasion: Occasion
     caller: FrameType | None  # the innermost frame, which may be a library's
     line: FrameType | None  # the innermost that is not the library's
+    hidden: frozenset[str]  # the packages whose frames are left out of its stack
     findings: list[object] = field(default_factory=list)  # kept with its mark, for a later report
 
     @property
@@ -79,7 +80,7 @@ class Check(Generic[Details]):
 
     kind: ClassVar[Kind]
     occasions: ClassVar[tuple[Occasion, ...]]
-    waits: ClassVar[bool] = True  # False leaves out the wait and `verify`
+    waits = True  # False leaves out the wait and `verify`
 
     def __init__(self, call: Description[Details]) -> None:
         self.call = call
@@ -88,9 +89,12 @@ class Check(Generic[Details]):
         """Looks at the call before it is made. Returns whether the later steps are wanted."""
         raise NotImplementedError
 
-    def launch(self, original: Callable[[], object]) -> object:
-        """Makes the call, and may put another kernel in its place."""
+    def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
+        """Makes the call, perhaps with another kernel. `finish` waits and verifies at once."""
         return original()
+
+    def waiting(self, seconds: float) -> None:
+        """Hears, again and again, for how long the call has been waited for."""
 
     def verify(self) -> None:
         """Looks at what the call has done. Its stream is idle."""

@@ -1,23 +1,28 @@
 """The checks that there are, and the way of one call's checks from `prepare` to `verify`."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ..backends.cuda import driver
 from ..core.errors import LaunchError
+from ..core.polling import poll
 from ..libraries.seams import Kind
 from .bands import Bands
 from .check import Check, Description, Occasion
 from .limits import Limits
 from .values import Values
 
-_CHECKS: tuple[type[Check[Any]], ...] = (Values, Limits, Bands)
-
 
 @functools.cache
 def wanted(kind: Kind, occasion: Occasion) -> list[type[Check[Any]]]:
-    return [each for each in _CHECKS if each.kind is kind and occasion in each.occasions]
+    checks: list[type[Check[Any]]] = [Values, Limits, Bands]
+    if occasion is Occasion.CHECK:  # the rewriter's import would slow a launch that is only watched
+        from .inside import Inside
+
+        checks.append(Inside)
+    return [each for each in checks if each.kind is kind and occasion in each.occasions]
 
 
 class Checklist:
@@ -27,7 +32,7 @@ class Checklist:
         self.call = call
         self.bug: Exception | None = None
         self._active: list[Check[Any]] = []
-        self._launched = False
+        self._launched = self._verified = False
 
     def _attempt(self, step: Callable[[], object]) -> object:
         try:
@@ -54,7 +59,7 @@ class Checklist:
 
         launch: Callable[[], object] = once
         for check in self._active:
-            launch = functools.partial(check.launch, launch)
+            launch = functools.partial(check.launch, launch, self.verify)
         try:
             return launch()
         except Exception as error:
@@ -66,11 +71,21 @@ class Checklist:
 
     def verify(self) -> None:
         """Waits for the call once, which Ctrl-C can break, and lets each check see the result."""
-        if waiting := [check for check in self._active if check.waits]:
-            with driver.relaxed():  # another stream may be in a graph capture
-                self.call.stream.synchronize()
-                for check in waiting:
-                    self._attempt(check.verify)
+        self._launched = True
+        if self._verified or not (waiting := [check for check in self._active if check.waits]):
+            return
+        start = time.monotonic()
+
+        def has_ended() -> bool:
+            for check in waiting:
+                check.waiting(time.monotonic() - start)
+            return driver.finished("cuStreamQuery", self.call.stream.handle)
+
+        with driver.relaxed():  # another stream may be in a graph capture
+            poll(has_ended)
+            self._verified = True
+            for check in waiting:
+                self._attempt(check.verify)
 
     def raised(self, error: BaseException) -> None:
         while self._active:

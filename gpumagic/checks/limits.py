@@ -35,20 +35,25 @@ class Limits(Check[Launch]):
         if call.occasion is Occasion.LAUNCH and not call.details.is_raw:
             return False  # its library has words of its own for a wrong launch
         if (found := problem(call.details, call.device)) is None:
+            if call.occasion is Occasion.CHECK and (odd := call.details.oddity()):
+                self._say(odd, "It is launched all the same.")
             return False
         if call.occasion in (Occasion.CHECK, Occasion.LAUNCH):
             error = LaunchError(f"{name} was not launched: {found.what}", device=call.device)
             error.notes.append(f"help: {found.fix}")
             raise error
         call.findings.append(found)
-        if call.occasion is Occasion.FIRST and call.line and not found.is_limit:
-            place = sources.locate(call.line.f_code, call.line.f_lineno)
+        if call.occasion is Occasion.FIRST and not found.is_limit:
+            self._say(found, "It is launched all the same; --check refuses it.")
+        return False
+
+    def _say(self, found: Problem, outcome: str) -> None:
+        if (frame := self.call.line) is not None:
+            place, name = sources.locate(frame.f_code, frame.f_lineno), self.call.details.name
             say_once(
                 (place.file, place.line, name, found.fix),
-                f"{sources.describe(place)}\n  kernel {name}: {found.what}. {found.fix} "
-                "It is launched all the same; --check refuses it.",
+                f"{sources.describe(place)}\n  kernel {name}: {found.what}. {found.fix} {outcome}",
             )
-        return False
 
 
 def problem(launch: Launch, device: Device) -> Problem | None:
@@ -107,11 +112,10 @@ class _Compiled:
             return self._launch.attribute(name)
         known = _answers(self._launch.kernel, self._device) if fixed else {}
         if name not in known:
-            key = getattr(driver.api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
             # Compiled first: a library may bind a context only once, and must not count on ours.
             function = self._launch.function()
             with contexts.bound(self._device.ordinal):  # a new thread has no context yet
-                known[name] = driver.call("cuFuncGetAttribute", key, function)
+                known[name] = driver.function_attribute(function, name)
         return int(known[name])
 
     def parameter_sizes(self) -> list[int] | None:

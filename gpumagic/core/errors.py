@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .device import Device
 
 _RENDERING = "_render_traceback_"
+_BRIEF = "_gpumagic_brief"
 
 
 def render(messages: Sequence[str], notes: Sequence[str] = ()) -> str:
@@ -81,6 +82,15 @@ def render_as(error: BaseException, lines: list[str] | None) -> None:
         del vars(error)[_RENDERING]
     else:  # not a lambda, which would make the error unpicklable
         vars(error)[_RENDERING] = functools.partial(list, lines)
+
+
+def make_brief(error: BaseException) -> None:
+    """Notes that the error's text holds its stack, so that it is shown without a traceback."""
+    vars(error)[_BRIEF] = True
+
+
+def is_brief(error: BaseException) -> bool:
+    return _BRIEF in vars(error)
 
 
 def is_rendered(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from ..session import session
 from .aftermath import Gpus, losses, next_run, still_usable
 
 ISOLATED = "note: the cell was isolated, so no variable has changed."
+_CAUGHT_INSIDE = (700, codes.ASSERT, 716, 717, 719)  # bad accesses, and a trap
 _ISOLATE = ". After the restart, --isolate survives a retry"
 
 
@@ -71,6 +72,10 @@ def use_check(
     if code == codes.ASSERT and is_explained and not all(kernel for _, kernel in _calls(site)):
         return f". {how} names it, and CUDA survives"
     found = _problem(site)
+    if not found and code in _CAUGHT_INSIDE and site and (calls := site.call or site.shared):
+        return (
+            f". {how} names the line inside the kernel, and CUDA survives" * calls.can_look_inside
+        )
     return (
         f". In this launch, {found.what}. {how} refuses that"
         if found and not found.is_limit

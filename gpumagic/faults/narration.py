@@ -3,7 +3,7 @@
 from dataclasses import astuple
 
 from ..marks import sources
-from ..marks.sites import SharedCalls, Site
+from ..marks.sites import KernelStack, SharedCalls, Site
 from ..marks.sources import Line
 from .history import ErrorRecord, Frame
 
@@ -12,14 +12,11 @@ _MOST_PLACES = 6
 _FOLDED = " more frames, in gpumagic.last_error().stack"
 
 
-def _lines(site: Site) -> list[Line]:
-    """Returns the site's stack, without the top level of %time or exec, which has no source."""
-    found = site.located()
-    return [each for each in found if each.text or "<" not in each.file or "<" not in each.function]
-
-
 def frames(site: Site) -> list[Frame]:
-    return [Frame(*line) for line in _lines(site)]
+    """Returns the site's stack, with the lines inside its kernel first if they are known."""
+    findings = site.call.findings if site.call else ()
+    inner = [line for each in findings if isinstance(each, KernelStack) for line in each.lines]
+    return [Frame(*line) for line in [*inner, *site.located()] if line.has_source]
 
 
 def called(name: str, is_kernel: bool) -> str:
@@ -39,11 +36,7 @@ def headline(site: Site) -> str:
 
 def inside(site: Site) -> list[str]:
     """What lies between the site's call and its statement, innermost first."""
-    inner, (first, last) = _lines(site), site.lines or (0, -1)
-    own = [n for n, f in enumerate(inner) if f.file == site.file and first <= f.line <= last]
-    if own:  # the statement's own frame says more only if it is past the first line
-        inner = inner[: own[-1] + (inner[own[-1]].line != first)]
-    lines = [sources.describe(frame) for frame in inner]
+    lines = [sources.describe(line) for line in site.inner_lines()]
     if (spare := len(lines) - _MOST_FRAMES) > 1:
         half = _MOST_FRAMES // 2
         lines[half:-half] = [f"... {spare}{_FOLDED}"]

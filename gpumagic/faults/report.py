@@ -168,7 +168,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
         notes = [line for line in notes if not _is_help(line)]
     notes += tailored
     place = [*finding.messages, *_noticed(site), *location(device, stream)]
-    if isinstance(error, BoundsError):  # its traceback has the place
+    if isinstance(error, BoundsError) or errors.is_brief(error):  # its traceback or text has that
         place = []
     record = ErrorRecord(
         messages=[*head, *place],
@@ -280,8 +280,10 @@ def _met_in(error: BaseException, site: Site | None) -> list[str]:
     if site and site.stack[:1] == (met[-1],):
         return [f"note: noticed there too{more}"]
     outermost = met[0][0]
-    in_cell = session.running.cell if outermost.co_name.startswith("<") else None
-    where = sources.describe(sources.locate(*met[-1], in_cell, outermost.co_filename))
+    file = outermost.co_filename  # under %run it is a script's
+    is_top_level = outermost.co_name.startswith("<") and (file[0] == "<" or sources.is_cell(file))
+    in_cell = session.running.cell if is_top_level else None
+    where = sources.describe(sources.locate(*met[-1], in_cell, file))
     return [f"note: noticed later, {where}{more}"]
 
 

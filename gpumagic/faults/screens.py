@@ -1,22 +1,25 @@
 """What a user sees first of an uncaught error."""
 
 from ..core import codes
-from ..core.errors import reporting
+from ..core.errors import is_brief, reporting
 from ..libraries import recognise
 from ..memory.kept_by_ipython import chain
 from . import report
 
 
 def in_place_of_traceback(error: BaseException, name: str | None = None) -> str | None:
-    """A fatal fault's report. Any other error keeps its traceback, with its report as a note.
+    """Returns the report of a fault that is fatal or inside a kernel, and None for other errors.
 
-    The traceback of a fatal one leads to whichever innocent call noticed it.
+    Those keep their traceback. That of a fatal fault leads to whichever innocent call noticed it.
     """
     # Oldest first: while a fault's exception unwinds, cleaning up fails too.
     links = [e for e in chain(error) if e is error or recognise.cuda_code(e) in codes.FATAL][::-1]
     for link in links:
         reporting(link)
     fatal = [(link, each) for link in links if (each := report.record_of(link)) and each.sticky]
+    if not fatal and is_brief(error):
+        notes = getattr(error, "__notes__", ())
+        return "\n".join([f"{name or type(error).__name__}: {error}", *notes])
     if not fatal or not isinstance(error, Exception):
         return None
     fault, last = fatal[-1]

@@ -1,8 +1,25 @@
 """Arrays and pools as addresses and sizes, whichever library they are from."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .diversion import KernelArray
+
+if TYPE_CHECKING:
+    from ..ptx import Pointer
 
 BAND = 512  # the bytes of a guard band, which keeps a pool's alignment
+
+
+def span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> range:
+    """Returns the addresses between which an array's elements lie. A stride may be negative."""
+    if 0 in shape:
+        return range(address, address)
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    return range(address + low, address + high + itemsize)
 
 
 class Buffer(NamedTuple):
@@ -30,8 +47,18 @@ class Extent(NamedTuple):
     size: int  # in elements
     itemsize: int
     dtype: str
-    memory: range  # of the array that owns the elements
-    banded: bool = False  # that memory has a guard band on either side
+    elements: range  # from the lowest byte of its own to the highest
+    step: int  # its stride if it has one dimension, and otherwise 0
+    base: range  # the same, of the array or the storage that it is a view of
+    banded: range | None = None  # its memory, if that has a guard band on either side
+
+    def as_argument(self, pointer: Pointer, name: str, with_base: bool) -> KernelArray:
+        """Returns it as a kernel's array. One that gets a bare pointer may reach into the base."""
+        bounds, step = (self.base, self.itemsize) if with_base else (self.elements, self.step)
+        is_view = bounds != self.elements and bool(bounds)
+        return KernelArray(
+            pointer, name, self.address, bounds, self.size, step or self.itemsize, is_view
+        )
 
 
 class Layout(NamedTuple):
@@ -49,8 +76,5 @@ class Layout(NamedTuple):
 
     def extent(self) -> tuple[int, int]:
         """The addresses between which all its elements lie."""
-        if 0 in self.shape:
-            return self.address, self.address
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-        return self.address + low, self.address + high + self.itemsize
+        found = span(self.address, self.shape, self.strides, self.itemsize)
+        return found.start, found.stop

@@ -72,6 +72,18 @@ class Launch:
         """Returns why the kernel would misread its arguments. `compiled` gives their true sizes."""
         return None
 
+    def oddity(self) -> Problem | None:
+        """Returns what may be wrong with a launch that is valid."""
+        return None
+
+    def can_be_diverted(self) -> bool:
+        """Whether its library would let a copy of the kernel take the kernel's place."""
+        return False
+
+    def make(self, original: Callable[[], object]) -> object:
+        """Makes the launch while `diversion` is set. Most libraries have a hook below for that."""
+        return original()
+
 
 @dataclass
 class Operands:

@@ -32,6 +32,13 @@ class Call:
     by_line: bool = False  # the number counts the innermost line's calls, from any stack
     thread: str | None = None
     findings: Sequence[object] = ()  # that its checks have left for a report
+    can_look_inside: bool = False  # --check would launch an instrumented copy
+
+
+class KernelStack(NamedTuple):
+    """A check's finding: the lines inside the kernel at which it went wrong, innermost first."""
+
+    lines: list[sources.Line]
 
 
 @dataclass
@@ -40,6 +47,7 @@ class SharedCalls:
 
     first: int = 0  # among all the cell's calls; 0 if they were not counted
     last: int = 0
+    can_look_inside: bool = False  # true of any of them
     # Each one's name, whether it is a kernel, and its innermost frame.
     places: dict[object, tuple[str, bool, Stack]] = field(default_factory=dict)
 
@@ -66,6 +74,13 @@ class Site(NamedTuple):
     def located(self) -> list[sources.Line]:
         """Returns the lines of its stack, innermost first."""
         return [sources.locate(code, line, self.cell, self.file) for code, line in self.stack]
+
+    def inner_lines(self) -> list[sources.Line]:
+        """Returns the lines between its call and its statement, innermost first."""
+        inner, (first, last) = [e for e in self.located() if e.has_source], self.lines or (0, -1)
+        own = [n for n, e in enumerate(inner) if e.file == self.file and first <= e.line <= last]
+        # The statement's own frame says more only if it is past the first line.
+        return inner[: own[-1] + (inner[own[-1]].line != first)] if own else inner
 
     def with_lines(self) -> Site:
         """Returns the site with its top-level statement, which a call finds only when asked."""

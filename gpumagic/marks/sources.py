@@ -1,5 +1,7 @@
 """The text of a line of the user's code, and the cell or the file that holds it."""
 
+import __future__
+
 import ast
 import functools
 import linecache
@@ -13,6 +15,7 @@ from typing import NamedTuple
 from ..session import session
 from . import stacks
 
+KERNEL_SOURCE = "<kernel source>"  # the file of CUDA C that no cell or file was found to hold
 _WIDEST = 100
 _EDITED = "<the file has been edited since it was loaded>"
 _TIMED = ("<timed exec", "<timed eval")
@@ -31,6 +34,11 @@ class Line(NamedTuple):
     line: int
     text: str
     cell: int | None
+
+    @property
+    def has_source(self) -> bool:
+        """Whether it has a name or a text, which the top level of %time or exec has not."""
+        return bool(self.text) or "<" not in self.file or "<" not in self.function
 
     @property
     def is_under_magic(self) -> bool:
@@ -85,8 +93,8 @@ def _compiled(text: str) -> frozenset[CodeType]:
 
 
 def _comes_from(code: CodeType, text: str) -> bool:
-    # A `from __future__` of an earlier cell changes a function's flags.
-    return any(each.replace(co_flags=code.co_flags) == code for each in _compiled(text))
+    future = code.co_flags & __future__.annotations.compiler_flag  # it may be an earlier cell's
+    return any(each.replace(co_flags=each.co_flags | future) == code for each in _compiled(text))
 
 
 def _is_edited(code: CodeType) -> bool:
@@ -94,14 +102,14 @@ def _is_edited(code: CodeType) -> bool:
     import psutil
 
     file = code.co_filename
-    if stacks.is_installed(file) or not os.path.isfile(file) or _is_cell(file):
+    if stacks.is_installed(file) or not os.path.isfile(file) or is_cell(file):
         return False
     # An import hook may have rewritten the code, so a difference alone proves nothing.
     is_new = os.path.getmtime(file) > psutil.Process().create_time()
     return is_new and not _comes_from(code, "".join(lines_of(file)))
 
 
-def _is_cell(file: str) -> bool:
+def is_cell(file: str) -> bool:
     return linecache.cache.get(file, ())[1:2] == (None,)  # IPython gives it no time of change
 
 
@@ -118,7 +126,7 @@ def _magic_cells() -> Iterator[tuple[int, str, int, str]]:
 def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | None:
     """Finds code that %%time or %%capture ran: its cell, a name for that, and its lines' offset."""
     timed = code.co_filename.startswith(_TIMED)
-    if session.shell is None or session.isolated or not (timed or _is_cell(code.co_filename)):
+    if session.shell is None or session.isolated or not (timed or is_cell(code.co_filename)):
         return None
     own = "".join(linecache.getlines(code.co_filename)).strip()
     for number, magic, above, body in _magic_cells():
@@ -150,7 +158,12 @@ def describe(line: Line) -> str:
     where = stacks.short_path(line.file) if line.cell is None else f"In[{line.cell}]"
     lead = "at" if line.function == "<module>" else f"in {line.function},"
     text = shown(line.text)
-    return f"{lead} {where}, line {line.line}" + (f": {text}" if text else "")
+    where = (
+        f"line {line.line} of its source"
+        if line.file == KERNEL_SOURCE
+        else f"{where}, line {line.line}"
+    )
+    return f"{lead} {where}" + (f": {text}" if text else "")
 
 
 @functools.lru_cache(maxsize=64)

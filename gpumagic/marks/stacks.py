@@ -17,7 +17,9 @@ from ..session import session
 Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The packages whose frames say nothing about the user's program.
-PLUMBING = frozenset({"gpumagic", "IPython", "asyncio", "contextlib", "runpy", "threading"})
+PLUMBING = frozenset(
+    {"gpumagic", "IPython", "asyncio", "cProfile", "contextlib", "importlib", "runpy", "threading"}
+)
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}
 _TIMERS = {"cupyx.profiler._time", "triton.testing"}
 

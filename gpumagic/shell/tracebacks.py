@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import IPython
 
-from ..core.errors import Error, drop_own_frames, is_rendered, render_as, reporting
+from ..core.errors import Error, drop_own_frames, is_brief, is_rendered, render_as, reporting
 from ..libraries import recognise
 from ..session import session
 
@@ -25,7 +25,7 @@ def _name(error: BaseException, shell: Any) -> str:
 
 
 def frameless(error: E, shell: Any) -> E:
-    """For an error that says all there is to say. A launched function's frames are kept."""
+    """Makes an error show no traceback but a launched function's, and returns it."""
     name = _name(error, shell)
     cause = error.__cause__
     above = ["".join(traceback.format_exception(cause))] if cause and cause.__traceback__ else []
@@ -46,7 +46,7 @@ def plain_errors(shell: Any) -> Iterator[None]:
 
 
 def from_outside_the_body(error: BaseException, shell: Any) -> None:
-    """For what a guard raises on entering or leaving."""
+    """Takes the traceback from what a guard raises on entering or leaving."""
     if isinstance(error, Error | KeyboardInterrupt):
         frameless(error, shell).__traceback__ = None
 
@@ -74,10 +74,11 @@ def show_reports_first(shell: Any) -> None:
 
 
 def _first_screen(error: BaseException, shell: Any, in_display: bool) -> list[str] | None:
-    """None for the usual traceback."""
+    """Returns the lines to show in place of the traceback, or None for the usual one."""
     if is_rendered(error):
         return None
-    if any(map(recognise.may_be_failure, (error, error.__cause__ or error.__context__ or error))):
+    linked = error, error.__cause__ or error.__context__ or error
+    if is_brief(error) or any(map(recognise.may_be_failure, linked)):
         from ..faults import report, screens  # an ordinary exception must not load these
 
         text = screens.in_place_of_traceback(error, _name(error, shell))

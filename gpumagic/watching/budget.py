@@ -11,11 +11,12 @@ _TIME_PER_MARK_TIME = 50  # so that marks take 2% of the time
 class Place:
     """The innermost line of some watched calls."""
 
-    __slots__ = ("code", "count", "is_suspect", "timed_until", "uncounted")
+    __slots__ = ("can_look_inside", "code", "count", "is_suspect", "timed_until", "uncounted")
 
     def __init__(self, code: CodeType | None) -> None:
         self.code = code  # kept, since its id is in the key
         self.count = 0
+        self.can_look_inside = False  # --check would launch an instrumented copy of its kernel
         self.is_suspect = False  # a check has found its last launch wrong
         self.uncounted = False  # some calls have shared a mark, so their stacks are not known
         self.timed_until = 0.0  # it was last seen under a timer, and is taken to be until then

@@ -20,7 +20,7 @@ from ..core.errors import LaunchError, drop_own_frames
 from ..core.stream import Stream
 from ..core.undo import revert_changes
 from ..libraries import recognise
-from ..libraries.seams import Arguments, Keywords, Kind, Seam
+from ..libraries.seams import Arguments, Keywords, Kind, Launch, Seam
 from ..marks import sites, stacks, stream_marks, tracker
 from ..marks.sites import Call, Site
 from ..session import session
@@ -163,11 +163,13 @@ class _WatchedCall:
                 occasion=occasion,
                 caller=self._caller,
                 line=self._line,
+                hidden=self._hidden,
             )
             self.checks = checklist.Checklist(call)
             self.checks.prepare()
-            if self._place is not None and occasion is Occasion.FIRST:
+            if self._place is not None and isinstance(details, Launch):
                 self._place.is_suspect = bool(call.findings)
+                self._place.can_look_inside = details.can_be_diverted()
 
     def _mark_start(self, place: Place, start: float) -> bool:
         """Queues the mark before the call. Returns False for a timed one, which is to share."""
@@ -201,6 +203,7 @@ class _WatchedCall:
             by_line=place.uncounted,
             thread=thread,
             findings=self.checks.call.findings if self.checks else (),
+            can_look_inside=place.can_look_inside,
         )
         return Site(
             cell,
@@ -221,6 +224,7 @@ class _WatchedCall:
             if place not in shared.places:
                 stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
                 shared.places[place] = self._name, self._seam.kind is _KERNEL, stack
+                shared.can_look_inside |= place.can_look_inside
 
     def end(self) -> None:
         """Queues the mark behind the call, and lets --step and the checks wait for it."""

@@ -43,7 +43,8 @@ if hasattr(torch.Tensor, "refine_names"):  # PyTorch 2.14 has dropped them
         Shell(SETUP)
         x = torch.ones(3, 4, names=("row", "column"), device=device)
         assert x.index_fill_("row", torch.tensor([0]).to(device), 2).names == x.names
-        assert x.bernoulli_(0.5).names == x.names
+        assert x.bernoulli_(x.clone().fill_(1)).names == x.names
+        assert torch.bernoulli(x, out=torch.empty(0, device=device)).names == x.names
 
 
 class Package:
@@ -78,6 +79,25 @@ def test_another_packages_kernel_still_runs(order, chains, leaves_first):
         shell.ok("%unload_ext gpumagic")
     shell.ok("x.index_select(0, i);")
     assert package.calls == (1 if leaves_first == "package" else 2)
+
+
+def test_packages_may_leave_from_under_and_between_our_kernels():
+    first = Package(chains=False)
+    shell = Shell(SETUP)
+    second = Package(chains=False)
+    for leaving in (None, first, second):
+        if leaving:
+            leaving.library._destroy()
+        rows = shell.ok("len(x.index_select(0, i))")
+    assert rows == 2 and (first.calls, second.calls) == (0, 2)
+
+
+def test_a_covered_hook_goes_once_it_is_uncovered():
+    shell, package = Shell(SETUP), Package()
+    shell.ok("%config GPUMagic.watch = False")
+    package.library._destroy()
+    shell.ok("pass")
+    assert not is_hooked()
 
 
 @pytest.mark.parametrize("key", ["CUDA", "BackendSelect"])

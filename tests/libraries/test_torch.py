@@ -290,6 +290,7 @@ def test_an_allocator_without_statistics_replaces_no_error(shell, machine, capsy
 
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize("survive", [False, True])
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="on such a driver PyTorch itself aborts")
 def test_the_host_can_be_saved_when_dead_contexts_answer_nothing(shell, machine, survive):
     machine.quirks.sticky_context_calls, machine.quirks.others_survive = True, survive
     machine.faults["FillFunctor"] = 700

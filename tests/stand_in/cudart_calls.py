@@ -82,6 +82,7 @@ class CudartCalls:
             320: (MAX_THREADS, *MAX_BLOCK, *MAX_GRID),
             360: CAPABILITY,
             384: (PROCESSORS,),
+            568: (gpu.attribute(33),),  # PCI bus
             604: (gpu.attribute(39),),  # threads per processor
             632: (gpu.attribute(12),),  # registers per processor
             696: (_BLOCKS_PER_PROCESSOR,),

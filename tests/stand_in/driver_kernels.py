@@ -139,6 +139,12 @@ class KernelCalls:
         start.write("P", address)
         size.write("N", length)
 
+    def cuLibraryGetModule(self, out: Pointer, handle: int) -> None:
+        module = self._module_on(self._current(), _known(self._libraries, handle))
+        known = next((key for key, each in self._modules.items() if each is module), None)
+        self._modules[known := known or next(self._handles)] = module
+        out.write("P", known)
+
     def _function_on(self, device: int, kernel: int) -> Function:
         library, name = _known(self._kernels, kernel)
         return self._module_on(device, library).function(name)

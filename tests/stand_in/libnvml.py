@@ -23,7 +23,6 @@ _SYMBOLS_OF_PYTORCH = (
     "nvmlInit_v2",
     "nvmlDeviceGetComputeRunningProcesses",
     "nvmlDeviceGetGpuFabricInfoV",
-    "nvmlDeviceGetHandleByPciBusId_v2",
     "nvmlDeviceGetNvLinkRemoteDeviceType",
     "nvmlDeviceGetNvLinkRemotePciInfo_v2",
     "nvmlSystemGetCudaDriverVersion_v2",
@@ -93,6 +92,9 @@ class MonitorCalls:
 
     def nvmlDeviceGetHandleByUUID(self, uuid: str, out: Pointer) -> None:
         self._hand_out([gpu for gpu in self._all if gpu.uuid == uuid], out)
+
+    def nvmlDeviceGetHandleByPciBusId(self, bus_id: str, out: Pointer) -> None:
+        self._hand_out([gpu for gpu in self._all if bus_id[-7:] == gpu.bus_id[-7:]], out)
 
     def nvmlDeviceGetIndex(self, handle: int, out: Pointer) -> None:
         out.write("I", self._gpu(handle).index)

@@ -89,8 +89,8 @@ def test_an_edited_file_is_not_quoted_wrongly(shell, tmp_path, monkeypatch, relo
 @pytest.mark.parametrize("guard", ["", "%%device 0\n"])
 def test_lines_under_cell_magics_are_the_cells_own(shell, magic, guard):
     above = magic.count("%%")
-    shell.ok(f"{magic}\nclass A:\n    def forward(self):\n        bad(*G)")
-    shell.ok(f"{magic}\nclass B:\n    def forward(self):\n        ok(*G)")
+    shell.ok(f"{magic}\nclass A:\n    def forward(self, *more, **options):\n        bad(*G)")
+    shell.ok(f"{magic}\nclass B:\n    def forward(self, *more, **options):\n        ok(*G)")
     shell.run(f"{guard}{magic}\nB().forward()\nA().forward()\n{SYNC}")
     line = above + bool(guard) + 2
     assert gm.last_error().messages[2:4] == [
@@ -98,3 +98,10 @@ def test_lines_under_cell_magics_are_the_cells_own(shell, magic, guard):
         f"queued by In[4], line {line}: A().forward()",
     ]
     assert (gm.last_error().cell, gm.last_error().lines) == (4, (line, line))
+
+
+def test_a_line_of_a_script_under_run_is_not_given_to_the_cell(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.py").write_text(f"{KERNELS}bad(*G)\n{SYNC}")
+    shell.run("%run job.py")
+    assert f"at job.py, line 6: {SYNC}" in str(gm.last_error())

@@ -61,6 +61,12 @@ def call(function: str, *args: object) -> Any:
     return result
 
 
+def function_attribute(function: int, name: str) -> int:
+    """Returns a CUfunction's attribute, such as NUM_REGS. Its context must be current."""
+    key = getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    return int(call("cuFuncGetAttribute", key, function))
+
+
 def finished(query: str, handle: int) -> bool:
     code, _ = attempt(query, handle)
     if code not in (0, codes.NOT_READY):

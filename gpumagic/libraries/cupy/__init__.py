@@ -12,7 +12,7 @@ from .. import error_text
 from ..arrays import Buffer, Extent, Layout, PoolUse
 from ..library import Adapter, Bind, Library, lineage
 from ..seams import Launch, Target, Watch
-from . import bands, kernels
+from . import bands, extents, kernels
 from .adapter import CuPyAdapter
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
@@ -64,18 +64,7 @@ class CuPy(Library):
                 kernels.name_unwatched()
 
     def extent(self, value: Any) -> Extent | None:
-        if "cupy._ndarray_base" not in lineage(value):
-            return None
-        pointer = value.data
-        return Extent(
-            gpu=pointer.device_id,
-            address=pointer.ptr,
-            size=value.size,
-            itemsize=value.itemsize,
-            dtype=str(value.dtype),
-            memory=range(pointer.mem.ptr, pointer.mem.ptr + pointer.mem.size),
-            banded=bands.is_banded(pointer.mem),
-        )
+        return extents.extent_of(value)
 
     def device(self, value: Any) -> Device | None:
         return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None

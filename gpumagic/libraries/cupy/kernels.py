@@ -15,6 +15,7 @@ from typing import Any
 from ...core.errors import drop_own_frames
 from ...core.notices import say_once
 from ...session import session
+from ..diversion import diversion
 from ..imports import when_imported
 from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
 
@@ -131,6 +132,15 @@ def _describer(name: str) -> Callable[[Arguments, Keywords], Launch | None]:
     return lambda *call: getattr(importlib.import_module(".launches", __package__), name)(*call)
 
 
+def _compiled(kernel: Any, gpu: int, *types: Any) -> Any:
+    """Returns the function that an ElementwiseKernel launches, which under --check is a copy."""
+    base = _subclasses["ElementwiseKernel"].__mro__[1]
+    function, launch = base._get_elementwise_kernel(kernel, gpu, *types), diversion.launch
+    if diversion.choose is None or launch.kernel is not kernel:
+        return function
+    return diversion.choose(lambda: launch.compiled(function, types)) or function
+
+
 def intercept(cupy: Any, watch: Watch) -> None:
     get_device, get_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
@@ -144,7 +154,8 @@ def intercept(cupy: Any, watch: Watch) -> None:
         base = getattr(cupy, name)
         describe = _describer("describe_raw" if name == "RawKernel" else "describe_generated")
         launch = watch(base.__call__, Seam(Kind.KERNEL, PACKAGES, locate_kernel, describe))
-        session.replace(cupy, name, _subclass(base, __call__=launch))
+        hooks = {"_get_elementwise_kernel": _compiled} if name == "ElementwiseKernel" else {}
+        session.replace(cupy, name, _subclass(base, __call__=launch, **hooks))
 
     @functools.wraps(get := cupy.RawModule.get_function)
     def get_function(module: Any, name: str) -> Any:

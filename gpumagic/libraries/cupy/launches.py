@@ -2,10 +2,13 @@
 
 import inspect
 import numbers
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.device import Device
+from ..diversion import CompiledKernel, diversion
 from ..seams import Arguments, Keywords, Launch, Problem, Sizes
 from . import arguments, compiled, signature
 
@@ -18,9 +21,11 @@ class _Sized(Launch):
         return _shape_problem("grid", self.sizes.grid) or _shape_problem("block", self.sizes.block)
 
 
+@dataclass
 class RawLaunch(_Sized):
     """The launch of a RawKernel, whose arguments CuPy never compares with its signature."""
 
+    keywords: Keywords = field(default_factory=dict)  # such as `stream`
     is_raw = True
 
     def parameters(self) -> Sequence[signature.Parameter] | None:
@@ -47,9 +52,46 @@ class RawLaunch(_Sized):
             return Problem("its arguments are not in a tuple", fix)
         return None
 
+    def oddity(self) -> Problem | None:
+        for position, value in enumerate(self.values if self.can_be_diverted() else ()):
+            if isinstance(value, sys.modules["cupy"].ndarray) and not value.flags.c_contiguous:
+                return Problem(
+                    f"argument {position + 1} is a transposed view, which the kernel sees in "
+                    f"memory order",
+                    "If it expects rows, pass cupy.ascontiguousarray() of it.",
+                )
+        return None
 
+    def can_be_diverted(self) -> bool:
+        return isinstance(self.values, tuple | list)
+
+    def make(self, original: Callable[[], object]) -> object:
+        from . import copies
+
+        assert self.sizes is not None and diversion.choose is not None
+        (grid, block, shared), kernel = self.sizes, self.kernel
+        copy = diversion.choose(lambda: copies.of_raw(kernel, grid, block, self.values, shared))
+        if copy is None:
+            return original()
+        cooperative = kernel.enable_cooperative_groups
+        return copy(
+            grid, block, self.values, enable_cooperative_groups=cooperative, **self.keywords
+        )
+
+
+@dataclass
 class GeneratedLaunch(Launch):
     """The launch of an ElementwiseKernel or a ReductionKernel."""
+
+    block_size: int = 128  # CuPy's default
+
+    def can_be_diverted(self) -> bool:
+        return hasattr(self.kernel, "operation") and any(each.raw for each in self.kernel.params)
+
+    def compiled(self, function: Any, types: tuple[Any, ...]) -> CompiledKernel:
+        from . import copies
+
+        return copies.of_elementwise(self.kernel, function, types, self.values, self.block_size)
 
     def names(self) -> Sequence[str]:
         return [each.name for each in self.kernel.in_params + self.kernel.out_params]
@@ -68,11 +110,14 @@ def describe_raw(args: Arguments, kwargs: Keywords) -> Launch | None:
     if len(args) > 4 or not call.keys() >= {"grid", "block", "args"}:
         return None
     sizes = Sizes(call["grid"], call["block"], call.get("shared_mem", 0))
-    return RawLaunch(kernel.name, kernel, call["args"], sizes)
+    keywords = {key: call[key] for key in call.keys() - {"grid", "block", "args"}}
+    return RawLaunch(kernel.name, kernel, call["args"], sizes, keywords)
 
 
 def describe_generated(args: Arguments, kwargs: Keywords) -> Launch:
-    return GeneratedLaunch(args[0].name, args[0], args[1:])
+    return GeneratedLaunch(
+        args[0].name, args[0], args[1:], block_size=kwargs.get("block_size", 128)
+    )
 
 
 def describe_jit(args: Arguments, kwargs: Keywords) -> Launch | None:

@@ -15,108 +15,107 @@ from ..imports import when_imported
 from ..seams import Arguments, Keywords, Kind, Operands, Seam, Target, Watch
 from .operations import OPERATIONS, Operation
 
+_HANDLES_KEPT = 4
+
 
 class _Overload:
-    """Our kernel for one overload of an operation."""
+    """Our kernel for one overload. Over a later package's kernel it gets a second layer."""
 
     def __init__(self, torch: Any, function: Any, operation: Operation, watch: Watch) -> None:
         self._torch, self._function = torch, function
         self._at_cuda_key = hasattr(torch.library, "get_kernel")
-        below = self._call_below if self._at_cuda_key else _redispatch(torch._C, function)
-        self._kernel = watch(below, _seam(torch._C, function, operation))
-        self._library: Any = None
-        self._again = functools.partial(_Overload, torch, function, operation, watch)
-        self._above: _Overload | None = None  # a second kernel of ours, over another package's
+        seam = _seam(torch._C, function, operation)
+        self._watched: Callable[[Callable[..., Any]], object] = lambda below: watch(below, seam)
+        self._layers: list[tuple[Any, Callable[..., Any]]] = []  # a registration, and what is below
         self._own: list[object] = []
 
-    def _call_below(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._below(*args, **kwargs)
-        except RuntimeError as error:
-            if "SafeKernelFunction has been invalidated" not in str(error):
-                raise
-        # The package whose kernel was below ours has taken it out.
-        self._destroy()
-        self.add()
-        return self._below(*args, **kwargs)
+    def _is_on_top(self) -> bool:
+        if not (self._layers and self._at_cuda_key):
+            return bool(self._layers)
+        table = self._torch._C._dispatch_dump(self._function.name())
+        return any(row.startswith("CUDA:") and __file__ in row for row in table.splitlines())
 
     def add(self) -> None:
-        if self._library is not None:
+        """Puts the kernel on top, unless it is there."""
+        if self._is_on_top():
             return
-        library = self._torch.library
+        library = self._torch.library.Library("aten", "IMPL")
         if not self._at_cuda_key:
-            self._library = library.Library("aten", "IMPL")
-            self._library.impl(self._function, self._kernel, "BackendSelect", with_keyset=True)
-            return
-        self._below = library.get_kernel(self._function, "CUDA").call_boxed
-        self._library = library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            # Past `Library.impl`, whose list makes PyTorch 2.11 refuse a later package's kernel.
-            self._library.m.impl(self._function.name(), "CUDA", self._kernel, True)
-        # A handle keeps the kernel's code alive for a call that is inside it when it is removed.
-        self._own = [*self._own[-1:], library.get_kernel(self._function, "CUDA")]
-
-    def _is_covered(self) -> bool:
-        """Whether another package has put its kernel over ours."""
-        if self._library is None or not self._at_cuda_key:
-            return False
-        table = self._torch._C._dispatch_dump(self._function.name())
-        return any(row.startswith("CUDA:") and __file__ not in row for row in table.splitlines())
+            below = _redispatch(self._torch._C, self._function)
+            library.impl(self._function, self._watched(below), "BackendSelect", with_keyset=True)
+        else:
+            get_kernel = functools.partial(self._torch.library.get_kernel, self._function, "CUDA")
+            below = get_kernel().call_boxed
+            kernel = self._watched(functools.partial(self._call, below))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                # Past `Library.impl`, whose list makes PyTorch 2.11 refuse a later package's.
+                library.m.impl(self._function.name(), "CUDA", kernel, True)
+            # A handle keeps the kernel's code alive for a call that is in it when it is removed.
+            self._own = [*self._own[-_HANDLES_KEPT:], get_kernel()]
+        self._layers.append((library, below))
 
     def remove(self) -> None:
-        if self._above is not None:
-            self._above.remove()
-        # A later package's kernel may call ours, and would fail without it.
-        if not self._is_covered():
-            self._destroy()
+        """Removes the layers on top. Another package's kernel may call one that is under it."""
+        while self._is_on_top():
+            self._layers.pop()[0]._destroy()
 
-    def stay_on_top(self) -> None:
-        if self._above is not None and self._above._library is not None:
-            self._above.stay_on_top()
-        elif self._is_covered():
-            self._above = self._again()
-            self._above.add()
+    def _call(self, below: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return below(*args, **kwargs)
+        except RuntimeError as error:
+            if "Named tensors are currently unsupported" in str(error):
+                return self._call_without_names(below, args, kwargs)
+            is_gone = "SafeKernelFunction has been invalidated" in str(error)
+            if not (is_gone and self._is_on_top() and self._layers[-1][1] is below):
+                raise
+        # The package whose kernel was below ours has taken it out.
+        self.remove()
+        self.add()
+        return self._layers[-1][1](*args, **kwargs)
 
-    def _destroy(self) -> None:
-        library, self._library = self._library, None
-        if library is not None:
-            library._destroy()
+    def _call_without_names(
+        self, below: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        """Calls with views that have no names, which a Python kernel can neither pass nor return.
+
+        Only operations that write to an argument take named tensors, and that keeps its names.
+        """
+
+        def plain(value: Any) -> Any:
+            return value.rename(None) if isinstance(value, self._torch.Tensor) else value
+
+        out = kwargs.get("out")
+        if out is not None:
+            out.rename_(None).resize_(args[1].shape).rename_(*args[1].names)
+        return below(*map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
 
 
 class Hook:
     """Our kernels, which are in the dispatcher while anything is being watched."""
 
     def __init__(self, torch: Any, watch: Watch) -> None:
-        self._torch = torch
+        self._registered = torch.library._impls  # by any package, from Python
         self._overloads = [_Overload(torch, *each, watch) for each in _watched_overloads(torch)]
-        self._is_in = False
-        self._others = -1  # how many Python kernels there were when ours were last on top
-        session.undo.callback(self._remove)
-        session.on_watching.append(self._add_if_wanted)
+        self._state = False, len(self._registered)
+        session.undo.callback(self._set, False)
+        session.on_watching.append(self._follow)
         session.after_cell.append(self._follow)
-        self._add_if_wanted()
+        self._set(session.is_watching())
 
-    def _add_if_wanted(self) -> None:
-        if session.is_watching() and not self._is_in:
-            for overload in self._overloads:
-                overload.add()
-            self._is_in, self._others = True, -1
-
-    def _remove(self) -> None:
-        self._is_in = False
+    def _set(self, wanted: bool) -> None:
         for overload in self._overloads:
-            overload.remove()
+            if wanted:
+                overload.add()
+            else:
+                overload.remove()
+        self._state = wanted, len(self._registered)
 
     def _follow(self) -> None:
-        """Takes the kernels out if nothing needs them, or gets back on top of a new package's."""
-        with bugs.contained("some of PyTorch's operations are not watched"):
-            if self._is_in and not session.is_watching():
-                self._remove()
-            elif self._is_in and self._others != len(self._torch.library._impls):
-                self._others = len(self._torch.library._impls)
-                for overload in self._overloads:
-                    overload.stay_on_top()
+        """Acts if watching has begun or ended, or if another package has changed its kernels."""
+        if self._state != (session.is_watching(), len(self._registered)):
+            with bugs.contained("some of PyTorch's operations are not watched"):
+                self._set(session.is_watching())
 
 
 def hide_from_compiler() -> None:

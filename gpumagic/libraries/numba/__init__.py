@@ -3,14 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import resets
-from ..session import session
-from . import error_text
-from .library import Library, lineage
-from .seams import Arguments, Keywords, Kind, Launch, Seam, Sizes, Target, Watch
+from ...core import resets
+from ...session import session
+from .. import error_text
+from ..diversion import diversion
+from ..library import Library, lineage
+from ..seams import Arguments, Keywords, Kind, Launch, Seam, Sizes, Target, Watch
 
 
 def _handle(stream: Any) -> int:
@@ -23,6 +24,16 @@ class _NumbaLaunch(Launch):
 
     def names(self) -> Sequence[str]:
         return inspect.getfullargspec(self.kernel.py_func).args
+
+    def can_be_diverted(self) -> bool:
+        return hasattr(sys.modules["numba.cuda.dispatcher"], "launch")
+
+    def compiled(self, handle: Any) -> Any:
+        """Returns the compiled kernel that has that handle of cuda.core's."""
+        if not hasattr(self.kernel, "overloads"):
+            return self.kernel
+        kernels = self.kernel.overloads.values()
+        return next(each for each in kernels if each._codelibrary.get_cufunc().kernel is handle)
 
     def attribute(self, name: str) -> int | None:
         if not hasattr(self.kernel, "_codelibrary"):
@@ -38,6 +49,24 @@ def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     kernel, values, grid, block = args[:4]
     shared = args[5] if len(args) > 5 else kwargs.get("sharedmem", 0)
     return _NumbaLaunch(kernel.py_func.__name__, kernel, values, Sizes(grid, block, shared))
+
+
+def _divertible(launch: Callable[..., object]) -> Callable[..., object]:
+    """Wraps the launch that gets the flat arguments, after host arrays have been copied."""
+
+    @functools.wraps(launch)
+    def divertible(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
+        if diversion.choose is None or diversion.finish is None:
+            return launch(stream, config, handle, *flat)
+        from . import copies
+
+        find = functools.partial(diversion.launch.compiled, handle)
+        copy = diversion.choose(lambda: copies.of_launch(find(), config, flat))
+        launch(stream, config, copy or handle, *flat)
+        # Numba's copy back to a host array would block where Ctrl-C cannot reach.
+        return diversion.finish()
+
+    return divertible
 
 
 def _announce_resets(device_class: Any) -> None:
@@ -64,7 +93,10 @@ class Numba(Library):
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
             _announce_resets(sys.modules["numba.cuda.cudadrv.driver"].Device)
-            kernel = sys.modules["numba.cuda.dispatcher"]._Kernel
+            dispatcher = sys.modules["numba.cuda.dispatcher"]
+            if hasattr(dispatcher, "launch"):  # older versions call the driver themselves
+                session.replace(dispatcher, "launch", _divertible(dispatcher.launch))
+            kernel = dispatcher._Kernel
             seam = Seam(Kind.KERNEL, self.packages, locate, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, seam))
 

@@ -1,0 +1,229 @@
+"""Instrumented copies of kernels: made once, loaded, given their bounds, and read."""
+
+import collections
+import ctypes
+import re
+import threading
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from .. import ptx
+from ..backends.cuda import contexts, detect, driver
+from ..core import codes, resets
+from ..core.polling import poll
+from ..core.stream import Stream
+from ..libraries import recognise
+from ..libraries.diversion import CompiledKernel, Handles, Program
+from ..session import session
+
+_MOST_KERNELS = 256
+_REGISTERS_PER_BLOCK, _MOST_REGISTERS = 65536, 255
+_NON_BLOCKING = 1
+_STOP_SECONDS = 5.0
+_DYNAMIC_SHARED = "MAX_DYNAMIC_SHARED_SIZE_BYTES"
+# A compiler numbers these afresh each time, and nothing writes to them.
+_COMPILERS_OWN = re.compile(r"\$|_\$_|__(unnamed|cudart|const)|_cudapy_|(assert|printf)[A-Z]\w*_\d")
+
+
+def _in_context(handles: Handles) -> Handles:
+    """Returns the current context's module and function for a library and its kernel."""
+    if not handles.is_library:
+        return handles
+    module = driver.call("cuLibraryGetModule", handles.module)
+    return Handles(int(module), int(driver.call("cuKernelGetFunction", handles.function)))
+
+
+def _address(module: int, name: str) -> int | None:
+    code, address, _ = driver.api().cuModuleGetGlobal(module, name.encode())
+    if int(code) not in (0, codes.NOT_FOUND):
+        raise driver.failure(int(code))
+    return None if int(code) else int(address)
+
+
+def _readable_by_driver(text: str) -> str:
+    """Lowers the PTX's version to the driver's. The assembler refuses what is really newer."""
+    major, minor = divmod((detect.driver_cuda_version() or 0) // 10, 100)
+    # CUDA 12.6 had no PTX of its own, so from there on the two differ by one.
+    version = f".version {major - 4}.{minor - (major == 12 and minor >= 6)}"
+    return re.sub(r"\.version\s+\S+", version, text, count=1)
+
+
+class Copy:
+    """One loaded copy. Its table and its record serve one launch at a time."""
+
+    def __init__(self, plan: "Plan", kernel: CompiledKernel) -> None:
+        self.plan = plan
+        text, entry = plan.code.text, plan.program.entry
+        if loaded := kernel.load(text, entry):
+            self._handles, self.launchable = _in_context(loaded[0]), loaded[1]
+        else:
+            module = int(driver.call("cuModuleLoadData", text.encode() + b"\0"))
+            self.launchable = int(driver.call("cuModuleGetFunction", module, entry.encode()))
+            self._handles = Handles(module, self.launchable)
+        self._table, self._record = (
+            _address(self._handles.module, n) or 0 for n in (ptx.TABLE, ptx.RECORD)
+        )
+        self._constants = [
+            (
+                _address(self._handles.module, each.name),
+                _address(plan.original.module, each.name),
+                each.size,
+            )
+            for each in plan.code.constants
+        ]
+        self._bounds = b""  # what the table holds
+        self._shared = 0
+
+    def prepare(self, kernel: CompiledKernel, stream: Stream) -> None:
+        """Queues the bounds of a launch, and the original's constants as they are by then."""
+        if kernel.shared > self._shared:
+            most = driver.function_attribute(self.plan.original.function, _DYNAMIC_SHARED)
+            key = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", self._handles.function, key, most)
+            self._shared = most
+        table = self.plan.code.table({each.pointer: each.bounds for each in kernel.arrays})
+        if table != self._bounds:
+            driver.call("cuMemcpyHtoDAsync", self._table, table, len(table), stream.handle)
+            self._bounds = table
+        for target, source, size in self._constants:
+            driver.call("cuMemcpyDtoDAsync", target, source, size, stream.handle)
+
+    def read(self, stream: Stream) -> ptx.Fault | None:
+        """Returns what the finished launch has recorded, and clears the record."""
+        record = bytearray(ptx.RECORD_SIZE)
+        try:
+            driver.call("cuMemcpyDtoHAsync", record, self._record, len(record), stream.handle)
+        finally:  # even to pageable memory a copy may still be running, and must not outlive it
+            driver.call("cuStreamSynchronize", stream.handle)
+        if any(record):
+            driver.call("cuMemsetD8Async", self._record, 0, len(record), stream.handle)
+            driver.call("cuStreamSynchronize", stream.handle)
+        return self.plan.code.fault(bytes(record))
+
+    def stop(self, stream: Stream) -> bool:
+        """Ends the running launch's loops. Returns whether the kernel has ended."""
+        side, flag = _side_streams[stream.device.ordinal], ctypes.c_uint32(1)
+        # A copy, since a fill may be a kernel, for which a full GPU has no room.
+        driver.call("cuMemcpyHtoDAsync", self._record + ptx.STOP_OFFSET, bytes(flag), 4, side)
+        deadline = time.monotonic() + _STOP_SECONDS
+
+        def ended() -> bool:
+            return all(driver.finished("cuStreamQuery", each) for each in (side, stream.handle))
+
+        poll(lambda: ended() or time.monotonic() > deadline)
+        return ended()
+
+
+@dataclass
+class Plan:
+    """A kernel's instrumented code, for one GPU and one pattern of arrays among its arguments."""
+
+    program: Program
+    code: ptx.Instrumented
+    original: Handles
+    idle: list[Copy] = field(default_factory=list)
+    last_passed: object = None  # the sizes and bounds of the last launch that was well
+    is_told: bool = False  # the user has heard of its unchecked accesses
+
+    def take(self, kernel: CompiledKernel, gpu: int) -> Copy:
+        """Returns a copy that no other launch is using. One that is not given back is dropped."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            with contexts.bound(gpu), driver.relaxed():
+                return Copy(self, kernel)
+
+
+# Each kernel's plan, or why it has none.
+_plans: collections.OrderedDict[tuple[int, Hashable], Plan | str] = collections.OrderedDict()
+_side_streams: dict[int, int] = {}  # on which the stop flag passes a running kernel
+_lock = threading.Lock()
+
+
+def _key(kernel: CompiledKernel, gpu: int) -> tuple[int, Hashable]:
+    pointers = tuple(each.pointer for each in kernel.arrays), tuple(kernel.trusted)
+    return gpu, (kernel.key, pointers)
+
+
+def plan_of(kernel: CompiledKernel, gpu: int) -> Plan:
+    """Returns the kernel's plan, made at its first launch. Raises CannotInstrumentError."""
+    if (found := _plans.get(_key(kernel, gpu))) is None:
+        session.once(_forget_at_the_end)
+        try:
+            with contexts.bound(gpu), driver.relaxed():
+                found = _make(kernel, gpu)
+        except ptx.CannotInstrumentError as error:
+            found = str(error)
+        remember(kernel, gpu, found)
+    if isinstance(found, str):
+        raise ptx.CannotInstrumentError(found)
+    return found
+
+
+def remember(kernel: CompiledKernel, gpu: int, plan: Plan | str) -> None:
+    with _lock:
+        _plans[_key(kernel, gpu)] = plan
+        if len(_plans) > _MOST_KERNELS:
+            _plans.popitem(last=False)
+
+
+def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
+    def address_of(variable: ptx.Variable) -> int | None:
+        if _COMPILERS_OWN.match(variable.name):
+            return None
+        address = _address(original.module, variable.name)
+        if address is None and (variable.space == "global" or not variable.initializer):
+            name = ptx.demangled(variable.name)
+            raise ptx.CannotInstrumentError(f"its copy could not share the variable {name}")
+        return address
+
+    # More registers must not keep the copy from any block that the original takes.
+    threads = driver.function_attribute(original.function, "MAX_THREADS_PER_BLOCK")
+    registers = min(_MOST_REGISTERS, _REGISTERS_PER_BLOCK // (threads + -threads % 128) // 8 * 8)
+    if kernel.cooperative:  # all its blocks must fit at once, as the original's do
+        registers = max(32, driver.function_attribute(original.function, "NUM_REGS"))
+    return ptx.Options(
+        pointers=[each.pointer for each in kernel.arrays],
+        trusted=kernel.trusted,
+        trust_shared=kernel.owns_shared_memory,
+        address_of=address_of,
+        registers=registers,
+    )
+
+
+def _make(kernel: CompiledKernel, gpu: int) -> Plan:
+    program, original = kernel.program(), _in_context(kernel.original())
+    options = _options(kernel, original)
+    if gpu not in _side_streams:
+        _side_streams[gpu] = int(driver.call("cuStreamCreate", _NON_BLOCKING))
+    text, lowered = program.ptx, False
+    while True:
+        plan = Plan(program, ptx.instrument(text, program.entry, options), original)
+        try:
+            plan.idle.append(Copy(plan, kernel))
+            return plan
+        except Exception as error:
+            code = recognise.cuda_code(error)
+            if not code or code in codes.FATAL:
+                raise
+        if code == codes.PTX_TOO_NEW and not lowered:
+            text, lowered = _readable_by_driver(text), True
+        elif code == codes.INVALID_PTX and options.table_space == "const":
+            options = replace(options, table_space="global")  # its constant memory may be full
+        else:
+            raise ptx.CannotInstrumentError(f"the driver refused its copy: {codes.headline(code)}")
+
+
+def _forget(gpu: int) -> None:
+    _side_streams.pop(gpu, None)
+    for key in [key for key in list(_plans) if key[0] == gpu]:
+        # Never freed: a module's destructor would unload what the reset has destroyed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_plans.pop(key, None)))
+
+
+def _forget_at_the_end() -> None:
+    session.undo.callback(_plans.clear)
+
+
+resets.forget.append(_forget)

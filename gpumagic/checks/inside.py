@@ -1,0 +1,160 @@
+"""The check inside a kernel: an instrumented copy is launched in its place."""
+
+from collections.abc import Callable
+
+from .. import ptx
+from ..backends.cuda import contexts, driver
+from ..core import codes
+from ..core.errors import LaunchError
+from ..core.notices import say, say_once
+from ..libraries import recognise
+from ..libraries.diversion import CompiledKernel, diversion
+from ..libraries.seams import Kind, Launch
+from ..marks import sources
+from . import copies, kernel_errors, kernel_lines
+from .bands import Bands
+from .check import Check, Occasion
+
+NOTICE_SECONDS = 5.0
+
+
+class Inside(Check[Launch]):
+    """Raises what the copy has recorded. Where there can be no copy, the guard bands stand in."""
+
+    kind, occasions = Kind.KERNEL, (Occasion.CHECK,)
+    _kernel: CompiledKernel | None = None
+    _copy: copies.Copy | None = None  # while its launch may be running
+    _bands: Bands | None = None
+    _bug: Exception | None = None  # held, since the library's launch is not to fail of it
+    _is_told = False
+
+    def prepare(self) -> bool:
+        return self.call.details.can_be_diverted() and not self.call.is_captured
+
+    def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
+        try:
+            diversion.launch = self.call.details
+            diversion.choose, diversion.finish = self._choose, finish
+            try:
+                return self.call.details.make(original)
+            except Exception as error:
+                code = recognise.cuda_code(error)
+                if self._copy is None or self._kernel is None or code not in codes.REFUSED_LAUNCH:
+                    raise
+            # The driver refused the copy, so nothing has run. It may refuse the original too.
+            self._copy, diversion.choose = None, None
+            self._fill_bands()
+            result = original()
+            reason = f"its copy could not be launched: {codes.headline(code)}"
+            copies.remember(self._kernel, self.call.device.ordinal, reason)
+            self._say_unchecked(reason)
+            return result
+        finally:
+            diversion.launch = diversion.choose = diversion.finish = None
+
+    def _choose(self, describe: Callable[[], CompiledKernel]) -> object:
+        try:
+            try:
+                return self._take_copy(describe())
+            except ptx.CannotInstrumentError as reason:
+                self._say_unchecked(str(reason))
+                self._fill_bands()
+        except Exception as error:
+            self._bug = error
+        return None
+
+    def _take_copy(self, kernel: CompiledKernel) -> object:
+        self._kernel, gpu = kernel, self.call.device.ordinal
+        plan = copies.plan_of(kernel, gpu)
+        self._facts = kernel.grid, [each.bounds for each in kernel.arrays]
+        if kernel.is_timed and self._facts == plan.last_passed:
+            self.waits = False
+            return None
+        if plan.code.unchecked:
+            self._say_untraced(kernel, plan)
+            self._fill_bands()
+        try:
+            copy = self._prepared(plan, kernel)
+        except LaunchError as error:
+            if error.code != codes.INVALID_CONTEXT:
+                raise
+            with contexts.bound(gpu):  # a new thread has no context until it launches
+                copy = self._prepared(plan, kernel)
+        self._copy = copy
+        return copy.launchable
+
+    def _prepared(self, plan: copies.Plan, kernel: CompiledKernel) -> copies.Copy:
+        copy = plan.take(kernel, self.call.device.ordinal)
+        try:
+            copy.prepare(kernel, self.call.stream)
+        except LaunchError:
+            plan.idle.append(copy)
+            raise
+        return copy
+
+    def _fill_bands(self) -> None:
+        bands = Bands(self.call)
+        self._bands = bands if bands.fill() else None
+
+    def _say_unchecked(self, reason: str) -> None:
+        name = ptx.demangled(self.call.details.name)
+        say_once(
+            ("not instrumented", name, reason),
+            f"--check cannot look inside kernel {name}: {reason}. It runs as it is, and only a "
+            "write just past a new CuPy array is seen.",
+        )
+
+    def _say_untraced(self, kernel: CompiledKernel, plan: copies.Plan) -> None:
+        if plan.is_told:
+            return
+        plan.is_told = True
+        found = (
+            kernel_lines.of(each, plan.program, self.call.line) for each in plan.code.unchecked
+        )
+        places = list(dict.fromkeys(sources.describe(lines[0]) for lines in found if lines))
+        more = f", and at {len(places) - 1} more" if places[1:] else ""
+        say(
+            f"--check cannot trace some accesses of kernel {kernel.name} to an array, as with a "
+            "pointer that is loaded from memory or passed as a number. Their bounds are not "
+            "checked." + "".join(f"\n  {each}{more}" for each in places[:1])
+        )
+
+    def waiting(self, seconds: float) -> None:
+        if seconds > NOTICE_SECONDS and self._copy and self._kernel and not self._is_told:
+            self._is_told = True
+            say(
+                f"kernel {self._kernel.name} has not ended after {NOTICE_SECONDS:g} seconds. "
+                "Ctrl-C stops it, and names the loop that it is in."
+            )
+
+    def _read(self, copy: copies.Copy) -> ptx.Fault | None:
+        fault = copy.read(self.call.stream)
+        self._copy = None
+        copy.plan.last_passed = None if fault else self._facts
+        copy.plan.idle.append(copy)
+        return fault
+
+    def verify(self) -> None:
+        if (copy := self._copy) and self._kernel and (fault := self._read(copy)):
+            raise kernel_errors.error_of(fault, self._kernel, copy.plan, self.call)
+        if self._bands is not None:
+            self._bands.verify()
+        if self._bug is not None:
+            bug, self._bug = self._bug, None
+            raise bug
+
+    def raised(self, error: BaseException) -> None:
+        self._bug = None
+        diversion.launch = diversion.choose = diversion.finish = None
+        copy, kernel = self._copy, self._kernel
+        if copy is None or kernel is None or not isinstance(error, KeyboardInterrupt):
+            return
+        with contexts.bound(self.call.device.ordinal), driver.relaxed():
+            if not copy.stop(self.call.stream):
+                self._copy = None
+                error.add_note(
+                    f"note: kernel {kernel.name} has not stopped. It may be at a barrier that some "
+                    "threads never reach, or behind other work. Only a restart ends a deadlock."
+                )
+            elif fault := self._read(copy):
+                kernel_errors.describe_interrupt(error, fault, kernel, copy.plan, self.call)

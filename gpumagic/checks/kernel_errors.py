@@ -1,0 +1,262 @@
+"""A fault inside a kernel, in words: what happened, where, in which thread, and the likely fix."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.errors import BoundsError, LaunchError, make_brief, render
+from ..libraries.diversion import CompiledKernel
+from ..libraries.seams import Launch
+from ..marks import sources, stacks
+from ..marks.sites import Call, KernelStack, Site
+from ..marks.sources import Line
+from ..ptx import NULL_BELOW, Event, Fault, Variable, demangled
+from ..session import session
+from . import kernel_lines
+from .check import Description
+from .copies import Plan
+
+_MOST_KERNEL_LINES, _MOST_PYTHON_LINES = 4, 5
+_USABLE = "CUDA is still usable."
+_SPACES = {"shared": "a shared array", "const": "a constant array", "global": "a global array"}
+
+
+class _Verdict(NamedTuple):
+    """What a fault is, in the pieces of its report."""
+
+    what: str  # follows the kernel's name
+    they: str  # follows the count of threads
+    note: str
+    help: str
+    kind: type[LaunchError] = LaunchError
+
+
+class _Target(NamedTuple):
+    """The array that an access has left. `offset` is in bytes, from its first element."""
+
+    name: str
+    offset: int
+    bounds: range  # as offsets too
+    size: int
+    step: int
+    is_view: bool = False
+    is_null: bool = False
+
+
+def error_of(
+    fault: Fault, kernel: CompiledKernel, plan: Plan, call: Description[Launch]
+) -> LaunchError:
+    lines = _kernel_lines(fault, plan, call)
+    verdict = _judge(fault, kernel, plan, call, lines)
+    error = verdict.kind(f"kernel {kernel.name} {verdict.what}", device=call.device)
+    error.messages += _place(fault, kernel, call, lines, verdict)
+    error.notes += [f"note: {verdict.note} {_USABLE}", f"help: {verdict.help}"]
+    call.findings.append(KernelStack(lines))
+    make_brief(error)
+    return error
+
+
+def describe_interrupt(
+    interrupt: BaseException,
+    fault: Fault,
+    kernel: CompiledKernel,
+    plan: Plan,
+    call: Description[Launch],
+) -> None:
+    """Gives the interrupt that has stopped a kernel the text of that kernel's report."""
+    error = error_of(fault, kernel, plan, call)
+    interrupt.args = (render(error.messages, error.notes),)
+    make_brief(interrupt)
+
+
+def _kernel_lines(fault: Fault, plan: Plan, call: Description[Launch]) -> list[Line]:
+    locations = fault.lines
+    if fault.place.event is Event.ASSERT and len(fault.place.roots) > 1 and locations:
+        # Several asserts have been merged into one call, which is given the line.
+        locations = (locations[0]._replace(line=fault.value >> 16), *locations[1:])
+    return kernel_lines.of(locations, plan.program, call.line)
+
+
+def _folded(lines: list[str], most: int) -> list[str]:
+    if len(lines) <= most:
+        return lines
+    return [*lines[: most - 2], f"... {len(lines) - most + 1} more frames", lines[-1]]
+
+
+def _coordinates(number: int, sizes: Sequence[int]) -> tuple[int, int, int]:
+    return number % sizes[0], number // sizes[0] % sizes[1], number // (sizes[0] * sizes[1])
+
+
+def _place(
+    fault: Fault,
+    kernel: CompiledKernel,
+    call: Description[Launch],
+    lines: list[Line],
+    verdict: _Verdict,
+) -> list[str]:
+    """Returns the lines inside the kernel, its thread, and the Python stack."""
+    block, thread = divmod(fault.thread, math.prod(kernel.block))
+    where = _coordinates(block, kernel.grid) if kernel.grid else (block, 0, 0)
+    count = (
+        f"{fault.threads:,} threads {verdict.they}" if fault.threads > 1 else "no other thread did"
+    )
+    inside = [sources.describe(each) for each in lines] or ["at a line that is not known"]
+    return [
+        *_folded(inside, _MOST_KERNEL_LINES),
+        f"by thread {_coordinates(thread, kernel.block)} of block {where}; {count}",
+        *_python_stack(call),
+    ]
+
+
+def _python_stack(call: Description[Launch]) -> list[str]:
+    stack, in_cell, _, thread = stacks.walk(call.line, call.hidden)
+    cell = (session.running.cell or session.cell) if in_cell or thread else None
+    file = stack[-1][0].co_filename if in_cell else ""
+    site = Site(cell, file, stack=stack, call=Call(thread=thread)).with_lines()
+    frames = _folded([sources.describe(each) for each in site.inner_lines()], _MOST_PYTHON_LINES)
+    return [*frames, *[f"queued by {site.describe()}"] * bool(stack)]
+
+
+def _judge(
+    fault: Fault, kernel: CompiledKernel, plan: Plan, call: Description[Launch], lines: list[Line]
+) -> _Verdict:
+    place, unfinished = fault.place, "its arrays may hold a partial result."
+    if place.event is Event.ASSERT:
+        texts = [each.text() for each in place.roots if isinstance(each, Variable)]
+        text = "".join(f": `{each}`" for each in texts[fault.value & 0xFFFF :][:1])
+        fix = "the kernel's own assert did not hold. Look at what that thread was given"
+        return _Verdict(
+            f"fails an assert{text}", "failed", f"those threads ended there, so {unfinished}", fix
+        )
+    if place.event is Event.TRAP:
+        fix = "a trap is the kernel's own way to give up. Look at the condition that leads to it"
+        return _Verdict("traps", "trapped", f"those threads ended there, so {unfinished}", fix)
+    if place.event is Event.LOOP:
+        fix = "if it was not just slow, the loop's condition never became false"
+        if outer := kernel_lines.of(place.around, plan.program, call.line):
+            fix += f", or that of the loop around it, {sources.describe(outer[0])}"
+        return _Verdict(
+            "was stopped in a loop", "were in a loop", f"it did not end, so {unfinished}", fix
+        )
+    return _access(fault, kernel, plan, lines[0].text if lines else "")
+
+
+def _target(fault: Fault, kernel: CompiledKernel, plan: Plan) -> _Target | None:
+    """Returns the array that was accessed. Of several that it may be, it is the nearest."""
+    place = fault.place
+    if (variable := fault.variable) is not None:
+        name = kernel.variable_name(variable, plan.code.variables)
+        name = demangled(variable.name) if name is None else name
+        step = min(place.item, variable.alignment) if variable.size else place.item
+        size = variable.size or kernel.shared
+        return _Target(
+            name or _SPACES.get(variable.space, ""), fault.value, range(size), size // step, step
+        )
+    arrays = [each for each in kernel.arrays if each.pointer in place.roots]
+    if not arrays:
+        return None
+    array = min(
+        arrays,
+        key=lambda each: max(each.bounds.start - fault.value, fault.value - each.bounds.stop),
+    )
+    bounds = range(array.bounds.start - array.address, array.bounds.stop - array.address)
+    name = array.name or f"argument {array.pointer.parameter + 1}"
+    return _Target(
+        name,
+        fault.value - array.address,
+        bounds,
+        array.size,
+        array.step,
+        array.is_view,
+        array.is_null,
+    )
+
+
+def _access(fault: Fault, kernel: CompiledKernel, plan: Plan, line: str) -> _Verdict:
+    place, target, variable = fault.place, _target(fault, kernel, plan), fault.variable
+    verb, skipped = place.event.value, "those accesses were skipped, so"
+    changed = target.name if target and place.event is not Event.READ and not variable else ""
+    note = f"{skipped} {changed or 'its output'} may hold a partial result."
+    if (
+        target.is_null
+        if target
+        else 0 <= fault.value < NULL_BELOW and not fault.value % place.width
+    ):
+        through = f" through {target.name}" if target else ""
+        fix = "pass an array there, or test the pointer before using it"
+        return _Verdict(f"{verb} a null pointer{through}", "did so", note, fix)
+    used = (
+        range(0)
+        if target is None
+        else range(target.offset + place.used.start, target.offset + place.used.stop)
+    )
+    if target is None or (used[0] in target.bounds and used[-1] in target.bounds):
+        where = (
+            f"byte {target.offset} of {target.name}"
+            if target
+            else f"the address {fault.value % 2**64:#x}"
+        )
+        fix = (
+            f"an access of {place.width} bytes must start at a multiple of "
+            f"{place.width}. Check the pointer's casts, and where a view starts"
+        )
+        return _Verdict(
+            f"{verb} {place.width} bytes at {where}, which is misaligned", "did so", note, fix
+        )
+    # Of a vector's elements, the first that is outside.
+    offset = target.bounds.stop if used[0] in target.bounds else used[0]
+    if variable is not None and variable.space == "local":
+        what = (
+            f"{verb} byte {offset} of its local arrays, which have {variable.size:,} bytes together"
+        )
+        fix = (
+            "an index ran outside an array that this thread declares. Compare it "
+            "with that array's length"
+        )
+        return _Verdict(what, "went out of bounds", note, fix, BoundsError)
+    index = offset // target.step
+    side = "before the start of" if index < 0 else "past the end of"
+    whose = (
+        "the array that it is a view of"
+        if target.is_view
+        else f"its {target.size:,} element{'s' * (target.size != 1)}"
+    )
+    element = (
+        f"element {index} of {target.name}" if " " in target.name else f"{target.name}[{index}]"
+    )
+    fix = _help(fault, kernel, target, index, line)
+    return _Verdict(
+        f"{verb} {element}, {side} {whose}", "went out of bounds", note, fix, BoundsError
+    )
+
+
+def _help(fault: Fault, kernel: CompiledKernel, target: _Target, index: int, line: str) -> str:
+    variable, size = fault.variable, target.size
+    if index < -(2**30) and size >= 2**31:
+        return (
+            "a 32-bit index has overflowed, since the array has over 2^31 elements. "
+            "Compute it in 64 bits, casting before you multiply"
+        )
+    if index < 0:
+        return "an index went below 0, as x[i - 1] does for the first thread"
+    if variable is not None and variable.space == "shared" and not variable.size:
+        return f"its dynamic shared memory has {kernel.shared:,} bytes. Give the launch more"
+    if variable is None and (own := kernel.help_with(line, fault.place.guarded)):
+        return own
+    threads = math.prod(kernel.block) * (1 if variable else math.prod(kernel.grid or [0]))
+    whose = "block" if variable else "grid"
+    if index == size and fault.threads == 1 and threads != size + 1:
+        return (
+            f"the last valid index is {size - 1}. This is off by one, as with `<=` "
+            f"for `<`, or x[i + 1]"
+        )
+    if size <= index < threads:
+        return (
+            f"the {whose} has {threads:,} threads for {size:,} elements. Test the "
+            f"index first, as in `if (i < n)`"
+        )
+    return (
+        f"valid indices are 0 to {size - 1}. Check the sizes and strides that this index is made of"
+        if size and not target.is_view
+        else "check the sizes and strides that this index is made of"
+    )

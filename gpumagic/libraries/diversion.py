@@ -1,0 +1,92 @@
+"""The point, low in a library's launch, where a copy of the kernel can take the kernel's place."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    from ..ptx import Pointer, Variable
+
+
+class KernelArray(NamedTuple):
+    """An array as a compiled kernel gets it."""
+
+    pointer: Pointer
+    name: str
+    address: int = 0
+    bounds: range = range(0)  # the addresses that the kernel may touch through it
+    size: int = 0  # in elements
+    step: int = 1  # the bytes from one index to the next
+    is_view: bool = False  # True if its bounds are those of a larger array
+    is_null: bool = False  # None was passed
+
+
+class Handles(NamedTuple):
+    """A CUmodule and a CUfunction, or else a CUlibrary and a CUkernel."""
+
+    module: int
+    function: int
+    is_library: bool = False
+
+
+class Program(NamedTuple):
+    """A kernel's PTX, with line information if it can be had."""
+
+    ptx: str
+    entry: str
+    source: str = ""  # the CUDA C that it was compiled from, under the name SOURCE_FILE
+    strings: tuple[str, ...] = ()  # the user's own strings that are a part of that
+
+
+SOURCE_FILE = "gpumagic_source.cu"
+
+
+@dataclass
+class CompiledKernel:
+    """A compiled kernel that a library is about to launch. Each library has a subclass."""
+
+    name: str
+    key: Hashable  # the same for each launch of the same code
+    arrays: list[KernelArray]
+    trusted: list[Pointer]  # the other addresses among its parameters
+    grid: Sequence[int] | None  # None if the library chooses it
+    block: Sequence[int]
+    shared: int = 0
+    cooperative: bool = False
+    is_timed: bool = False  # the library is timing it, so a launch like the last needs no check
+    owns_shared_memory: ClassVar[bool] = False  # True if the compiler lays that out
+
+    def program(self) -> Program:
+        """Returns its code, or raises CannotInstrumentError."""
+        raise NotImplementedError
+
+    def original(self) -> Handles:
+        raise NotImplementedError
+
+    def load(self, ptx: str, entry: str) -> tuple[Handles, object] | None:
+        """Loads a copy, and returns what the library launches. None asks for a bare CUfunction."""
+        return None
+
+    def variable_name(self, variable: Variable, names: Sequence[str]) -> str | None:
+        """Returns the user's name for a variable, if its own does not hold it. `names` are all."""
+        return None
+
+    def help_with(self, line: str, is_guarded: bool) -> str | None:
+        """Returns the library's own advice on an access past an array's end, in that line."""
+        return None
+
+
+class _Diversion(threading.local):
+    """What --check has set for the launch that this thread is making."""
+
+    launch: Any = None  # the library's own subclass of Launch
+    # Gets the function that describes the kernel. Returns what to launch in its place, or None.
+    choose: Callable[[Callable[[], CompiledKernel]], Any] | None = None
+    # Waits and verifies now, for a library that would go on to block or to free an array.
+    finish: Callable[[], object] | None = None
+
+
+diversion = _Diversion()

@@ -1,0 +1,169 @@
+"""Numba's compiled kernels: their PTX with line information, their arrays, and a copy's loading."""
+
+import ast
+import importlib
+import inspect
+import re
+import textwrap
+import types
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...ptx import CannotInstrumentError, Pointer, Variable
+from ..arrays import span
+from ..diversion import CompiledKernel, Handles, KernelArray, Program
+from ..library import lineage
+
+_DATA = 4  # an array is 5 + 2 * ndim parameters, and this one is its address
+_DEBUG_INFO = re.compile(r"(?m)^(!|; ModuleID|source_filename).*\n?|,? !dbg !\d+")
+
+
+def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
+    """Returns the function, as if each device function that it calls had `lineinfo=True`."""
+
+    def replaced(value: Any) -> Any:
+        if "numba.CUDADispatcher" not in lineage(value):
+            return value
+        if value not in seen:
+            seen[value] = value  # a recursive one keeps calling itself
+            if value._can_compile and not value.targetoptions.get("debug"):
+                options = {**value.targetoptions, "lineinfo": True}
+                seen[value] = type(value)(_with_lines(value.py_func, seen), targetoptions=options)
+        return seen[value]
+
+    known = function.__globals__
+    scope = known | {
+        name: replaced(known[name]) for name in function.__code__.co_names if name in known
+    }
+    cells = tuple(
+        types.CellType(replaced(each.cell_contents)) for each in function.__closure__ or ()
+    )
+    twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    twin.__qualname__, twin.__module__ = function.__qualname__, function.__module__
+    return twin
+
+
+def _meaning(kernel: Any) -> list[str]:
+    """Returns a kernel's LLVM code without its line information and its symbols' names."""
+    texts = (_DEBUG_INFO.sub("", each) for each in kernel._codelibrary.llvm_strs)
+    return sorted(" ".join(re.sub(r'@("[^"]*"|[\w.$]+)', "@", each).split()) for each in texts)
+
+
+def _ptx_of(kernel: Any) -> Program:
+    library = kernel._codelibrary
+    return Program(
+        library.get_lto_ptx() if library._lto else library.get_asm_str(), kernel.entry_name
+    )
+
+
+@dataclass
+class _Compiled(CompiledKernel):
+    """A kernel whose `key` is Numba's `_Kernel`."""
+
+    key: Any
+
+    def program(self) -> Program:
+        kernel = self.key
+        try:
+            if not (kernel.debug or kernel.lineinfo) and (twin := self._compile_with_lines()):
+                return _ptx_of(twin)
+        except Exception:  # as with a linked .cu file. The report then has no line of the kernel's
+            pass
+        return _ptx_of(kernel)
+
+    def _compile_with_lines(self) -> Any:
+        kernel, library = self.key, self.key._codelibrary
+        with warnings.catch_warnings(action="ignore"):  # the user has had them once
+            twin = type(kernel)(
+                _with_lines(kernel.py_func, {}),
+                kernel.argtypes,
+                link=list(library._linking_files),
+                lineinfo=True,
+                fastmath=library._nvvm_options.get("fastmath", False),
+                opt=bool(library._nvvm_options.get("opt", 3)),
+                extensions=kernel.extensions,
+                max_registers=library._max_registers,
+                lto=library._lto,
+                launch_bounds=kernel.launch_bounds,
+            )
+        # Numba froze the globals at the first compile, and one may have changed since.
+        return twin if _meaning(twin) == _meaning(kernel) else None
+
+    def original(self) -> Handles:
+        function = self.key._codelibrary.get_cufunc()
+        return Handles(int(function.module.handle), int(function.handle), is_library=True)
+
+    def load(self, ptx: str, entry: str) -> tuple[Handles, object]:
+        code = importlib.import_module("cuda.core").ObjectCode.from_ptx(ptx.encode())
+        kernel = code.get_kernel(entry)
+        return Handles(int(code.handle), int(kernel.handle), is_library=True), kernel
+
+    def variable_name(self, variable: Variable, names: Sequence[str]) -> str | None:
+        """Matches Numba's numbered arrays to the assignments in the kernel, by their order."""
+        kind = "smem" if variable.space == "shared" else "cmem"
+        maker = "shared.array" if variable.space == "shared" else "const.array_like"
+        if f"_cudapy_{kind}" not in variable.name:
+            return None
+        assigned = list(_assignments(self.key.py_func, maker))
+        own = [name for name in names if f"_cudapy_{kind}" in name]
+        own.sort(key=lambda name: [int(each) for each in re.findall(r"\d+$", name)])
+        return assigned[own.index(variable.name)] if len(own) == len(assigned) else ""
+
+
+def _assignments(function: Any, maker: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        return
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+    for statement in sorted(statements, key=lambda node: node.lineno):
+        sides = (getattr(each, "elts", [each]) for each in (statement.targets[0], statement.value))
+        for target, value in zip(*sides, strict=False):
+            if isinstance(value, ast.Call) and ast.unparse(value.func).endswith(maker):
+                yield ast.unparse(target)
+
+
+class _Parameters:
+    """Reads Numba's flat arguments by their types."""
+
+    def __init__(self, flat: Sequence[Any]) -> None:
+        self.arrays: list[KernelArray] = []
+        self.trusted: list[Pointer] = []
+        self.count = 0
+        self._flat = flat
+
+    def read(self, name: str, kind: Any) -> None:
+        kinds, at = {each.__name__ for each in type(kind).__mro__}, self.count
+        if "Array" in kinds:
+            self.count += 5 + 2 * kind.ndim
+            size, itemsize, address, *rest = map(int, self._flat[at + 2 : self.count])
+            shape, strides = rest[: kind.ndim], rest[kind.ndim :]
+            step = (kind.ndim == 1 and strides[0]) or itemsize
+            bounds = span(address, shape, strides, itemsize)
+            self.arrays.append(KernelArray(Pointer(at + _DATA), name, address, bounds, size, step))
+        elif "BaseTuple" in kinds:
+            for position, each in enumerate(kind):
+                self.read(f"{name}[{position}]", each)
+        else:
+            self.count += 2 if "Complex" in kinds else 1
+            self.trusted += [Pointer(at)] if kinds & {"CPointer", "Record"} else []
+
+
+def of_launch(kernel: Any, config: Any, flat: Sequence[Any]) -> CompiledKernel:
+    parameters, names = _Parameters(flat), inspect.getfullargspec(kernel.py_func).args
+    if kernel.extensions:
+        raise CannotInstrumentError("an extension prepares its arguments")
+    for position, kind in enumerate(kernel.argument_types):
+        parameters.read("".join(names[position : position + 1]), kind)
+    return _Compiled(
+        name=kernel.py_func.__name__,
+        key=kernel,
+        arrays=parameters.arrays,
+        trusted=parameters.trusted,
+        grid=config.grid,
+        block=config.block,
+        shared=config.shmem_size,
+        cooperative=kernel.cooperative,
+    )

@@ -1,0 +1,68 @@
+"""Triton. It launches on PyTorch's current device and stream, so it needs no adapter."""
+
+import sys
+from typing import Any
+
+from ...session import session
+from .. import error_text
+from ..diversion import diversion
+from ..library import Library
+from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
+
+_BEFORE_THE_VALUES = 4  # two records of metadata, and two hooks
+
+
+class _TritonLaunch(Launch):
+    def can_be_diverted(self) -> bool:
+        return isinstance(vars(sys.modules["triton"].compiler.CompiledKernel).get("run"), property)
+
+
+def _describe(args: Arguments, kwargs: Keywords) -> Launch:
+    return _TritonLaunch(args[0].fn.__name__, args[0], ())
+
+
+def _divertible(run: Any) -> property:
+    """Wraps the property that gives a compiled kernel's launcher."""
+
+    def launcher(kernel: Any) -> Any:
+        launch, choose = run.fget(kernel), diversion.choose
+        # A hook may launch another kernel on the way.
+        if choose is None or getattr(kernel.src, "fn", None) is not diversion.launch.kernel:
+            return launch
+
+        def diverted(x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> Any:
+            from . import copies
+
+            copy = choose(lambda: copies.of_launch(kernel, (x, y, z), rest[_BEFORE_THE_VALUES:]))
+            return launch(x, y, z, stream, copy or function, *rest)
+
+        return diverted
+
+    return property(launcher)
+
+
+class Triton(Library):
+    """What is known about Triton."""
+
+    name, module, packages = "Triton", "triton", ("triton",)
+    tools = ("triton.KernelInterface",)
+
+    def intercept(self, module: Any, watch: Watch) -> None:
+        """Wraps a kernel's `run`. A launch hook would cost Inductor its faster launcher."""
+        driver, function = module.runtime.driver, module.runtime.JITFunction
+
+        def locate(args: Arguments, kwargs: Keywords) -> Target | None:
+            if kwargs.get("warmup"):
+                return None
+            index = driver.active.get_current_device()
+            return args[0].fn.__name__, index, driver.active.get_current_stream(index), None
+
+        seam = Seam(Kind.KERNEL, ("triton", "torch"), locate, _describe)
+        session.replace(function, "run", watch(function.run, seam))
+        compiled = module.compiler.CompiledKernel
+        if isinstance(vars(compiled).get("run"), property):  # from Triton 3.5
+            session.replace(compiled, "run", _divertible(compiled.run))
+
+    def error_code(self, error: Any) -> int | None:
+        own = str(error).startswith("Triton Error")
+        return error_text.code_by_words(error, r"Triton Error \[CUDA\]: ") if own else None

@@ -1,0 +1,115 @@
+"""An instrumented kernel, and how its table is filled and its record read.
+
+The table holds each array's bounds. The record holds the lowest bad thread's first fault. Each of
+its words begins with the complement of the thread's number, so that `red.max` needs no lock.
+"""
+
+import enum
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .syntax import Location, Variable
+from .tracing import Local, Pointer, Root
+
+TABLE, RECORD = "gpumagic_table", "gpumagic_record"
+WORDS, PAYLOAD_BITS = 4, 24
+COUNT_OFFSET = 8 * WORDS
+STOP_OFFSET = COUNT_OFFSET + 8  # the host sets it to end the kernel's loops
+RECORD_SIZE = STOP_OFFSET + 8
+PLACE_BITS = 16  # the bits above them hold the calls that led there
+NULL_BELOW = 1 << 20
+
+
+class Event(enum.Enum):
+    """What a thread does at a place."""
+
+    READ = "reads"
+    WRITE = "writes"
+    UPDATE = "updates"
+    ASSERT = "assert"
+    TRAP = "trap"
+    LOOP = "loop"
+
+
+class Place(NamedTuple):
+    """An instruction that is checked."""
+
+    event: Event
+    lines: tuple[Location, ...]
+    roots: tuple[Root, ...] = ()  # empty if its address was not traced; an assert's texts
+    width: int = 0  # to which it must be aligned
+    item: int = 0
+    used: range = range(0)
+    guarded: bool = False
+    around: tuple[Location, ...] = ()  # for an inner loop, the outermost one
+
+
+class Entry(NamedTuple):
+    """A row of the table: the addresses at which an access of `size` bytes may start."""
+
+    pointer: Pointer
+    size: int
+    rounding: int
+
+
+class Fault(NamedTuple):
+    """What the lowest bad thread met first."""
+
+    place: Place
+    lines: tuple[Location, ...]  # with the calls that led there
+    thread: int  # counted through the whole grid
+    threads: int  # the count of those that met anything
+    value: int  # an address; for a variable, the offset in it; for an assert, which text
+
+    @property
+    def variable(self) -> Variable | None:
+        """The shared, constant, global or local variable that was accessed."""
+        root = self.place.roots[0] if self.place.roots else None
+        return (
+            root.variable
+            if isinstance(root, Local)
+            else None
+            if isinstance(root, Pointer)
+            else root
+        )
+
+
+@dataclass
+class Instrumented:
+    """A kernel's copy. Its signature is the original's."""
+
+    text: str = ""
+    places: list[Place] = field(default_factory=list)
+    calls: list[tuple[Location, ...]] = field(default_factory=list)
+    call_bits: int = 0
+    entries: list[Entry] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # all that it uses
+    constants: list[Variable] = field(default_factory=list)  # to be copied from the original
+    unchecked: list[tuple[Location, ...]] = field(default_factory=list)  # accesses
+
+    def table(self, bounds: Mapping[Pointer, range]) -> bytes:
+        """Returns the table for a launch whose arrays have those addresses."""
+        rows = []
+        for pointer, size, rounding in self.entries:
+            span = bounds[pointer]
+            start, stop = span.start - span.start % rounding, span.stop + -span.stop % rounding
+            rows += [start, max(0, stop - start - size + 1) if span else 0]
+        return struct.pack(f"<{len(rows)}Q", *rows)
+
+    def fault(self, record: bytes) -> Fault | None:
+        """Returns what a record says, or None if every thread was well."""
+        *words, count, _ = struct.unpack(f"<{WORDS + 2}Q", record)
+        if not count:
+            return None
+        mask = (1 << PAYLOAD_BITS) - 1
+        payload = sum((word & mask) << PAYLOAD_BITS * n for n, word in enumerate(words))
+        value = struct.unpack("<q", struct.pack("<Q", payload % 2**64))[0]
+        path, index = divmod(payload >> 64, 1 << PLACE_BITS)
+        place = self.places[index - 1]
+        lines = place.lines
+        for _ in range(PLACE_BITS // max(self.call_bits, 1)):
+            path, call = divmod(path, 1 << self.call_bits)
+            lines += self.calls[call - 1] if call else ()
+        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value)

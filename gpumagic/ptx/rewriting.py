@@ -1,0 +1,330 @@
+"""Rewrites a kernel and the functions that it calls.
+
+A thread keeps its first fault in two registers, skips the access, and goes on: one that left early
+would never reach a barrier. It writes the record as it ends. It ends early only at an assert, at a
+trap, or in a loop, which a skipped access may have made endless.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from . import accesses, bounds, results, syntax
+from .accesses import Access
+from .results import PAYLOAD_BITS, PLACE_BITS, RECORD, TABLE, Event, Instrumented, Place
+from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Variable, unwrapped
+from .tracing import Local, Origin, Pointer, Tracer, call_of
+
+_TURNS_PER_POLL = 1024
+_BUILT_IN = ("vprintf", "__assertfail", "malloc", "free")
+_STATE = ".reg .b64 %gm_value, %gm_slot; .reg .b32 %gm_place, %gm_path, %gm_turns;"
+# A call hands the state over in the kernel's local memory, whose address is a last parameter.
+_EXTRA_PARAMETERS = ".param .b64 {0}_slot, .param .b32 {0}_path"
+_SAVE = "st.local.u64 [%gm_slot], %gm_value; st.local.u32 [%gm_slot+8], %gm_place;"
+_RESTORE = "ld.local.u64 %gm_value, [%gm_slot]; ld.local.u32 %gm_place, [%gm_slot+8];"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the host knows about a kernel."""
+
+    pointers: Collection[Pointer]  # the arrays, whose bounds it will put in the table
+    trusted: Collection[Pointer] = ()  # addresses whose accesses need no test
+    trust_shared: bool = False  # the compiler has laid out shared memory itself
+    # Gives a variable's address in the original's module, or None if the copy is to have its own.
+    address_of: Callable[[Variable], int | None] = lambda variable: None
+    registers: int | None = None  # the most that a thread may use
+    table_space: str = "const"  # "global" for a module whose constant memory is full
+
+
+def instrument(text: str, kernel: str, options: Options) -> Instrumented:
+    """Returns a copy of the kernel, alone in its module. Raises CannotInstrumentError."""
+    return _Rewriter(syntax.parse(text), kernel, options).run()
+
+
+def _reachable(module: Module, kernel: str) -> list[Function]:
+    if kernel not in module.functions:
+        raise CannotInstrumentError("its PTX has no such kernel")
+    found = [module.functions[kernel]]
+    for function in found:  # which grows as it is read
+        for statement in function.body or ():
+            if statement.opcode != "call":
+                continue
+            callee = module.functions.get(name := call_of(statement).callee)
+            if callee is None:
+                raise CannotInstrumentError("it calls a function through a pointer")
+            if callee.body is None and name not in _BUILT_IN:
+                raise CannotInstrumentError(f"it calls {name}, which is linked in from elsewhere")
+            if callee not in found:
+                found.append(callee)
+    return found
+
+
+def _write_record() -> str:
+    """Returns the code that ends a thread which has a fault."""
+    code = [".reg .b64 %gm_thread; .reg .b32 %gm_size; mov.u64 %gm_thread, 0;"]
+    for name in (f"{kind}.{axis}" for kind in ("ctaid", "tid") for axis in "zyx"):
+        code.append(
+            f"mov.u32 %gm_size, %n{name}; cvt.u64.u32 %gm_wide, %gm_size; "
+            f"mov.u32 %gm_word, %{name}; cvt.u64.u32 %gm_first, %gm_word; "
+            "mad.lo.u64 %gm_thread, %gm_thread, %gm_wide, %gm_first;"
+        )
+    code.append(f"not.b64 %gm_thread, %gm_thread; shl.b64 %gm_thread, %gm_thread, {PAYLOAD_BITS};")
+    code.append("cvt.u64.u32 %gm_first, %gm_place;")
+    for word in range(results.WORDS):
+        code.append(
+            f"and.b64 %gm_wide, %gm_value, {(1 << PAYLOAD_BITS) - 1}; "
+            "or.b64 %gm_wide, %gm_wide, %gm_thread; "
+            f"red.global.max.u64 [{RECORD}+{8 * word}], %gm_wide; "
+            f"shr.u64 %gm_value, %gm_value, {PAYLOAD_BITS};"
+        )
+        if word == 1:  # 16 bits of the value are left, and the place goes above them
+            code.append("shl.b64 %gm_first, %gm_first, 16; or.b64 %gm_value, %gm_value, %gm_first;")
+    code.append(f"red.global.add.u64 [{RECORD}+{results.COUNT_OFFSET}], 1;")
+    return "\n".join(code)
+
+
+class _Rewriter:
+    def __init__(self, module: Module, kernel: str, options: Options) -> None:
+        self._module, self._options = module, options
+        self._functions = _reachable(module, kernel)
+        self._tracer = Tracer(module, self._functions, {*options.pointers, *options.trusted})
+        self._result = Instrumented()
+        self._statements = [each for f in self._functions for each in f.body or ()]
+        self._result.call_bits = sum(map(self._is_own_call, self._statements)).bit_length()
+        self._moved: dict[str, int] = {}
+        self._tests = bounds.Tests(self._result, options.table_space, self._moved)
+        self._lines: list[str] = []
+        self._add = self._lines.append
+
+    def _is_own_call(self, statement: Statement) -> bool:
+        return statement.opcode == "call" and call_of(statement).callee not in _BUILT_IN
+
+    def run(self) -> Instrumented:
+        declarations = self._declarations()
+        prototypes = [f"{self._head(each)};" for each in self._functions[1:]]
+        for function in self._functions:
+            if function.body is not None:
+                self._rewrite(function, function.body)
+        if len(self._result.places) >> PLACE_BITS:
+            raise CannotInstrumentError("it has too many accesses")
+        rows = 2 * max(1, len(self._result.entries))
+        declarations += [
+            f".visible .{self._options.table_space} .align 16 .u64 {TABLE}[{rows}];",
+            f".visible .global .align 8 .b8 {RECORD}[{results.RECORD_SIZE}];",
+        ]
+        self._result.text = "\n".join(
+            [self._module.header, *declarations, *prototypes, *self._lines, ""]
+        )
+        return self._result
+
+    def _declarations(self) -> list[str]:
+        """Returns those of the variables in use. The original's global ones are used in place."""
+        operands = (each.operands for each in self._statements if each.opcode != "call")
+        names = list(dict.fromkeys(NAME.findall(" ".join(map(" ".join, operands)))))
+        kept = {}
+        for name in names:  # which grows as it is read
+            if name in self._module.functions:
+                raise CannotInstrumentError("it takes the address of a function")
+            if (variable := self._module.variables.get(name)) is None or name in kept:
+                continue
+            is_state = variable.space in ("global", "const")
+            address = self._options.address_of(variable) if is_state else None
+            if address is None:
+                kept[name] = (
+                    f"{variable.declaration} {variable.initializer and '='} {variable.initializer};"
+                )
+                names += NAME.findall(variable.initializer)
+            elif variable.space == "global":
+                self._moved[name] = address
+            else:
+                kept[name] = (
+                    f".visible .const .align {variable.alignment} .b8 {name}[{variable.size}];"
+                )
+                self._result.constants.append(variable)
+        self._result.variables = [*kept, *self._moved]
+        return list(dict.fromkeys(kept[name] for name in self._module.variables if name in kept))
+
+    def _head(self, function: Function) -> str:
+        parameters = [each.declaration for each in function.parameters]
+        directives = function.directives.replace(".noreturn", "" if function.body else ".noreturn")
+        if function is not self._functions[0]:
+            parameters += [_EXTRA_PARAMETERS.format("gm_given")] if function.body else []
+        elif self._options.registers and not re.search(r"\.(max|req)ntid|\.maxnreg", directives):
+            directives += f" .maxnreg {self._options.registers}"
+        return f"{function.start}({', '.join(parameters)}) {directives}"
+
+    def _rewrite(self, function: Function, body: list[Statement]) -> None:
+        self._function, self._is_kernel = function, function is self._functions[0]
+        self._stored: dict[str, str] = {}  # what each call parameter was last given
+        self._loops = [
+            (each.loops_to, at) for at, each in enumerate(body) if each.loops_to is not None
+        ]
+        self._read = {
+            name
+            for each in body
+            for name in NAME.findall(" ".join(each.operands[each.opcode not in ("st", "red") :]))
+        }
+        self._add(
+            f"{self._head(function)}\n{{\n{bounds.REGISTERS}\n{_STATE}\nmov.u32 %gm_turns, 0;"
+        )
+        if not self._is_kernel:
+            self._add(
+                "ld.param.u64 %gm_slot, [gm_given_slot]; ld.param.u32 %gm_path, [gm_given_path];"
+            )
+            self._add(_RESTORE)
+        else:
+            self._add("mov.u64 %gm_value, 0; mov.u32 %gm_place, 0; mov.u32 %gm_path, 0;")
+            if self._result.call_bits:
+                self._add(".local .align 8 .b8 gm_state[16]; mov.u64 %gm_slot, gm_state;")
+        for position, statement in enumerate(body):
+            self._statement(statement, position, body)
+        self._add("gm_return:" if self._is_kernel else f"gm_return: {_SAVE} ret;")
+        self._add("gm_exit: setp.eq.u32 %gm_if, %gm_place, 0; @%gm_if exit;")
+        self._add(f"{_write_record()}\nexit;\n}}")
+
+    def _note(self, place: Place, condition: str, value: str = "0") -> None:
+        """Adds the code that keeps a fault, if the condition holds and it is the thread's first."""
+        self._result.places.append(place)
+        self._add(bounds.with_guard("eq.u32", condition, "%gm_if, %gm_place, 0"))
+        self._add(f"@%gm_if or.b32 %gm_place, %gm_path, {len(self._result.places)};")
+        self._add(f"@%gm_if mov.b64 %gm_value, {value};")
+
+    def _statement(self, statement: Statement, position: int, body: list[Statement]) -> None:
+        guard = statement.guard and f"@{statement.guard}"
+        if statement.loops_to is not None:
+            self._poll(statement, position, body)
+        if statement.opcode in ("ret", "exit"):
+            self._add(f"{guard} bra {'gm_return' if statement.opcode == 'ret' else 'gm_exit'};")
+        elif statement.opcode == "trap":
+            self._note(Place(Event.TRAP, statement.lines), statement.guard)
+            self._add(f"{guard} bra gm_exit;")
+        elif statement.opcode == "call":
+            self._call(statement)
+        elif statement.opcode:
+            self._instruction(statement)
+        else:
+            self._add(statement.text)
+
+    def _poll(self, branch: Statement, position: int, body: list[Statement]) -> None:
+        """Adds, before a loop's branch back, a look at the stop flag every so many turns."""
+        start = branch.loops_to or 0
+        outer = [end for begin, end in self._loops if begin <= start and end > position]
+        around = body[max(outer)].lines if outer else ()
+        skip = f"gm_polled_{position}"
+        self._add(
+            f"add.u32 %gm_turns, %gm_turns, 1; and.b32 %gm_word, %gm_turns, {_TURNS_PER_POLL - 1};"
+        )
+        self._add(f"setp.ne.u32 %gm_if, %gm_word, 0; @%gm_if bra {skip};")
+        self._add(f"ld.volatile.global.u32 %gm_word, [{RECORD}+{results.STOP_OFFSET}];")
+        self._add(
+            f"or.b32 %gm_word, %gm_word, %gm_place; "
+            f"setp.eq.u32 %gm_if, %gm_word, 0; @%gm_if bra {skip};"
+        )
+        self._note(Place(Event.LOOP, branch.lines, around=around), "")
+        self._add(f"bra gm_exit;\n{skip}:")
+
+    def _call(self, statement: Statement) -> None:
+        call = call_of(statement)
+        if call.callee == "__assertfail":
+            return self._assert(
+                statement, *(self._stored.get(each, "0") for each in call.arguments[:3])
+            )
+        if call.callee in _BUILT_IN:
+            return self._add(statement.text)
+        self._result.calls.append(statement.lines)
+        arguments = f"({', '.join([*call.arguments, 'gm_next_slot', 'gm_next_path'])})"
+        operands = [f"({', '.join(call.results)})"] * bool(call.results) + [call.callee, arguments]
+        self._add(
+            f"{_EXTRA_PARAMETERS.format('gm_next').replace(',', ';')}; {_SAVE}\n"
+            f"shl.b32 %gm_word, %gm_path, {self._result.call_bits};\n"
+            f"or.b32 %gm_word, %gm_word, {len(self._result.calls) << PLACE_BITS & 0xFFFFFFFF};\n"
+            "st.param.b64 [gm_next_slot], %gm_slot; st.param.b32 [gm_next_path], %gm_word;\n"
+            f"{statement.written(statement.guard, operands)}\n{_RESTORE}"
+        )
+
+    def _assert(self, statement: Statement, message: str, file: str, line: str) -> None:
+        """Adds a fault whose value is the line, above 16 bits that say which text it has."""
+        origin = self._tracer.origin(statement, message)
+        texts = tuple(
+            each for each in (origin.roots if origin else ()) if isinstance(each, Variable)
+        )
+        self._add(
+            f"mov.b32 %gm_word, {line}; "
+            f"cvt.u64.u32 %gm_first, %gm_word; shl.b64 %gm_first, %gm_first, 16;"
+        )
+        for number, text in enumerate(texts[1:], 1):  # the optimiser may merge several asserts
+            self._add(f"mov.u64 %gm_wide, {self._moved.get(text.name, text.name)};")
+            self._add(
+                f"setp.eq.u64 %gm_if, %gm_wide, {message}; "
+                f"@%gm_if or.b64 %gm_first, %gm_first, {number};"
+            )
+        self._note(Place(Event.ASSERT, statement.lines, texts), statement.guard, "%gm_first")
+        self._add(f"{statement.guard and '@' + statement.guard} bra gm_exit;")
+
+    def _origin(self, statement: Statement, access: Access) -> tuple[Origin | None, bool]:
+        """Returns where an access comes from, and whether it needs a test."""
+        if access.space == "shared" and self._options.trust_shared:
+            return None, False
+        origin = self._tracer.origin(statement, statement.operands[access.operand])
+        roots = (
+            [r for r in origin.roots if access.space in ("", bounds.space_of(r))] if origin else []
+        )
+        if origin is None or not roots:
+            if statement.lines not in self._result.unchecked:
+                self._result.unchecked.append(statement.lines)
+            return None, True
+        # A caller's local memory has no name here, nor has a parameter whose address is taken.
+        unnamed = [
+            r
+            for r in roots
+            if isinstance(r, Local)
+            and (r.function != self._function.name or r.variable.space != "local")
+        ]
+        is_trusted = bool(unnamed) or any(root in self._options.trusted for root in roots)
+        return origin._replace(roots=roots), not is_trusted
+
+    def _instruction(self, statement: Statement) -> None:
+        if statement.opcode == "st" and any(m.startswith("param") for m in statement.modifiers):
+            self._stored[NAME.findall(statement.operands[0])[0]] = statement.operands[1]
+        if accesses.is_unseen(statement):
+            self._result.unchecked.append(statement.lines)
+        tested: list[Access] = []
+        for access in accesses.of(statement, self._read):
+            origin, needs_test = self._origin(statement, access)
+            if needs_test:
+                self._tests.of(statement, access, origin, self._add)
+                roots = tuple(origin.roots) if origin else ()
+                place = Place(
+                    access.event,
+                    statement.lines,
+                    roots,
+                    width=access.width,
+                    item=access.item,
+                    used=access.used,
+                    guarded=bool(statement.guard or access.length),
+                )
+                self._note(place, "%gm_bad", "%gm_first")
+                self._add(f"or.pred %gm_skip, %gm_bad, {'%gm_skip' if tested else '%gm_bad'};")
+                tested.append(access)
+        operands = [self._in_place(each) for each in statement.operands]
+        if not tested:
+            return self._add(statement.written(statement.guard, operands))
+        if tested[0].lanes:  # the whole warp makes the access, or none of it
+            self._add("vote.sync.any.pred %gm_skip, %gm_skip, 0xFFFFFFFF;")
+        self._add("not.pred %gm_go, %gm_skip;")
+        if statement.guard:
+            self._add(f"and.pred %gm_go, %gm_go, {statement.guard};")
+        self._add(statement.written("%gm_go", operands))
+        for name in unwrapped(operands[0]) if operands[0][0] != "[" else ():
+            if (found := statement.scope.find(name)) and found[1].size in (2, 4, 8):
+                self._add(f"@%gm_skip mov.b{8 * found[1].size} {name}, 0;")
+
+    def _in_place(self, operand: str) -> str:
+        """Returns the operand, with the original's address for one of its global variables."""
+        name = NAME.search(operand)
+        if name is None or name[0] not in self._moved:
+            return operand
+        offset = int(operand.strip("[]")[len(name[0]) :].lstrip("+") or "0", 0)
+        self._add(f"mov.u64 %gm_start, {self._moved[name[0]] + offset};")
+        return "[%gm_start]" if operand[0] == "[" else "%gm_start"
