@@ -14,7 +14,7 @@ _RENDERING = "_render_traceback_"
 
 
 def render(messages: Sequence[str], notes: Sequence[str] = ()) -> str:
-    """The headline, the rest of the stack indented, then the `note:` and `help:` lines."""
+    """Returns the headline, the rest of the stack indented, and the `note:` and `help:` lines."""
     return "\n".join([*messages[:1], *(f"  {line}" for line in messages[1:]), *notes])
 
 

@@ -18,6 +18,6 @@ def say_once(topic: Hashable, text: str) -> None:
 
 
 def encodable(text: str, stream: TextIO) -> str:
-    """A path, a setting or a kernel's name may hold characters that the terminal cannot encode."""
+    """Escapes what the stream cannot encode, as in a path, a setting or a kernel's name."""
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

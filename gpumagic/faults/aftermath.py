@@ -60,7 +60,7 @@ def unusable(gpus: Gpus) -> str:
 
 
 def next_run(flag: str, device: Device | None = None) -> str:
-    """How to run with a flag from here, after a fatal fault."""
+    """Returns the words for how to run with a flag from here, after a fatal fault."""
     if not session.namespace:
         return f"gpumagic run {flag}"
     where = f" {device.index}" if device else ""
@@ -68,7 +68,7 @@ def next_run(flag: str, device: Device | None = None) -> str:
 
 
 def losses(gpus: Gpus) -> list[str]:
-    """The note on what a fatal fault has cost."""
+    """Returns the note on what a fatal fault has cost."""
     alive = {device.ordinal for device in gpus.alive}
     lost = walk.names_holding_gpu_data(session.namespace, but_on=alive)
     more = len(lost) - _MOST_LOST_NAMES

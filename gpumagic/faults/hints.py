@@ -44,7 +44,10 @@ def _forked() -> list[str]:
 
 
 def _misplaced(error: BaseException) -> list[str]:
-    """The variables of the user's outermost and innermost lines that are on different devices."""
+    """Returns hints on the variables that are on different devices.
+
+    It names those of the user's outermost and innermost lines.
+    """
     notes, strays = [], []
     frames = traceback.walk_tb(error.__traceback__)
     for (frame, line), summary in zip(

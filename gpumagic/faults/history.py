@@ -56,7 +56,7 @@ _dead: dict[Device, ErrorRecord] = {}
 
 
 def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
-    """`killed` are the GPUs that died with it."""
+    """Records an error, and pins a fatal one. `killed` are the GPUs that died with it."""
     global _fatal, _fatal_cleared
     with _lock:
         if not record.sticky:
@@ -69,7 +69,7 @@ def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
 
 
 def fatal(device: Device | None = None) -> ErrorRecord | None:
-    """The error that killed that GPU, or else the latest to kill any. Clearing keeps it."""
+    """Returns the error that killed that GPU, or else the last to kill any. Clearing keeps it."""
     return _dead.get(device, _fatal) if device else _fatal
 
 
@@ -81,7 +81,7 @@ def extend_fatal(device: Device) -> None:
 
 
 def count_repeat(again_in_sight: bool) -> None:
-    """With `again_in_sight`, the fatal error is listed again even if it was cleared."""
+    """Counts a repeat of the fatal error. `again_in_sight` lists it again if it was cleared."""
     global _fatal, _fatal_cleared
     with _lock:
         if _fatal is not None:
@@ -90,14 +90,14 @@ def count_repeat(again_in_sight: bool) -> None:
 
 
 def errors() -> list[ErrorRecord]:
-    """The fatal error if there is one, then the others, newest first."""
+    """Returns the fatal error if there is one, then the others, newest first."""
     with _lock:
         pinned = [] if _fatal is None or _fatal_cleared else [_fatal]
         return [*pinned, *reversed(_records)][:KEPT]
 
 
 def last_error() -> ErrorRecord | None:
-    """The latest failure, or None. A fatal one stays, since all later ones may only repeat it."""
+    """Returns the latest failure, or None. A fatal one stays, as later ones may only repeat it."""
     return next(iter(errors()), None)
 
 

@@ -38,7 +38,7 @@ def headline(site: Site) -> str:
 
 
 def inside(site: Site) -> list[str]:
-    """What lies between the site's call and its statement, innermost first."""
+    """Returns the lines for what lies between a site's call and its statement, innermost first."""
     inner, (first, last) = _lines(site), site.lines or (0, -1)
     own = [n for n, f in enumerate(inner) if f.file == site.file and first <= f.line <= last]
     if own:  # the statement's own frame says more only if it is past the first line

@@ -45,7 +45,7 @@ class _Tap:
         session.undo.callback(self._close)
 
     def _close(self) -> None:
-        """The thread ends with the last child that has the pipe."""
+        """Removes the tap. Its thread ends with the last child that has the pipe."""
         if _taps.get(self._descriptor) is self:  # and not in a forked child
             for user in list(self.users):
                 detach(user)
@@ -123,7 +123,7 @@ def in_notebook() -> bool:
 
 
 def attach(user: object) -> None:
-    """Outside a notebook only stderr is tapped, and passed on."""
+    """Taps C code's output for a user. Outside a notebook only stderr is tapped, and passed on."""
     if sys.platform == "win32":
         return
     targets: dict[int, Callable[[str], object] | None] = {2: None}
@@ -155,7 +155,7 @@ def detach(user: object) -> None:
 
 
 def _print_asserts() -> None:
-    """Those that no report wanted."""
+    """Prints the failed asserts that no report wanted."""
     for line in take_asserts() if failed_asserts.waiting() else ():
         print(line, file=sys.stderr)
 

@@ -23,7 +23,10 @@ class Suspects(NamedTuple):
 
 
 def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> Suspects:
-    """`marked` holds the streams whose work the marks cover, and `gpus` are those in question."""
+    """Returns the streams, threads and GPUs that may have had work without marks.
+
+    `marked` holds the streams whose work the marks cover, and `gpus` are those in question.
+    """
     seen = {
         (each.device, each.handle): f'stream "{each.name}"'
         for each in backend_for(DeviceType.CUDA).streams_in_use()
@@ -43,7 +46,7 @@ def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> 
 
 
 def _threads() -> list[str]:
-    """The other threads that are in the middle of the notebook's own code."""
+    """Names the other threads that are in the middle of the notebook's own code."""
     frames = sys._current_frames()
     return [
         f'thread "{thread.name}"'

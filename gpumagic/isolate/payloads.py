@@ -61,7 +61,7 @@ class Packing:
         self._note_caches([value])
 
     def add_rest(self, made: Sequence[Change] = ()) -> None:
-        """What pickles leave out. It may bring more functions, which may need more variables."""
+        """Adds what pickles leave out. That may bring functions, which may need more variables."""
         rest = [*made, *self._left_out()]
         while rest:
             self.packer.dump(rest)
@@ -121,7 +121,10 @@ def _is_state(field: object) -> bool:
 
 
 def objects_held(variables: Mapping[str, Any], namespace: dict[str, Any]) -> dict[int, object]:
-    """By id, all that one more pickling meets. What an earlier one met too, the variables hold."""
+    """Returns, by id, all that one more pickling meets.
+
+    What an earlier one met too, the variables hold.
+    """
     packing = Packing(namespace)
     for name, value in variables.items():
         packing.add(name, value)
@@ -136,7 +139,10 @@ def unpack(
     known: Mapping[int, Any] | None = None,
     lent: Sequence[Block] = (),
 ) -> Contents:
-    """With `known`, it changes no variable. `lent` are this side of the borrowed spans."""
+    """Rebuilds a payload's contents. With `known`, it changes no variable.
+
+    `lent` are this side of the borrowed spans.
+    """
     blocks = spans.read(payload.spans, payload.layouts, box)
     pairs = list(zip(payload.spans, blocks, strict=True))
     homes = {position: pair for pair in pairs for position in pair[0].members}

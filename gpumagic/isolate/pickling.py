@@ -53,11 +53,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def objects(self) -> dict[int, Any]:
-        """All that was pickled, by the keys under which `Unpacker.objects` has their copies."""
+        """Returns all that was pickled, by the keys of their copies in `Unpacker.objects`."""
         return _table(dict(self.memo.copy().values()), self.arrays)
 
     def persistent_id(self, value: Any) -> str | None:
-        """Text, since the items of a tuple would be looked up in their turn."""
+        """Returns the id of the namespace, a known object or an array, and else None.
+
+        An id is text, since the items of a tuple would be looked up in their turn.
+        """
         if type(value) in ATOMS:
             return None
         key = id(value)
@@ -115,7 +118,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
 
     def sources(self) -> dict[str, tuple[int | None, list[str]]]:
-        """Each file's cell and text, so that tracebacks and reports can quote the functions."""
+        """Returns each file's cell and text, so that tracebacks and reports can quote functions."""
         files = {function.__code__.co_filename for function in self.functions}
         return {file: (sources.cell_of(file), linecache.getlines(file)) for file in files}
 
@@ -130,7 +133,10 @@ def _global(module: str, name: str) -> object:
 
 
 def _can_be_mapped_again(value: Any) -> bool:
-    """A whole `numpy.memmap`. The worker may not write to the notebook's, so those are copied."""
+    """Returns whether it is a whole `numpy.memmap` that the other side may map for itself.
+
+    The worker may not write to the notebook's, so the writable ones are copied.
+    """
     if type(value).__name__ != "memmap" or not isinstance(getattr(value, "base", 0), mmap.mmap):
         return False
     return bool(value.filename) and (value.mode == "r" or (session.isolated and value.mode != "c"))
@@ -171,7 +177,7 @@ class Known:
         self.trial_copies: list[object] = []  # kept until their finalizers are muted
 
     def fingerprint(self, value: object) -> bytes | None:
-        """Of all of it that is not known. None if it cannot be pickled."""
+        """Returns a hash of all of a value that is not known, or None if it cannot be pickled."""
         packer = Packer(self._namespace, self.keys)
         packer.fast = True  # so that it does not matter which strings are the same object
         try:
@@ -187,7 +193,7 @@ class Known:
         return digest.digest()
 
     def parts(self, value: Any) -> list[Any]:
-        """As `__reduce__` gives them: a maker, its arguments, a state, and items."""
+        """Returns a value's parts as `__reduce__` does: a maker, its arguments, a state, items."""
         packer = Packer(self._namespace)
         reduced = packer.reducer_override(value)
         if reduced is NotImplemented:
@@ -198,7 +204,7 @@ class Known:
         return parts
 
     def fingerprints_of_parts(self, value: Any) -> tuple[bytes | None, bytes | None]:
-        """One of all but its state, and one of that."""
+        """Returns a fingerprint of all of a value but its state, and one of that state."""
         try:
             parts = self.parts(value)
         except Exception:
@@ -209,7 +215,7 @@ class Known:
 def why_not(
     value: object, namespace: dict[str, Any], known: Known | None = None, dead: Collection[int] = ()
 ) -> str | None:
-    """What keeps the value from travelling. In the worker, it is unpickled too."""
+    """Returns what keeps the value from travelling, or None. In the worker, it unpickles it too."""
     packer = Packer(namespace, known.keys if known else None)
     try:
         packer.dump(value)

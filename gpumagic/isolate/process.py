@@ -45,7 +45,10 @@ class Worker:
         threading.Thread(target=self._run, name="gpumagic-worker", daemon=True).start()
 
     def _run(self) -> None:
-        """Spawns it here: Linux kills the worker when the thread that started it ends."""
+        """Spawns the worker and reads its messages.
+
+        It spawns here, since Linux kills the worker when the thread that started it ends.
+        """
         env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         env |= {} if self.visible is None else {"CUDA_VISIBLE_DEVICES": self.visible}
         package = str(Path(__file__).parents[2])
@@ -83,7 +86,7 @@ class Worker:
         return self._parent == os.getpid() and bool(self._process and self._process.poll() is None)
 
     def rest(self, files: dict[str, int]) -> None:
-        """Called when a cell has ended well."""
+        """Notes a cell's files once it has ended well, and limits the output until the next."""
         self._room, self.files = _MOST_BETWEEN_CELLS, files | self.files
 
     def send(self, job: protocol.Job) -> None:
@@ -95,7 +98,7 @@ class Worker:
                 protocol.send(job, self._process.stdin)
 
     def receive(self) -> object:
-        """The next message, or None if the worker has died."""
+        """Returns the next message, or None if the worker has died."""
         while True:
             was_alive = self.alive  # a child of the worker may keep the pipe open
             with contextlib.suppress(queue.Empty):
@@ -107,14 +110,14 @@ class Worker:
                 return None
 
     def post_mortem(self) -> tuple[int, str]:
-        """Its exit status, and the end of what it wrote to its own stderr."""
+        """Returns the worker's exit status, and the end of what it wrote to its own stderr."""
         assert self._process is not None
         status = self._process.wait()
         self._stderr.seek(max(os.fstat(self._stderr.fileno()).st_size - _LAST_WORDS, 0))
         return status, self._stderr.read().decode(errors="replace")
 
     def kill(self, others: int | None) -> None:
-        """`others` is the signal for the processes that its cells have started."""
+        """Kills the worker. `others` is the signal for the processes that its cells started."""
         self._spawned.wait()
         if self._process is not None and self._parent == os.getpid():
             with contextlib.suppress(OSError):
@@ -133,7 +136,10 @@ _worker: Worker | None = None
 
 
 def _visible_devices() -> str | None:
-    """The worker must number the GPUs as this process does, whatever the variable says by now."""
+    """Returns the worker's CUDA_VISIBLE_DEVICES.
+
+    It must number the GPUs as this process does, whatever the variable says by now.
+    """
     if detect.cuda_started():
         inventory.refresh()
         uuids = [gpu.uuid for gpu in inventory.gpus() if gpu.card and gpu.uuid]

@@ -49,7 +49,10 @@ class _DefaultDevice:
 
         @functools.wraps(start)
         def backends() -> Any:
-            """XLA opens each GPU in turn, and leaves the last one's context current."""
+            """Starts JAX, and keeps the current context.
+
+            XLA opens each GPU in turn, and would leave the last one's context current.
+            """
             if _thread.wanted is None or self._bridge._backends:
                 return start()
             with keeping_context():
@@ -57,7 +60,10 @@ class _DefaultDevice:
 
         @functools.wraps(read)
         def get_default_device() -> Any:
-            """JAX's first call reads the default device and then starts, which is too late."""
+            """Returns JAX's default device, after starting JAX if this thread has chosen one.
+
+            JAX's first call reads the default device and then starts, which is too late.
+            """
             if _thread.wanted is not None and not self._devices:
                 backends()  # `read` is about to do the same
                 self.catch_up()
@@ -76,7 +82,10 @@ class _DefaultDevice:
             }
 
     def _started(self, client: Any) -> None:
-        """Runs under JAX's lock, so it may ask the client but not JAX."""
+        """Learns the devices of a new client, and applies this thread's choice.
+
+        It runs under JAX's lock, so it may ask the client but not JAX.
+        """
         self._learn(client)
         before = _thread.given
         self.catch_up()
@@ -84,13 +93,16 @@ class _DefaultDevice:
             self._first_device = _thread.given
 
     def forget_first_call(self) -> None:
-        """JAX caches that call as made with no default device, and would run it there again."""
+        """Clears JAX's caches if its first call ran on any device but the first.
+
+        JAX caches that call as made with no default device, and would run it there again.
+        """
         device, self._first_device = self._first_device, None
         if device is not None and device != self._bridge.local_devices()[0]:
             self._clear_caches()
 
     def catch_up(self) -> None:
-        """Leaves a `with jax.default_device` of the user's in force."""
+        """Applies this thread's device, unless the user's `with jax.default_device` is in force."""
         local = self._setting.get_local()
         if local is self._unset or local is _thread.given:
             self.apply()
@@ -135,7 +147,7 @@ def follow(kind: DeviceType, index: int) -> None:
 
 
 def catch_up() -> None:
-    """For a thread that chose its device before another thread started JAX."""
+    """Gives JAX this thread's device, if it was chosen before another thread started JAX."""
     if _jax is not None:
         _jax.catch_up()
 

@@ -19,7 +19,7 @@ class _Borrowed:
 
 
 def _owner(array: Any) -> Any:
-    """The last array of objects among its bases."""
+    """Returns the last array of objects among an array's bases, or else the array itself."""
     owner, base = array, array.base
     while base is not None:
         owner = base if type(base) is type(array) and base.dtype == object else owner
@@ -47,7 +47,7 @@ def is_rebuilt(value: Any) -> bool:
 
 
 def reduce(array: Any) -> tuple[Any, ...] | None:
-    """For arrays of objects and for subclasses, whose own pickles would share no memory."""
+    """Returns how to rebuild an array of objects or a subclass, whose pickles share no memory."""
     if not is_rebuilt(array):
         return None
     numpy = sys.modules["numpy"]

@@ -15,7 +15,7 @@ _elsewhere = _Elsewhere()
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """For a block, its manager, an index, or their record of references."""
+    """Returns how to rebuild a block, its manager, an index, or their record of references."""
     kinds = lineage(value)
     if "pandas.BlockValuesRefs" in kinds:
         return _references, (not session.isolated and value.has_reference(),)

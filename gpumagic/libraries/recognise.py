@@ -20,7 +20,7 @@ def of(value: object) -> Library:
 
 
 def cuda_code(error: BaseException) -> int | None:
-    """CUDA's code behind an exception. NO_CODE if only a probe can tell, as for cuBLAS's."""
+    """Returns the CUDA code behind an error. NO_CODE says only a probe can tell, as for cuBLAS."""
     if isinstance(error, LaunchError):
         return error.code
     # Older versions raise a plain RuntimeError, which any of them may own.

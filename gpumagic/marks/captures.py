@@ -27,7 +27,10 @@ def _in_file(file: str, cell: int | None) -> bool:
 
 
 def possible(site: Site | None) -> bool:
-    """Any earlier definition may be called again, and a capture may have been left open."""
+    """Returns whether the site's file or any cell so far mentions a graph capture.
+
+    Any earlier definition may be called again, and a capture may have been left open.
+    """
     global _cells_read, _in_history
     if isinstance(cells := session.namespace.get("_ih"), list):
         _in_history = _in_history or any(map(_CAPTURE.search, cells[_cells_read:]))
@@ -36,7 +39,10 @@ def possible(site: Site | None) -> bool:
 
 
 def say_if_open() -> bool:
-    """After a cell has failed, and after each later one until the capture has ended."""
+    """Gives a notice if a graph capture is still open, and returns whether one is.
+
+    It runs after a cell has failed, and after each later one until the capture has ended.
+    """
     if not driver.ready():
         return False
     cuda, names = backend_for(DeviceType.CUDA), []

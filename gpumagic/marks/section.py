@@ -19,7 +19,10 @@ class Section(Guard):
         self._statement: Site | None = None
 
     def run(self, body: Callable[[], object]) -> None:
-        """Unlike a bare `with`, this survives an interrupt as `__exit__` starts."""
+        """Runs the body in the section.
+
+        Unlike a bare `with`, this survives an interrupt as `__exit__` starts.
+        """
         try:
             with self:
                 body()

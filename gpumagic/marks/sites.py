@@ -93,7 +93,7 @@ class Site(NamedTuple):
         return f"{where}, line {first}" if first == last else f"{where}, lines {first}-{last}"
 
     def describe(self) -> str:
-        """The place and its source text."""
+        """Returns the place and its source text."""
         site = self.with_lines()
         text = ""
         if site.lines:
@@ -112,7 +112,7 @@ class Site(NamedTuple):
         return bool(_COMPOUND.match("".join(sources.lines_of(self.file)[self.lines[0] - 1 :])))
 
     def merged(self, later: Site) -> Site:
-        """One site for the work of two, which no mark tells apart."""
+        """Returns one site for the work of two, which no mark tells apart."""
         if self.is_older:
             return later._replace(blurred=True)
         if self.shared or later.shared:
@@ -137,7 +137,7 @@ UNWATCHED = Site(None, "")  # work outside any guard and any watched call
 
 
 def site_of(frame: FrameType) -> Site:
-    """The running cell's line that led to the frame, or else the frame's own line."""
+    """Returns the site of the running cell's line that led to the frame, or the frame's own."""
     stack, in_cell, *_ = stacks.walk(frame)
     code, line = stack[-1] if in_cell else (frame.f_code, frame.f_lineno)
     cell = session.running.cell if in_cell else None
@@ -153,7 +153,7 @@ def block_at(frame: FrameType) -> Site:
 
 
 def function_at(code: CodeType, caller: FrameType) -> Site:
-    """A decorated function's site. In a cell, the lines stay those of the cell."""
+    """Returns a decorated function's site. In a cell, the lines stay those of the cell."""
     lines, site = _definition(code.co_filename, code.co_firstlineno), site_of(caller)
     if site.cell is not None:
         return site._replace(stack=((code, lines[0]), *site.stack))

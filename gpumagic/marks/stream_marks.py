@@ -81,7 +81,7 @@ class StreamMarks:
             return True
 
     def statement(self) -> Site | None:
-        """The site that a guard has open on the stream."""
+        """Returns the site that a guard has open on the stream."""
         site = None
         for _, open_site in list(self.writers.values()):
             if open_site is not None:
@@ -146,7 +146,7 @@ class StreamMarks:
             self._marks.popleft()
 
     def queued(self) -> Site | None:
-        """The oldest site whose mark is on its way."""
+        """Returns the oldest site whose mark is on its way."""
         # No lock: its holder may be stuck in the driver, behind a full launch queue.
         arrived = self._counter.read()
         for number, site in self._marks.copy():
@@ -155,14 +155,14 @@ class StreamMarks:
         return None
 
     def next_call(self) -> Site | None:
-        """The oldest watched call whose work is not known to have ended."""
+        """Returns the oldest watched call whose work is not known to have ended."""
         arrived = self._counter.read()
         sites = (site for number, site in self._marks.copy() if not _has_arrived(number, arrived))
         calls = (site for site in sites if site.call or site.shared)
         return next(calls, self._unmarked if self.shared_calls else None)
 
     def unfinished(self) -> Site | None:
-        """The oldest site whose work is not known to have ended."""
+        """Returns the oldest site whose work is not known to have ended."""
         if site := self.queued():
             return site
         site, statement = self._unmarked, self.statement()

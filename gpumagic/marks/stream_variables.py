@@ -56,7 +56,7 @@ def _objects(nested: bool, names: Iterable[str] | None = None) -> dict[str, obje
 
 
 def names_by_handle() -> dict[int, str]:
-    """Makes no driver call, so any thread may ask."""
+    """Returns stream variables' names by handle. It makes no driver call, so any thread may ask."""
     variables = session.namespace.copy()
     wanted = set(filter(recognise.is_stream_type, set(map(type, variables.values()))))
     found: dict[int, str] = {}

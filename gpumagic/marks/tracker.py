@@ -21,7 +21,7 @@ _open = _Open()
 
 
 def current() -> Tracker | None:
-    """This thread's innermost tracker."""
+    """Returns this thread's innermost tracker."""
     return _open.trackers[-1] if _open.trackers else None
 
 
@@ -46,7 +46,10 @@ class Tracker:
         self._paused: tuple[Tracker, Site | None] | None = None
 
     def open(self, entry: Site) -> None:
-        """Call it after the streams' waits are queued. The entry mark then shows a start."""
+        """Becomes this thread's tracker, and queues the entry mark on each stream.
+
+        Call it after the streams' waits are queued. The entry mark then shows a start.
+        """
         if outer := current():
             self._paused = outer, outer.statement
             self.stepping |= outer.stepping
@@ -84,25 +87,25 @@ class Tracker:
             marks.writers[self] = self._thread, self.site
 
     def begin_call(self, site: Site, stream: Stream) -> None:
-        """For a watched call while stepping: it waits, and makes the call the open site."""
+        """Waits for earlier work while stepping, and makes a watched call the open site."""
         self.advance(None, step=False)
         self.step()
         self.call_stream = stream
         self.site = site
 
     def end_call(self, statement: Site | None, step: bool) -> None:
-        """The call has its marks on its own stream, so this adds none."""
+        """Reopens the statement after a call. It adds no mark: the call's own stream has them."""
         self._not_waited_for, self.site = self.site if step else None, None
         if step:
             self.step()
         self._begin(statement)
 
     def since_last_wait(self) -> Site | None:
-        """The block's own statements, up to the open one, that no wait has seen to end well."""
+        """Returns the block's own statements that no wait has seen end well, up to the open one."""
         return self._first.merged(self.site) if self._first and self.site else None
 
     def since_last_step(self) -> Site | None:
-        """All the work that has been queued since everything was seen to be well."""
+        """Returns one site for all the work queued since everything was seen to be well."""
         earlier = self._not_waited_for
         return earlier.merged(self.site) if earlier and self.site else earlier or self.site
 
@@ -112,13 +115,16 @@ class Tracker:
                 self.settle()
 
     def settle(self) -> None:
-        """Called when a wait for all its streams has succeeded."""
+        """Forgets the finished work, after a wait for all its streams has succeeded."""
         self._not_waited_for, self._first = None, self.site
         for marks in self._marks:
             marks.settle()
 
     def close(self) -> None:
-        """May run twice, and after an `open` that was interrupted."""
+        """Ends the open site, and resumes the outer tracker.
+
+        It may run twice, and after an `open` that was interrupted.
+        """
         self.advance(None, step=False)
         for marks in self._marks:
             marks.writers.pop(self, None)

@@ -59,7 +59,7 @@ class Pending:
         return self._data is None
 
     def shares(self, data: Mapping[str, Any]) -> bool:
-        """When unsure, it says yes."""
+        """Returns whether the cell shares any of that data. When unsure, it says yes."""
         identities = {id(value) for value in data.values()}
         if self._data is None or any(n in data or id(v) in identities for n, v in self._data):
             return True
@@ -88,7 +88,10 @@ class Pending:
             callback()
 
     def wait_on_host(self, kind: DeviceType) -> None:
-        """After Ctrl-C, later cells wait no more: a launch that hangs must not end the notebook."""
+        """Waits for the cell's work on one type of device.
+
+        After Ctrl-C, later cells wait no more: a launch that hangs must not end the notebook.
+        """
         try:
             for stream, event in self.events:
                 if stream.device.type is kind and not self.abandoned:
@@ -124,7 +127,7 @@ def add(pending: Pending) -> None:
 
 
 def time_start(run: Run, streams: Sequence[Stream]) -> None:
-    """For a run that may be behind a pending cell: it starts when its streams reach an event.
+    """Sets a run's start to when its streams reach an event, as it may be behind a pending cell.
 
     That covers the orders that gpumagic knows nothing of, such as the default stream's.
     """
@@ -227,7 +230,7 @@ def check() -> None:
 
 
 def take_failures() -> list[LaunchError]:
-    """Those that no cell has raised yet. None will now."""
+    """Returns the failures that no cell has raised yet. None will now."""
     with _lock:
         failures, _unraised[:] = list(_unraised), []
     return failures
@@ -259,7 +262,7 @@ def hold_back(streams: Iterable[Stream], behind: Iterable[Pending]) -> None:
 
 
 def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
-    """The current stream of each GPU in use, if any of those cells ran on a GPU."""
+    """Returns the current stream of each GPU in use, if any of those cells ran on a GPU."""
     if not any(s.device.type is DeviceType.CUDA for each in behind for s in each.streams):
         return []
     cuda = backend_for(DeviceType.CUDA)

@@ -30,7 +30,10 @@ _MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
 
 
 def _as_written(file: str, first: int, last: int, code: str) -> str:
-    """The lines with their numbers and comments, if they are that code. A form feed shifts them."""
+    """Returns the lines with their numbers and comments if they are that code, and else the code.
+
+    A form feed shifts them.
+    """
     lines = linecache.getlines(file)
     above = [_MARKER.sub(r"\1", line).removeprefix("# ") for line in lines[: first - 1]]
     text = "".join([*(f"# {line}" for line in above), *lines[first - 1 : last]])
@@ -56,7 +59,7 @@ class Cells:
         self.default_header = DefaultHeader()
 
     def guard(self, given: tuple[str, bool]) -> CellGuard:
-        """Takes the header, and whether the statements inside blocks were marked too."""
+        """Returns a cell's guard, given its header and whether statements in blocks are marked."""
         line, deep = given
         frame = sys._getframe(1)
         try:
@@ -73,14 +76,14 @@ class Cells:
         return CellGuard(self._shell, request, frame.f_code)
 
     def implicit(self) -> contextlib.AbstractContextManager[None]:
-        """The guard of a cell that has no header."""
+        """Returns the guard of a cell that has no header."""
         code = sys._getframe(1).f_code
         if self.default_header.request is not None:
             return CellGuard(self._shell, self.default_header.request, code)
         return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
 
     def held(self) -> str | None:
-        """The flags that shape the rewriting of a cell with no header. None if it needs none."""
+        """Returns the flags that shape a headerless cell's rewriting, or None if it needs none."""
         request = self.default_header.request
         if request is None:
             return "" if pending.exists() else None
@@ -115,7 +118,7 @@ class Cells:
         return header.parse(line[len("%%device") :], self._shell.user_ns, frame.f_locals)
 
     def at(self, place: tuple[int, int, str | None, tuple[int, ...]]) -> None:
-        """A statement begins: its lines, what it calls, and the lines of the loops around it."""
+        """Marks a statement's start, given its lines, what it calls, and its loops' lines."""
         first, last, callee, loops = place
         if (active := tracker.current()) is None:
             return
@@ -153,7 +156,7 @@ class Cells:
         sys.displayhook(value)
 
     def keep(self, value: object) -> None:
-        """For the real magic, which returns the value."""
+        """Keeps the cell's value for the real magic, which returns it."""
         self._running.value = value
 
     def take_kept(self) -> object:

@@ -107,7 +107,10 @@ class Extension:
             self._runner.cells.after_cell()
 
     def _quieten_if_dead(self) -> None:
-        """IPython puts the except hook back after each cell, so this is done between cells."""
+        """Hides the repeats of a fatal error, once there is one.
+
+        IPython puts the except hook back after each cell, so this is done between cells.
+        """
         from ..faults import history
 
         if history.fatal() is not None:
@@ -117,7 +120,7 @@ class Extension:
             self._quiet = sys.excepthook = repeats.Quiet(sys.excepthook)
 
     def _retire(self) -> None:
-        """The cell that unloads the extension may itself call the runner until it ends."""
+        """Removes the runner, but not while the unloading cell, which may call it, still runs."""
         if self._runner.in_use and self._runner.cells.default_header.text is not None:
             say("%device is off now. Run it again after loading.")
             self._runner.cells.default_header.stop()
@@ -141,7 +144,7 @@ class Extension:
 
 
 def _report_if_unguarded(error: BaseException) -> None:
-    """For an error that was shown by someone else's handler, as with `set_custom_exc`."""
+    """Reports an error that was shown by someone else's handler, as with `set_custom_exc`."""
     if recognise.may_be_failure(error):  # an ordinary exception must not load the reporting code
         from ..faults import report
 

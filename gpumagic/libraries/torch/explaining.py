@@ -155,7 +155,7 @@ def _special_fix(each: Range, values: Any, value: float) -> str | None:
 
 
 def _module(frame: FrameType | None) -> tuple[str, Any]:
-    """The innermost running module's path, such as `Net.tok (Embedding)`, and that module."""
+    """Returns the innermost running module's path, such as `Net.tok (Embedding)`, and itself."""
     kind, running = sys.modules["torch"].nn.Module, []
     while frame is not None:
         if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), kind):

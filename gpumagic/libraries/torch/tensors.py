@@ -80,7 +80,7 @@ def _span(tensor: Any) -> int:
 
 
 def _start_look(each: Range) -> tuple[Any, Any]:
-    """What to copy to the host, and how to get from there to values with the same extremes."""
+    """Returns what to copy to the host, and how to get values with the same extremes from that."""
     tensor = each.tensor.detach() if each.tensor.requires_grad else each.tensor
     if tensor.is_contiguous() and tensor.numel() <= MOST_COPIED:
         return tensor, lambda copy: _judged(each, copy)
