@@ -35,7 +35,7 @@ def headline(site: Site) -> str:
 
 
 def inside(site: Site) -> list[str]:
-    """What lies between the site's call and its statement, innermost first."""
+    """Returns what lies between the site's call and its statement, innermost first."""
     lines = [sources.describe(line) for line in site.inner_lines()]
     if (spare := len(lines) - _MOST_FRAMES) > 1:
         half = _MOST_FRAMES // 2
