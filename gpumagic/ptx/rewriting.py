@@ -62,7 +62,7 @@ def _reachable(module: Module, kernel: str) -> list[Function]:
 
 def _write_record() -> str:
     """Returns the code that ends a thread which has a fault."""
-    code = [".reg .b64 %gm_thread; .reg .b32 %gm_size; mov.u64 %gm_thread, 0;"]
+    code = [".reg .b64 %gm_thread; mov.u64 %gm_thread, 0;"]
     for name in (f"{kind}.{axis}" for kind in ("ctaid", "tid") for axis in "zyx"):
         code.append(
             f"mov.u32 %gm_size, %n{name}; cvt.u64.u32 %gm_wide, %gm_size; "
@@ -93,9 +93,9 @@ class _Rewriter:
         self._statements = [each for f in self._functions for each in f.body or ()]
         self._result.call_bits = sum(map(self._is_own_call, self._statements)).bit_length()
         self._moved: dict[str, int] = {}
-        self._tests = bounds.Tests(self._result, options.table_space, self._moved)
         self._lines: list[str] = []
         self._add = self._lines.append
+        self._tests = bounds.Tests(self._result, options.table_space, self._moved, self._add)
 
     def _is_own_call(self, statement: Statement) -> bool:
         return statement.opcode == "call" and call_of(statement).callee not in _BUILT_IN
@@ -293,7 +293,7 @@ class _Rewriter:
         for access in accesses.of(statement, self._read):
             origin, needs_test = self._origin(statement, access)
             if needs_test:
-                self._tests.of(statement, access, origin, self._add)
+                self._tests.write(statement, access, origin)
                 roots = tuple(origin.roots) if origin else ()
                 place = Place(
                     access.event,

@@ -21,8 +21,9 @@ def _compile(source: str, options: tuple[str, ...], names: Any = None) -> str:
     for name in ("add_runtime_include_dirs", "add_cupy_include_dirs"):  # apart, from CuPy 14.3
         options = getattr(core, name, tuple)(options)
     target, _ = compiler._get_arch_for_options_for_nvrtc()
-    # CuPy always flushes denormals, and without that the numbers would differ.
-    options += ("-ftz=true", "-lineinfo", target.replace("sm_", "compute_"))
+    # CuPy always adds the first two. Without -ftz the numbers would differ.
+    options += ("-ftz=true", "--device-as-default-execution-space")
+    options += ("-lineinfo", target.replace("sm_", "compute_"))
     try:
         program = compiler._NVRTCProgram(source, SOURCE_FILE, name_expressions=names)
         return str(program.compile(options)[0].decode())

@@ -1,0 +1,244 @@
+"""Under --check, a fault inside a CuPy kernel is an ordinary exception that names its line."""
+
+import importlib
+
+import pytest
+
+import gpumagic as gm
+import typical
+from gpumagic.checks import inside
+from notebook import extension_loaded
+from shells import Shell
+
+SETUP = """\
+import cupy as cp, numpy as np, gpumagic as gm
+def make(parameters, body, before=""):
+    return cp.RawKernel(f'{before}\\nextern "C" __global__ void k({parameters}) {{\\n{body}\\n}}', "k")
+x, y, ONE = cp.zeros(100, "f"), cp.ones(100, "f"), ((1,), (1,))
+%config GPUMagic.check = True
+"""
+SCALE = '''\
+scale = cp.RawKernel(r"""
+extern "C" __global__ void scale(float* x, long long stride) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    x[i * stride] *= 2;
+}""", "scale")
+def step(x):
+    scale((5,), (256,), (x, np.int64(1)))
+'''
+REPORT = """\
+BoundsError: kernel scale reads x[1024], past the end of its 1,024 elements
+  in scale, In[2], line 4: x[i * stride] *= 2;
+  by thread (0, 0, 0) of block (4, 0, 0); 256 threads went out of bounds
+  in step, In[2], line 7: scale((5,), (256,), (x, np.int64(1)))
+  queued by In[3], line 2: step(x)
+note: those accesses were skipped, so its output may hold a partial result. CUDA is still usable.
+help: the grid has 1,280 threads for 1,024 elements. Test the index first, as in `if (i < n)`"""
+
+
+@pytest.fixture
+def shell(cp):
+    return Shell(SETUP)
+
+
+def launch(parameters, body, arguments, sizes="*ONE", before=""):
+    return f"make({parameters!r}, {body!r}, {before!r})({sizes}, ({arguments},))"
+
+
+@pytest.mark.unforked
+def test_the_report_is_the_whole_screen_and_the_next_cell_works(cp, child_env):
+    setup = "import cupy as cp, numpy as np\nx = cp.ones(1024, 'f')"
+    with extension_loaded(child_env(), setup) as notebook:
+        notebook.run(SCALE)
+        assert notebook.run("%%device 0 --check\nstep(x)").text.strip() == REPORT
+        stack = notebook.eval("[(f.function, f.cell, f.line) for f in gpumagic.last_error().stack]")
+        assert stack == [("scale", 2, 4), ("step", 2, 7), ("<module>", 3, 2)]
+        assert notebook.run("x.get().sum().item()").value == "2048.0"
+        assert "Traceback" in notebook.run("%tb").text
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("product", "reads b[480], past the end of its 400 elements"),
+        ("reduction", "reads partial[256], past the end of its 256 elements"),
+        ("stencil", "reads u[-1], before the start of its 1,000 elements"),
+        ("histogram", "updates bins[10], past the end of its 10 elements"),
+        ("softmax", "reads x[150], past the end of its 150 elements"),
+    ],
+)
+def test_typical_kernels(cp, capsys, name, said):
+    library = importlib.import_module("typical_cupy")
+    Shell()
+    typical.assert_silent_when_right_and_caught_with_a_slip(library, name, said, capsys)
+
+
+FLOATS = "float* x, const float* y, long long n"
+FAULTS = {
+    "into another argument": (
+        launch(FLOATS, "x[n] = y[0];", "x, y, (y.data.ptr - x.data.ptr) // 4"),
+        ["writes x[", "its 100 elements"],
+    ),
+    "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], past"]),
+    "off by one": (
+        launch(FLOATS, "if (threadIdx.x <= n) x[threadIdx.x] = 1;", "x, y, 100", "(1,), (128,)"),
+        ["writes x[100]", "thread (100, 0, 0)", "no other thread", "off by one"],
+    ),
+    "below 0": (launch(FLOATS, "x[n - 1] = 1;", "x, y, 0"), ["x[-1], before the start", "below 0"]),
+    "past a view's base": (
+        launch(FLOATS, "x[n] = 1;", "x[90:95], y, 10"),
+        ["writes x[10], past the end of the array that it is a view of"],
+    ),
+    "an empty array": (launch(FLOATS, "x[0] = 1;", "cp.zeros(0, 'f'), y, 0"), ["its 0 elements"]),
+    "a vector": (
+        launch(FLOATS, "((float4*)x)[n] = make_float4(1, 2, 3, 4);", "cp.zeros(6, 'f'), y, 1"),
+        ["writes x[6], past the end of its 6 elements"],
+    ),
+    "either of two": (
+        launch(FLOATS, "x[0] = (n % 2 ? x : y)[n];", "x, y, 100"),
+        ["reads y[100]"],
+    ),
+    "constant": (
+        launch(FLOATS, "x[0] = weights[n];", "x, y, 4", before="__constant__ float weights[4];"),
+        ["reads weights[4], past the end of its 4 elements"],
+    ),
+    "a module's array": (
+        launch(FLOATS, "table[n] = 1;", "x, y, 8", before="__device__ short table[8];"),
+        ["writes table[8], past the end of its 8 elements"],
+    ),
+    "dynamic shared": (
+        launch(
+            FLOATS, "extern __shared__ float s[]; s[n] = 1; __syncthreads(); *x = *s;", "x, y, 0"
+        ),
+        ["writes s[0]", "dynamic shared memory has 0 bytes"],
+    ),
+    "local": (
+        launch(
+            FLOATS,
+            "float own[8]; for (int i = 0; i < n; i++) own[i] = y[i]; *x = own[n / 2];",
+            "x, y, 9",
+        ),
+        ["writes byte 32 of its local arrays"],
+    ),
+    "a loop that a skipped read makes endless": (
+        launch(FLOATS, "while (y[n] != 7) n++; x[0] = n;", "x, y, 0"),
+        ["reads y[100]"],
+    ),
+    "int overflow": (
+        launch("char* big, int n", "big[n * 3] = 1;", "cp.empty(2**31 + 99, 'b'), 715827883"),
+        ["writes big[-2147483647]", "32-bit index has overflowed"],
+    ),
+    "in three dimensions": (
+        launch(FLOATS, "x[threadIdx.z * blockIdx.y * 100] = 1;", "x, y, 0", "(2, 3), (2, 2, 2)"),
+        ["by thread (0, 0, 1) of block (0, 1, 0); 16 threads"],
+    ),
+}
+OTHERS = {
+    "null": (launch(FLOATS, "x[n] = 1;", "None, y, 3"), "writes a null pointer through x"),
+    "a loaded null": (
+        launch("float** p", "**p = 1;", "cp.zeros(1, 'u8')"),
+        "writes a null pointer\n",
+    ),
+    "misaligned": (
+        launch(FLOATS, "*(float2*)x = make_float2(1, 2);", "x[1:], y, 0"),
+        "writes 8 bytes at byte 0 of x, which is misaligned",
+    ),
+    "assert": (launch(FLOATS, "assert(n > 0);\nassert(n > 5);", "x, y, 1"), "assert: `n > 5`"),
+    "trap": (launch(FLOATS, "if (n) __trap();", "x, y, 1"), "kernel k traps"),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_an_access_out_of_bounds_is_named_and_not_made(shell, case):
+    cell, phrases = FAULTS[case]
+    error = shell.fails(cell)
+    assert isinstance(error, gm.BoundsError) and all(each in str(error) for each in phrases), error
+    assert shell.ok("y.get().tolist()") == [1] * 100
+    assert str(shell.fails(cell)).splitlines()[:3] == str(error).splitlines()[:3]
+
+
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_faults_are_ordinary_exceptions_too(shell, case):
+    cell, said = OTHERS[case]
+    error = shell.fails(cell)
+    assert type(error) is gm.LaunchError and said in str(error) and not error.sticky, error
+    assert "of its source: " in error.messages[1] and shell.ok("float(x.sum())") == 0
+
+
+@pytest.mark.parametrize("kind", ["__noinline__", "__forceinline__"])
+def test_lines_go_through_device_functions_and_templates(shell, kind):
+    shell.ok(f'''module = cp.RawModule(name_expressions=["copy<float>"], code=r"""
+template <typename T> __device__ {kind} T at(const T* p, int i) {{
+    return p[i];
+}}
+template <typename T> __device__ {kind} T twice(const T* p, int i) {{
+    return at(p, 0) + at(p, i);
+}}
+template <typename T> __global__ void copy(T* out, const T* values, int n) {{
+    *out = twice(values, n);
+}}""")''')
+    error = shell.fails("module.get_function('copy<float>')(*ONE, (x, y, 100))")
+    assert error.messages[:4] == [
+        "kernel copy reads values[100], past the end of its 100 elements",
+        "in at, In[2], line 3: return p[i];",
+        "in twice, In[2], line 6: return at(p, 0) + at(p, i);",
+        "in copy, In[2], line 9: *out = twice(values, n);",
+    ]
+
+
+def test_a_source_in_a_file_of_its_own_is_found(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k.cu").write_text('extern "C" __global__ void k(float* x) {\n  x[100] = 1;\n}\n')
+    error = shell.fails("gm.launch(cp.RawKernel(open('k.cu').read(), 'k'), *ONE, (x,))")
+    assert error.messages[1] == "in k, k.cu, line 2: x[100] = 1;"
+
+
+def test_an_elementwise_kernels_raw_arguments_are_checked(shell):
+    shell.ok(
+        'shift = cp.ElementwiseKernel("raw T a, int32 by", "T b", """\n'
+        '    T value = a[i + by];\n    b = value;""", "shift")'
+    )
+    assert shell.ok("shift(y[::-2], 0, x[:50]).sum().item()") == 50
+    error = shell.fails("shift(y[:50], 1, x[:50])")
+    assert error.messages[:3] == [
+        "kernel shift reads a[50], past the end of its 50 elements",
+        "in shift, In[2], line 2: T value = a[i + by];",
+        "by thread (49, 0, 0) of block (0, 0, 0); no other thread did",
+    ]
+
+
+def test_a_deep_stack_still_fits_the_screen(shell):
+    shell.ok(
+        "k = make('float* x', 'x[100] = 1;')\ndef deep(n): deep(n - 1) if n else k(*ONE, (x,))"
+    )
+    assert len(str(shell.fails("deep(30)")).splitlines()) <= 15
+    assert len(gm.last_error().stack) == 33
+
+
+@pytest.mark.unforked
+def test_an_endless_loop_gets_a_notice_and_ctrl_c_names_its_line(cp, child_env):
+    with extension_loaded(child_env(), SETUP) as notebook:
+        notebook.run(
+            f"import sys, {inside.__name__} as inside; inside.NOTICE_SECONDS = 0.2\n"
+            "sys.stderr = sys.stdout\n"
+            'k = cp.RawKernel("""extern "C" __global__ void k(volatile float* x) {\n'
+            "    while (x[0] == 0);\n"
+            '}""", "k")'
+        )
+        notebook.start("k((40,), (64,), (x,))")
+        notebook.wait_for("kernel k has not ended after 0.2 seconds")
+        notebook.interrupt()
+        shown = notebook.finish().traceback.splitlines()
+        assert shown[:2] == [
+            "KeyboardInterrupt: kernel k was stopped in a loop",
+            "  in k, In[2], line 4: while (x[0] == 0);",
+        ]
+        assert notebook.run("x[0] = 1; k((40,), (64,), (x,)); x.sum().item()").value == "1.0"
+
+
+@pytest.mark.parametrize("body", ["x[n] = 1;", "assert(!n);"])
+def test_an_unchecked_fault_advises_check(shell, body):
+    shell.ok("%config GPUMagic.check = False")
+    shell.fails(launch(FLOATS, body, "x, y, 1 << 40") + "\nx.get()")
+    text = str(gm.last_error())
+    assert "--check names the line inside the kernel" in text and "--isolate" not in text

@@ -1,0 +1,94 @@
+"""Under --check, a fault inside a Numba kernel is an ordinary exception that names its line."""
+
+import os
+import signal
+
+import pytest
+
+import gpumagic as gm
+import typical
+import typical_numba
+from gpumagic.checks import inside
+from shells import Shell
+
+pytestmark = pytest.mark.gpus(1)
+SETUP = """\
+import cupy as cp, numpy as np, gpumagic as gm
+from numba import cuda
+%config GPUMagic.check = True
+OFFSET = 1
+@cuda.jit(device=True)
+def neighbour(x, i):
+    return x[i + OFFSET]
+@cuda.jit
+def shift(out, x):
+    i = cuda.grid(1)
+    out[i] = neighbour(x, i)
+"""
+
+
+@pytest.fixture
+def shell(cp):
+    return Shell(SETUP)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("product", "reads b[480], past the end of its 400 elements"),
+        ("reduction", "reads partial[256], past the end of its 256 elements"),
+        ("stencil", "reads u[1000], past the end of its 1,000 elements"),
+        ("histogram", "updates bins[10], past the end of its 10 elements"),
+        ("softmax", "reads x[150], past the end of its 150 elements"),
+    ],
+)
+def test_typical_kernels(capsys, name, said):
+    typical.assert_silent_when_right_and_caught_with_a_slip(typical_numba, name, said, capsys)
+
+
+@pytest.mark.parametrize("array", ["cuda.to_device(np.ones(8))", "np.ones(8)", "cp.ones(16)[::-2]"])
+@pytest.mark.parametrize("call", ["shift[1, 8](out, x)", "gm.launch(shift[1, 8], out, x)"])
+def test_any_librarys_array_is_checked_through_a_device_function(shell, array, call):
+    shell.ok(f"out, x = cuda.device_array(8), {array}\nshift[1, 7](out, x)")
+    assert shell.fails(call).messages[:5] == [
+        "kernel shift reads x[8], past the end of its 8 elements",
+        "in neighbour, In[1], line 8: return x[i + OFFSET]",
+        "in shift, In[1], line 12: out[i] = neighbour(x, i)",
+        "by thread (7, 0, 0) of block (0, 0, 0); no other thread did",
+        f"queued by In[3], line 1: {call}",
+    ]
+
+
+def test_a_global_that_changed_after_the_compile_changes_nothing(shell):
+    shell.ok("%config GPUMagic.check = False\nout, x = np.zeros(2), np.arange(4.0)")
+    shell.ok("shift[1, 2](out, x); out[:] = 0; OFFSET = 2\n%config GPUMagic.check = True")
+    assert shell.ok("shift[1, 2](out, x); out.tolist()") == [1, 2]
+    assert "reads x[4]" in str(shell.fails("shift[1, 4](np.zeros(4), x)"))
+
+
+def test_tuples_complex_numbers_and_constant_arrays(shell, capsys):
+    shell.ok("""TABLE = np.arange(3.0)
+@cuda.jit
+def k(z, pair, n):
+    table = cuda.const.array_like(TABLE)
+    pair[1][n % 10] = z.real + table[n // 10]""")
+    shell.ok("pair = cp.zeros(9), cp.zeros(2); k[1, 1](1j, pair, 21)")
+    assert "writes pair[1][2], past" in str(shell.fails("k[1, 1](1j, pair, 2)"))
+    assert "reads table[3], past" in str(shell.fails("k[1, 1](1j, pair, 30)"))
+    assert "gpumagic:" not in capsys.readouterr().err
+
+
+def test_a_debug_kernel_still_raises_its_own_errors(shell):
+    shell.ok("@cuda.jit(debug=True, opt=False)\ndef k(x):\n    assert x[0] > 0, 'not positive'")
+    shell.ok("k[1, 1](np.ones(1))")
+    assert "not positive" in str(shell.fails("k[1, 1](np.zeros(1))"))
+
+
+def test_ctrl_c_stops_a_kernel_that_has_a_host_array(shell, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(inside, "NOTICE_SECONDS", 0.1)
+    monkeypatch.setattr(inside, "say", lambda text: os.kill(os.getpid(), signal.SIGINT))
+    shell.ok("@cuda.jit\ndef k(x):\n    while x[0] < 1:\n        cuda.atomic.add(x, 1, 1)")
+    error = shell.fails("k[2, 32](np.zeros(2))")
+    assert isinstance(error, KeyboardInterrupt) and "in k, In[2], line 3: while" in str(error)
+    assert shell.run("k[2, 32](np.ones(2))").success and gm.last_error() is None
