@@ -41,7 +41,7 @@ class Session:
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}
-        self.on_watching: list[Callable[[], object]] = []  # called when something starts to watch
+        self.on_watching: list[Callable[[], object]] = []  # called when what is wanted has changed
         self.cell: int | None = None  # the newest that is running, on any thread
         self.cuda_started: str | None = None  # when, such as "in In[3]"
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks

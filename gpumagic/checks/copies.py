@@ -1,11 +1,12 @@
 """Instrumented copies of kernels: made once, loaded, given their bounds, and read."""
 
 import collections
+import contextlib
 import ctypes
 import re
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 from .. import ptx
@@ -26,7 +27,16 @@ _DYNAMIC_SHARED = "MAX_DYNAMIC_SHARED_SIZE_BYTES"
 _COMPILERS_OWN = re.compile(r"\$|_\$_|__(unnamed|cudart|const)|_cudapy_|(assert|printf)[A-Z]\w*_\d")
 
 
-def _in_context(handles: Handles) -> Handles:
+@contextlib.contextmanager
+def _in_context_of(gpu: int) -> Iterator[None]:
+    # CuPy gives a new thread its context only once, so it must not find one that goes away again.
+    if not contexts.current():
+        contexts.make_current(contexts.primary(gpu))
+    with contexts.bound(gpu), driver.relaxed():
+        yield
+
+
+def _for_this_context(handles: Handles) -> Handles:
     """Returns the current context's module and function for a library and its kernel."""
     if not handles.is_library:
         return handles
@@ -56,7 +66,7 @@ class Copy:
         self.plan = plan
         text, entry = plan.code.text, plan.program.entry
         if loaded := kernel.load(text, entry):
-            self._handles, self.launchable = _in_context(loaded[0]), loaded[1]
+            self._handles, self.launchable = _for_this_context(loaded[0]), loaded[1]
         else:
             module = int(driver.call("cuModuleLoadData", text.encode() + b"\0"))
             self.launchable = int(driver.call("cuModuleGetFunction", module, entry.encode()))
@@ -131,7 +141,7 @@ class Plan:
         try:
             return self.idle.pop()
         except IndexError:
-            with contexts.bound(gpu), driver.relaxed():
+            with _in_context_of(gpu):
                 return Copy(self, kernel)
 
 
@@ -151,7 +161,7 @@ def plan_of(kernel: CompiledKernel, gpu: int) -> Plan:
     if (found := _plans.get(_key(kernel, gpu))) is None:
         session.once(_forget_at_the_end)
         try:
-            with contexts.bound(gpu), driver.relaxed():
+            with _in_context_of(gpu):
                 found = _make(kernel, gpu)
         except ptx.CannotInstrumentError as error:
             found = str(error)
@@ -193,7 +203,7 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
 
 
 def _make(kernel: CompiledKernel, gpu: int) -> Plan:
-    program, original = kernel.program(), _in_context(kernel.original())
+    program, original = kernel.program(), _for_this_context(kernel.original())
     options = _options(kernel, original)
     if gpu not in _side_streams:
         _side_streams[gpu] = int(driver.call("cuStreamCreate", _NON_BLOCKING))

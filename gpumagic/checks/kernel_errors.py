@@ -1,6 +1,7 @@
 """A fault inside a kernel, in words: what happened, where, in which thread, and the likely fix."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ from .copies import Plan
 _MOST_KERNEL_LINES, _MOST_PYTHON_LINES = 4, 5
 _USABLE = "CUDA is still usable."
 _SPACES = {"shared": "a shared array", "const": "a constant array", "global": "a global array"}
+# The name in p[i], p->a, *p, tl.load(p) or atomicAdd(p).
+_ACCESSED = re.compile(
+    r"(\w+)\s*(?:\[|->)|(?:(?:^|[-+=,;({]|return)\s*\*|(?:load|store|ldg|atomic\w*)\()[\s(&]*(\w+)"
+)
 
 
 class _Verdict(NamedTuple):
@@ -46,7 +51,7 @@ class _Target(NamedTuple):
 def error_of(
     fault: Fault, kernel: CompiledKernel, plan: Plan, call: Description[Launch]
 ) -> LaunchError:
-    lines = _kernel_lines(fault, plan, call)
+    lines = _kernel_lines(fault, kernel, plan, call)
     verdict = _judge(fault, kernel, plan, call, lines)
     error = verdict.kind(f"kernel {kernel.name} {verdict.what}", device=call.device)
     error.messages += _place(fault, kernel, call, lines, verdict)
@@ -69,12 +74,31 @@ def describe_interrupt(
     make_brief(interrupt)
 
 
-def _kernel_lines(fault: Fault, plan: Plan, call: Description[Launch]) -> list[Line]:
+def _kernel_lines(
+    fault: Fault, kernel: CompiledKernel, plan: Plan, call: Description[Launch]
+) -> list[Line]:
     locations = fault.lines
     if fault.place.event is Event.ASSERT and len(fault.place.roots) > 1 and locations:
         # Several asserts have been merged into one call, which is given the line.
         locations = (locations[0]._replace(line=fault.value >> 16), *locations[1:])
-    return kernel_lines.of(locations, plan.program, call.line)
+    lines = kernel_lines.of(locations, plan.program, call.line)
+    if not (fault.place.width and (target := _target(fault, kernel, plan))):
+        return lines
+    name = re.compile(rf"\b{re.escape(target.name)}\b")
+
+    def accesses_it(lines: list[Line]) -> bool:
+        return any(name.search(each.text) for each in lines)
+
+    known = {each.name for each in kernel.arrays} | set(map(demangled, plan.code.variables))
+    indexed = {"".join(found) for each in lines for found in _ACCESSED.findall(each.text)}
+    if accesses_it(lines) or indexed - known:  # another name may stand for the array
+        return lines
+    callers = locations[len(fault.place.lines) :]
+    others = (
+        kernel_lines.of(each + callers, plan.program, call.line)
+        for each in dict.fromkeys(fault.place.related())
+    )
+    return next(filter(accesses_it, others), lines)
 
 
 def _folded(lines: list[str], most: int) -> list[str]:
@@ -175,7 +199,10 @@ def _target(fault: Fault, kernel: CompiledKernel, plan: Plan) -> _Target | None:
 def _access(fault: Fault, kernel: CompiledKernel, plan: Plan, line: str) -> _Verdict:
     place, target, variable = fault.place, _target(fault, kernel, plan), fault.variable
     verb, skipped = place.event.value, "those accesses were skipped, so"
-    changed = target.name if target and place.event is not Event.READ and not variable else ""
+    is_written = any(
+        each.event is not Event.READ and each.roots == place.roots for each in plan.code.places
+    )
+    changed = target.name if target and is_written and not variable else ""
     note = f"{skipped} {changed or 'its output'} may hold a partial result."
     if (
         target.is_null

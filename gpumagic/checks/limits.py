@@ -107,11 +107,11 @@ class _Compiled:
     def __init__(self, launch: Launch, device: Device) -> None:
         self._launch, self._device = launch, device
 
-    def attribute(self, name: str, fixed: bool = True) -> int | None:
+    def attribute(self, name: str, afresh: bool = False) -> int | None:
         if not self._launch.is_raw:
             return self._launch.attribute(name)
-        known = _answers(self._launch.kernel, self._device) if fixed else {}
-        if name not in known:
+        known = _answers(self._launch.kernel, self._device)
+        if name not in known or afresh:
             # Compiled first: a library may bind a context only once, and must not count on ours.
             function = self._launch.function()
             with contexts.bound(self._device.ordinal):  # a new thread has no context yet
@@ -175,7 +175,9 @@ def _shared_memory_problem(compiled: _Compiled, size: Any, device: Device) -> Pr
             f"Use a shared_mem of {most - static} or less.",
             is_limit=True,
         )
-    allowed = compiled.attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", fixed=False)
+    allowed = compiled.attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+    if allowed is not None and dynamic > allowed:  # the user may have raised it since
+        allowed = compiled.attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", afresh=True)
     if allowed is not None and dynamic > allowed:
         return Problem(
             f"shared_mem is {dynamic} bytes, but this kernel is set to allow {allowed}",

@@ -20,6 +20,7 @@ from ..runtime.launching import launch
 from ..runtime.request import Request
 from ..runtime.scope import Scope
 from ..runtime.streams import current_stream, stream
+from . import inside
 from .verdicts import FAILED, LIMITED, NOT_TRIED, PASSED, PREFIX, STEPS, Result
 
 _MPS_ENABLED = 133  # a CUdevice_attribute, since CUDA 12.3
@@ -62,6 +63,7 @@ class _Steps:
         text = Path(__file__).with_name("kernels.ptx").read_bytes()
         contexts.make_current(contexts.primary(gpu.ordinal))
         module = driver.call("cuModuleLoadData", text + b"\0")
+        self._text, self._module = text.decode(), int(module)
         self.long = _Kernel(module, "spin_300")
         self.short = _Kernel(module, "spin_0")
         self.faulty = _Kernel(module, fault.kernel)
@@ -99,6 +101,9 @@ class _Steps:
         if ends[1].seconds_since(start) >= ends[0].seconds_since(start):
             return FAILED, "a short kernel waited for a long one on another stream"
         return PASSED, "a short kernel overtook a long one on another stream"
+
+    def inside(self) -> Result:
+        return inside.attempt(self._text, self._module, self.first)
 
     def fault(self, stepping: bool = False) -> Iterator[Result]:
         """The results of three steps: the fault, the marks and the report."""
@@ -164,9 +169,10 @@ def _first_results(ordinal: int) -> Iterator[Result]:
     """Runs each of STEPS, and yields its result."""
     steps = _Steps(backend.require(ordinal), _FAULTS["fault"])
     inventory.refresh()
-    yield PASSED, f"loaded three kernels on {inventory.name_of(ordinal) or 'the GPU'}"
+    yield PASSED, f"loaded its kernels on {inventory.name_of(ordinal) or 'the GPU'}"
     yield steps.guards()
     yield steps.overlap()
+    yield steps.inside()
     yield from steps.fault()
 
 

@@ -31,6 +31,7 @@ _DROPPED = (
 _ADVICE = {
     "start": "see whether the GPU is full, or reserved by another process, with nvidia-smi.",
     "guards": "report this output to gpumagic's maintainers.",
+    "inside": "do not rely on --check inside kernels, and report this output.",
     "fault": "run it without a debugger or sanitizer. If it fails again, report this output.",
     "overlap": "look for a profiler, a debugger or CUDA_DEVICE_MAX_CONNECTIONS=1, and try again.",
 }

@@ -6,7 +6,7 @@ its words begins with the complement of the thread's number, so that `red.max` n
 
 import enum
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Place(NamedTuple):
     used: range = range(0)
     guarded: bool = False
     around: tuple[Location, ...] = ()  # for an inner loop, the outermost one
+    related: Callable[[], Iterable[tuple[Location, ...]]] = tuple  # see hoisting.py
 
 
 class Entry(NamedTuple):

@@ -5,11 +5,12 @@ would never reach a barrier. It writes the record as it ends. It ends early only
 trap, or in a loop, which a skipped access may have made endless.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from . import accesses, bounds, results, syntax
+from . import accesses, bounds, hoisting, results, syntax
 from .accesses import Access
 from .results import PAYLOAD_BITS, PLACE_BITS, RECORD, TABLE, Event, Instrumented, Place
 from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Variable, unwrapped
@@ -88,7 +89,8 @@ class _Rewriter:
     def __init__(self, module: Module, kernel: str, options: Options) -> None:
         self._module, self._options = module, options
         self._functions = _reachable(module, kernel)
-        self._tracer = Tracer(module, self._functions, {*options.pointers, *options.trusted})
+        pointers = {*options.pointers, *options.trusted}
+        self._trace = functools.cache(functools.partial(Tracer, module, self._functions, pointers))
         self._result = Instrumented()
         self._statements = [each for f in self._functions for each in f.body or ()]
         self._result.call_bits = sum(map(self._is_own_call, self._statements)).bit_length()
@@ -156,6 +158,7 @@ class _Rewriter:
 
     def _rewrite(self, function: Function, body: list[Statement]) -> None:
         self._function, self._is_kernel = function, function is self._functions[0]
+        self._body = body
         self._stored: dict[str, str] = {}  # what each call parameter was last given
         self._loops = [
             (each.loops_to, at) for at, each in enumerate(body) if each.loops_to is not None
@@ -178,7 +181,7 @@ class _Rewriter:
             if self._result.call_bits:
                 self._add(".local .align 8 .b8 gm_state[16]; mov.u64 %gm_slot, gm_state;")
         for position, statement in enumerate(body):
-            self._statement(statement, position, body)
+            self._statement(statement, position)
         self._add("gm_return:" if self._is_kernel else f"gm_return: {_SAVE} ret;")
         self._add("gm_exit: setp.eq.u32 %gm_if, %gm_place, 0; @%gm_if exit;")
         self._add(f"{_write_record()}\nexit;\n}}")
@@ -190,10 +193,10 @@ class _Rewriter:
         self._add(f"@%gm_if or.b32 %gm_place, %gm_path, {len(self._result.places)};")
         self._add(f"@%gm_if mov.b64 %gm_value, {value};")
 
-    def _statement(self, statement: Statement, position: int, body: list[Statement]) -> None:
+    def _statement(self, statement: Statement, position: int) -> None:
         guard = statement.guard and f"@{statement.guard}"
         if statement.loops_to is not None:
-            self._poll(statement, position, body)
+            self._poll(statement, position)
         if statement.opcode in ("ret", "exit"):
             self._add(f"{guard} bra {'gm_return' if statement.opcode == 'ret' else 'gm_exit'};")
         elif statement.opcode == "trap":
@@ -206,11 +209,11 @@ class _Rewriter:
         else:
             self._add(statement.text)
 
-    def _poll(self, branch: Statement, position: int, body: list[Statement]) -> None:
+    def _poll(self, branch: Statement, position: int) -> None:
         """Adds, before a loop's branch back, a look at the stop flag every so many turns."""
         start = branch.loops_to or 0
         outer = [end for begin, end in self._loops if begin <= start and end > position]
-        around = body[max(outer)].lines if outer else ()
+        around = self._body[max(outer)].lines if outer else ()
         skip = f"gm_polled_{position}"
         self._add(
             f"add.u32 %gm_turns, %gm_turns, 1; and.b32 %gm_word, %gm_turns, {_TURNS_PER_POLL - 1};"
@@ -245,7 +248,7 @@ class _Rewriter:
 
     def _assert(self, statement: Statement, message: str, file: str, line: str) -> None:
         """Adds a fault whose value is the line, above 16 bits that say which text it has."""
-        origin = self._tracer.origin(statement, message)
+        origin = self._trace().origin(statement, message)
         texts = tuple(
             each for each in (origin.roots if origin else ()) if isinstance(each, Variable)
         )
@@ -266,7 +269,9 @@ class _Rewriter:
         """Returns where an access comes from, and whether it needs a test."""
         if access.space == "shared" and self._options.trust_shared:
             return None, False
-        origin = self._tracer.origin(statement, statement.operands[access.operand])
+        origin = self._trace().origin(statement, address := statement.operands[access.operand])
+        if origin is None and self._options.trust_shared:  # Triton trades addresses between threads
+            origin = self._trace(through_shared=True).origin(statement, address)
         roots = (
             [r for r in origin.roots if access.space in ("", bounds.space_of(r))] if origin else []
         )
@@ -303,6 +308,7 @@ class _Rewriter:
                     item=access.item,
                     used=access.used,
                     guarded=bool(statement.guard or access.length),
+                    related=functools.partial(hoisting.related_lines, statement, self._body),
                 )
                 self._note(place, "%gm_bad", "%gm_first")
                 self._add(f"or.pred %gm_skip, %gm_bad, {'%gm_skip' if tested else '%gm_bad'};")

@@ -22,6 +22,7 @@ _INSTRUCTION = re.compile(r"(?:@\s*(!?\s*[\w$%]+)\s+)?([\w.:]+)(.*)", re.S)
 _ITEM = re.compile(r"(?:[^,\[{(]|\[[^\]]*\]|\{[^}]*\}|\([^)]*\))+")
 _TYPE = re.compile(r"\.(pred|[a-z]+?(\d+)(x2)?)\b")
 _SPACE = re.compile(r"\.(reg|param|local|shared|const|global)\b")
+_INLINE_ASM = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
 NAME = re.compile(r"(?<![\w$%.])[A-Za-z_$%][\w$]*")
 
 
@@ -148,6 +149,8 @@ class Module:
 
 def parse(text: str) -> Module:
     module = Module()
+    # Triton counts the lines of such a text as if they were lines of the source.
+    text = _INLINE_ASM.sub(lambda found: re.sub(r"\.loc\s.*", "", found[0]), text)
     text = _COMMENT.sub(lambda found: found[1] or " ", text.rstrip("\0"))
     for file in re.split(r"(?=\.version\s)", text)[1:]:
         module.header = "\n".join(_HEADER.findall(file)).replace(", debug", "")

@@ -129,11 +129,19 @@ def call_of(statement: Statement) -> Call:
 
 
 class Tracer:
-    """The origins of the addresses in a kernel, which is the first of the functions."""
+    """The origins of the addresses in a kernel, which is the first of the functions.
+
+    With `through_shared`, a word that is loaded from shared memory is any that is stored there.
+    """
 
     def __init__(
-        self, module: Module, functions: list[Function], pointers: Collection[Pointer]
+        self,
+        module: Module,
+        functions: list[Function],
+        pointers: Collection[Pointer],
+        through_shared: bool = False,
     ) -> None:
+        self._through_shared = through_shared
         self._module, self._pointers = module, pointers
         self._kernel = functions[0]
         self._values: dict[Hashable, _Value] = {}
@@ -181,12 +189,23 @@ class Tracer:
             self._follow_call(statement)
         elif opcode in ("ld", "st") and any(m.startswith("param") for m in statement.modifiers):
             self._follow_parameter(statement)
+        elif self._through_shared and opcode in ("ld", "st") and "shared" in statement.text:
+            self._follow_shared(statement)
         elif operands and opcode not in _WRITE_NOTHING and operands[0][0] != "[":
             targets = unwrapped(operands[0])
             value = self._result(statement, whole=len(targets) == 1)
             for name in targets:
                 self._include(self._key(statement.scope, name), value)
             self._note_alias(statement)
+
+    def _follow_shared(self, statement: Statement) -> None:
+        is_word = item_size(statement) == 8
+        for name in unwrapped(statement.operands[statement.opcode == "st"]):
+            if statement.opcode == "ld":
+                stored = self._values.get("shared", _NOTHING)
+                self._include(self._key(statement.scope, name), stored if is_word else _OPAQUE)
+            elif (value := self._read(statement, name)).roots() or is_word:
+                self._include("shared", value)
 
     def _result(self, statement: Statement, whole: bool) -> _Value:
         opcode, sources = statement.opcode, statement.operands[1:]

@@ -87,7 +87,8 @@ class GPUMagic(Magics):
         --time
             Print the GPU's time and the host's.
         --check
-            Refuse a bad index or launch with an ordinary exception, so that CUDA survives.
+            Turn a bad index, a wrong launch or a fault inside your kernel into an ordinary
+            exception, so that CUDA survives.
         --trace
             Mark every watched call, and the statements inside loops; report the iteration.
         --step

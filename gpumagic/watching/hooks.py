@@ -37,6 +37,10 @@ def turn(on: bool) -> None:
 def begin() -> None:
     """Puts in whichever hooks are out. Call it when something has begun to need them."""
     session.once(install)
+    _tell_hooks()
+
+
+def _tell_hooks() -> None:
     for callback in session.on_watching:
         with bugs.contained("some calls are not watched"):
             callback()
@@ -57,6 +61,7 @@ def turn_checks(user: object, on: bool) -> None:
         return
     else:
         session.checks.discard(user)
+        _tell_hooks()
     _follow_checks()
 
 

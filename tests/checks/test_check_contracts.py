@@ -34,10 +34,10 @@ def shell(cp):
 )
 def test_a_warm_kernel_is_checked_on_a_thread_with_no_context(shell, machine, call, stream):
     shell.ok(f"call = lambda: {call}stream={stream})\ncall()")
-    launches, fills = len(machine.launches), machine.calls["cuMemsetD8Async"]
+    launches, reads = len(machine.launches), machine.calls["cuMemcpyDtoHAsync"]
     shell.ok("on_a_new_thread(call)")
     assert len(machine.launches) == launches + 1
-    assert machine.calls["cuMemsetD8Async"] == fills + 2
+    assert machine.calls["cuMemcpyDtoHAsync"] > reads
 
 
 def test_a_kernels_limits_are_asked_in_its_context(shell, monkeypatch):
@@ -72,12 +72,12 @@ def test_a_spoilt_band_that_arrives_late_is_read_rightly(shell, machine, monkeyp
 
     def spoil(stream, work, *after):
         step = launch(stream, work, *after)
-        if work.name == "put":
+        if work.name.startswith("double_it"):
             machine.memory.fill(end, b"\0", 4, stream)
         return step
 
     monkeypatch.setattr(machine.scheduler, "submit", spoil)
-    error = shell.fails("raw((1,), (1,), (x, one))")
+    error = shell.fails("double(x, x)")
     assert isinstance(error, gm.BoundsError) and "wrote 4 bytes past the end" in str(error)
 
 

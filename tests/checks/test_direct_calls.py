@@ -88,7 +88,9 @@ def test_a_template_is_checked_by_the_drivers_record(shell, arguments, said):
 
 
 def writer(start, size):
-    return f'make("writer", "float* y", "memset((char*)y + {start}, 0xAB, {size});")'
+    """Returns the code of a kernel that hides where its pointer is from, so that only bands see."""
+    body = "__shared__ char* volatile p; p = (char*)y;"
+    return f'make("writer", "float* y", "{body} memset(p + {start}, 0xAB, {size});")'
 
 
 @pytest.mark.parametrize(

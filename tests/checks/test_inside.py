@@ -13,7 +13,8 @@ from shells import Shell
 SETUP = """\
 import cupy as cp, numpy as np, gpumagic as gm
 def make(parameters, body, before=""):
-    return cp.RawKernel(f'{before}\\nextern "C" __global__ void k({parameters}) {{\\n{body}\\n}}', "k")
+    head = f'extern "C" __global__ void k({parameters})'
+    return cp.RawKernel(f'{before}\\n{head} {{\\n{body}\\n}}', "k")
 x, y, ONE = cp.zeros(100, "f"), cp.ones(100, "f"), ((1,), (1,))
 %config GPUMagic.check = True
 """
@@ -32,7 +33,7 @@ BoundsError: kernel scale reads x[1024], past the end of its 1,024 elements
   by thread (0, 0, 0) of block (4, 0, 0); 256 threads went out of bounds
   in step, In[2], line 7: scale((5,), (256,), (x, np.int64(1)))
   queued by In[3], line 2: step(x)
-note: those accesses were skipped, so its output may hold a partial result. CUDA is still usable.
+note: those accesses were skipped, so x may hold a partial result. CUDA is still usable.
 help: the grid has 1,280 threads for 1,024 elements. Test the index first, as in `if (i < n)`"""
 
 
@@ -60,7 +61,7 @@ def test_the_report_is_the_whole_screen_and_the_next_cell_works(cp, child_env):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[480], past the end of its 400 elements"),
+        ("product", "reads b[400], past the end of its 400 elements"),
         ("reduction", "reads partial[256], past the end of its 256 elements"),
         ("stencil", "reads u[-1], before the start of its 1,000 elements"),
         ("histogram", "updates bins[10], past the end of its 10 elements"),
@@ -78,6 +79,14 @@ FAULTS = {
     "into another argument": (
         launch(FLOATS, "x[n] = y[0];", "x, y, (y.data.ptr - x.data.ptr) // 4"),
         ["writes x[", "its 100 elements"],
+    ),
+    "through another name": (
+        launch(FLOATS, "float* p = x + 1;\nfloat v = p[n];\nx[0] = v;", "x, y, 99"),
+        ["reads x[100]", ": float v = p[n];"],
+    ),
+    "moved out of a loop": (
+        launch(FLOATS, "for (int j = 0; j < n; j++)\nx[1] = x[1] / 3 + x[n];", "x, y, 100"),
+        ["reads x[100]", ": x[1] = x[1] / 3 + x[n];"],
     ),
     "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], past"]),
     "off by one": (

@@ -77,8 +77,8 @@ CORRECT = {
     ),
     "full constant memory": (
         "float* x",
-        "x[0] = all[(int)x[1]];",
-        "__constant__ float all[16384] = {5, 6};",
+        "x[0] = full[(int)x[1]];",
+        "__constant__ float full[16384] = {5, 6};",
         *("f4", 2, ...),
     ),
 }
@@ -115,7 +115,8 @@ def test_module_variables_are_the_originals(cp, checked):
     gm.watch()
     module = cp.RawModule(
         code="""__device__ int calls, *where = &calls; __constant__ int step;
-        extern "C" __global__ void k(int* x) { calls += step; x[0] += 100; x[1] = where == &calls; }"""
+        extern "C" __global__ void k(int* x) {
+            calls += step; x[0] += 100; x[1] = where == &calls; }"""
     )
     calls, step = (cp.ndarray(1, "i", module.get_global(name)) for name in ("calls", "step"))
     kernel, x = module.get_function("k"), cp.zeros(2, "i")

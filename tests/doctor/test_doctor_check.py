@@ -29,7 +29,7 @@ needs_bindings = pytest.mark.gpus(4)
 @pytest.mark.gpus(1)
 def test_every_step_of_the_check_passes(child_env, surfacing):
     _, text = doctor(child_env(early=surfacing == "early"), "--check")
-    for step in ("start", "guards", "overlap", "fault", "marks", "report"):
+    for step in ("start", "guards", "overlap", "inside", "fault", "marks", "report"):
         assert f"{step} ok:" in text
     for step, code in FURTHER_FAULTS.items():
         # Marks that go on after an assert are the driver's right, and the report allows for it.

@@ -59,7 +59,7 @@ class Package:
             return below.call_boxed(keys, x, dim, index) if chains else x
 
         self.library = torch.library.Library("aten", "IMPL")
-        self.library.impl("index_select", kernel, "CUDA", with_keyset=True)
+        self.library.impl("index_select", kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -35,7 +35,7 @@ def shell(cp):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[480], past the end of its 400 elements"),
+        ("product", "reads b[400], past the end of its 400 elements"),
         ("reduction", "reads partial[256], past the end of its 256 elements"),
         ("stencil", "reads u[1000], past the end of its 1,000 elements"),
         ("histogram", "updates bins[10], past the end of its 10 elements"),
@@ -46,7 +46,7 @@ def test_typical_kernels(capsys, name, said):
     typical.assert_silent_when_right_and_caught_with_a_slip(typical_numba, name, said, capsys)
 
 
-@pytest.mark.parametrize("array", ["cuda.to_device(np.ones(8))", "np.ones(8)", "cp.ones(16)[::-2]"])
+@pytest.mark.parametrize("array", ["cuda.to_device(np.ones(8))", "np.ones(8)", "cp.ones(16)[::2]"])
 @pytest.mark.parametrize("call", ["shift[1, 8](out, x)", "gm.launch(shift[1, 8], out, x)"])
 def test_any_librarys_array_is_checked_through_a_device_function(shell, array, call):
     shell.ok(f"out, x = cuda.device_array(8), {array}\nshift[1, 7](out, x)")

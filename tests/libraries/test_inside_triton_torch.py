@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 from test_executor_triton_torch import product
 
 import gpumagic as gm
@@ -43,12 +44,14 @@ def test_an_access_with_no_mask_is_told_so():
     shell = Shell(SETUP)
     shell.ok("add[(1,)](x[10:20], 1, out, 10, 64)")
     error = shell.fails("add[(2,)](x, 1, out, 100, 64)")
-    assert error.messages[:3] == [
+    lines = [
         "kernel add reads x[100], past the end of its 100 elements",
         "in fetch, In[1], line 6: return tl.load(p + at)",
         "in add, In[1], line 10: tl.store(out + at, fetch(x, at) + one, at < n)",
     ]
-    assert "has no mask" in error.notes[-1]
+    if triton.__version__.startswith("3.6"):  # which does not say where a function was inlined
+        lines.pop()
+    assert error.messages[: len(lines)] == lines and "has no mask" in error.notes[-1]
 
 
 def test_a_pipelined_product_is_silent_until_it_reads_too_far(capsys):

@@ -126,10 +126,10 @@ def overrun(y):
     y[4] = 1
 
 
-def test_a_write_past_a_cupy_array_shows_in_its_band(shell):
+def test_a_write_past_a_cupy_array_is_caught(shell):
     shell.variables["kernel"] = overrun
     error = shell.fails("%%device 0 --check\nkernel[1, 1](cp.zeros(4, 'f'))")
-    assert "4 bytes past the end of argument 1 (`y`)" in str(error)
+    assert "writes y[4], past the end of its 4 elements" in str(error)
 
 
 @pytest.mark.parametrize("threads", [64, 65])

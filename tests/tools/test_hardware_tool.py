@@ -117,7 +117,7 @@ def run_unruly(output, *arguments, env, hang_limit):
 def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     pytest.importorskip("cupy")
     chosen = ["marks", "doctor", "follower", "sticky", "mark-cost", "loading", "streams"]
-    chosen += ["accounting", "two-gpus", "core-dumps", "driver-log"]
+    chosen += ["accounting", "two-gpus", "core-dumps", "driver-log", "inside"]
     done, report = run(tmp_path / "out", "--quick", *chosen, env=env(2))
     assert done.returncode == 0, report
     assert list(report) == ["opening", *chosen, "Summary"]
@@ -139,6 +139,8 @@ def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     assert report["accounting"].count("| yes |") == 3
     assert re.search(r"`--async` cells \| 32 \| [\d.]+ ms", report["streams"])
     assert "GPU 1's synchronize: ILLEGAL_ADDRESS (700)" in report["two-gpus"]
+    assert re.search(r"\| product \| [\d.]+ ms", report["inside"])
+    assert "was stopped in a loop; afterwards x + 1 is 1" in report["inside"]
     assert "none was written" in report["core-dumps"]
 
     samples = samples_in(tmp_path / "out")

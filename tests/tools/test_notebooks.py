@@ -51,6 +51,9 @@ def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
         for cell in code_cells(path):
             result = notebook.run(cell.source)
             assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
+            if raises(cell) and "--check" in cell.source and gpus:
+                manual = (ROOT / "docs" / "check.md").read_text()
+                assert f"```\n{result.text.strip()}\n```" in manual
             failed = result if raises(cell) else failed
         if path.stem == "debugging" and gpus:
             manual = (ROOT / "docs" / "errors.md").read_text()

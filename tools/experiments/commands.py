@@ -81,8 +81,12 @@ def tests() -> Iterator[str]:
 
     Several files run at once, and share the GPU.
     """
+    yield from run_tests(TEST_FILES)
+
+
+def run_tests(files: list[str]) -> Iterator[str]:
     require("pytest", "pytest_timeout", "hypothesis")
-    for name, outcome in side_by_side(_pytest, some(TEST_FILES)):
+    for name, outcome in side_by_side(_pytest, some(files)):
         yield _entry(name, outcome)
 
 

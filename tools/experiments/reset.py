@@ -64,7 +64,9 @@ def handles_trial(kind: str) -> Iterator[str]:
 def numba_trial(variant: str) -> Iterator[str]:
     """Yields whether a launch computes the right number before the reset, and then after it."""
     shell = Shell(variant)
-    for ending in ("cuda.close()", "cuda.synchronize()"):
+    # cuda.core keeps the context's handle, and would not retain it again.
+    reopen = "from cuda.bindings import driver\ndriver.cuDevicePrimaryCtxRetain(0)"
+    for ending in (f"cuda.close()\n{reopen}", "cuda.synchronize()"):
         shell.run(shell.with_header(LAUNCH))
         yield "right" if shell.variables.pop("result") == 2 else "wrong"
         shell.run(ending)

@@ -39,7 +39,7 @@ TORCH_BUGS = {
 _LOG_BYTES = 25_600
 
 
-def _tool(name: str) -> str | None:
+def tool(name: str) -> str | None:
     """Looks on the PATH, in the toolkit, and in NVIDIA's wheels."""
     toolkits = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"
     folders = [Path(toolkit, "bin") for toolkit in toolkits if toolkit]
@@ -55,7 +55,7 @@ def fault_trial(fault: str) -> Iterator[str]:
 
 
 def _debug(dump: Path) -> str:
-    if not (debugger := _tool("cuda-gdb")):
+    if not (debugger := tool("cuda-gdb")):
         return "skipped: cuda-gdb is not installed"
     commands = [f"target cudacore {dump.name}", *DEBUGGER_COMMANDS]
     options = itertools.chain.from_iterable(("-ex", command) for command in commands)
@@ -109,13 +109,13 @@ def overrun_trial() -> Iterator[str]:
 def sanitizer() -> Iterator[str]:
     """compute-sanitizer's text and XML for a CuPy kernel that writes past its array."""
     require("cupy", "cuda.bindings")
-    if not (tool := _tool("compute-sanitizer")):
+    if not (program := tool("compute-sanitizer")):
         raise SkipError("compute-sanitizer is not installed")
     save("overrun.cu", OVERRUN)
     for name, options in (("overrun.txt", ["--log-file"]), ("overrun.xml", ["--xml", "--save"])):
         path = sample(name)
         path.unlink(missing_ok=True)
-        outcome = fresh(overrun_trial, under=[tool, *options, str(path)])
+        outcome = fresh(overrun_trial, under=[program, *options, str(path)])
         text = path.read_text(errors="replace") if path.exists() else ""
         if outcome.values and text:
             yield f"{link(path)}:\n{block(text, most=20)}"

@@ -17,7 +17,9 @@ from ..diversion import CompiledKernel, Handles, KernelArray, Program
 from ..library import lineage
 
 _DATA = 4  # an array is 5 + 2 * ndim parameters, and this one is its address
-_DEBUG_INFO = re.compile(r"(?m)^(!|; ModuleID|source_filename).*\n?|,? !dbg !\d+")
+_DEBUG_INFO = re.compile(r'(?m)^(!|; ModuleID|source_filename|.*@"?llvm\.dbg\.).*\n?|,? !\w+ !\d+')
+_SYMBOL = re.compile(r'@("[^"]*"|[\w.$]+)')
+_LOCAL_NAME = re.compile(r'(%"[^"]*")')
 
 
 def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
@@ -47,8 +49,13 @@ def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
 
 def _meaning(kernel: Any) -> list[str]:
     """Returns a kernel's LLVM code without its line information and its symbols' names."""
-    texts = (_DEBUG_INFO.sub("", each) for each in kernel._codelibrary.llvm_strs)
-    return sorted(" ".join(re.sub(r'@("[^"]*"|[\w.$]+)', "@", each).split()) for each in texts)
+    meanings = []
+    for text in kernel._codelibrary.llvm_strs:
+        numbers: dict[str, int] = {}
+        parts = _LOCAL_NAME.split(_SYMBOL.sub("@", _DEBUG_INFO.sub("", text)))
+        parts[1::2] = (str(numbers.setdefault(name, len(numbers))) for name in parts[1::2])
+        meanings.append(" ".join(" ".join(parts).split()))
+    return sorted(meanings)
 
 
 def _ptx_of(kernel: Any) -> Program:

@@ -26,6 +26,11 @@ class _Overload:
         self._at_cuda_key = hasattr(torch.library, "get_kernel")
         seam = _seam(torch._C, function, operation)
         self._watched: Callable[[Callable[..., Any]], object] = lambda below: watch(below, seam)
+        # PyTorch hands no named tensor to a Python kernel, and only these operations take any.
+        self.is_for_checks_only = hasattr(torch.Tensor, "refine_names") and operation.name in (
+            "index_fill",
+            "bernoulli",
+        )
         self._layers: list[tuple[Any, Callable[..., Any]]] = []  # a registration, and what is below
         self._own: list[object] = []
 
@@ -64,8 +69,6 @@ class _Overload:
         try:
             return below(*args, **kwargs)
         except RuntimeError as error:
-            if "Named tensors are currently unsupported" in str(error):
-                return self._call_without_names(below, args, kwargs)
             is_gone = "SafeKernelFunction has been invalidated" in str(error)
             if not (is_gone and self._is_on_top() and self._layers[-1][1] is below):
                 raise
@@ -74,22 +77,6 @@ class _Overload:
         self.add()
         return self._layers[-1][1](*args, **kwargs)
 
-    def _call_without_names(
-        self, below: Callable[..., Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
-        """Calls with views that have no names, which a Python kernel can neither pass nor return.
-
-        Only operations that write to an argument take named tensors, and that keeps its names.
-        """
-
-        def plain(value: Any) -> Any:
-            return value.rename(None) if isinstance(value, self._torch.Tensor) else value
-
-        out = kwargs.get("out")
-        if out is not None:
-            out.rename_(None).resize_(args[1].shape).rename_(*args[1].names)
-        return below(*map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
-
 
 class Hook:
     """Our kernels, which are in the dispatcher while anything is being watched."""
@@ -97,7 +84,7 @@ class Hook:
     def __init__(self, torch: Any, watch: Watch) -> None:
         self._registered = torch.library._impls  # by any package, from Python
         self._overloads = [_Overload(torch, *each, watch) for each in _watched_overloads(torch)]
-        self._state = False, len(self._registered)
+        self._state = False, False, len(self._registered)
         session.undo.callback(self._set, False)
         session.on_watching.append(self._follow)
         session.after_cell.append(self._follow)
@@ -105,15 +92,15 @@ class Hook:
 
     def _set(self, wanted: bool) -> None:
         for overload in self._overloads:
-            if wanted:
+            if wanted and (session.checks or not overload.is_for_checks_only):
                 overload.add()
             else:
                 overload.remove()
-        self._state = wanted, len(self._registered)
+        self._state = wanted, bool(session.checks), len(self._registered)
 
     def _follow(self) -> None:
         """Acts if watching has begun or ended, or if another package has changed its kernels."""
-        if self._state != (session.is_watching(), len(self._registered)):
+        if self._state != (session.is_watching(), bool(session.checks), len(self._registered)):
             with bugs.contained("some of PyTorch's operations are not watched"):
                 self._set(session.is_watching())
 
