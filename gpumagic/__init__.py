@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .core.guards import MultiStreamGuard as MultiStreamGuard
     from .core.guards import StreamGuard as StreamGuard
     from .core.stream import Stream as Stream
-    from .faults.history import last_error as last_error
+    from .faults.screens import last_error as last_error
     from .monitor.reading import status as status
     from .panel.dashboard import Dashboard as Dashboard
     from .runtime.annotating import annotate as annotate
@@ -42,7 +42,7 @@ _EXPORTS = {
     "core.errors": ["BoundsError", "Error", "LaunchError"],
     "core.guards": ["DeviceGuard", "MultiStreamGuard", "StreamGuard"],
     "core.stream": ["Stream"],
-    "faults.history": ["last_error"],
+    "faults.screens": ["last_error"],
     "monitor.reading": ["status"],
     "panel.dashboard": ["Dashboard"],
     "runtime.annotating": ["annotate"],

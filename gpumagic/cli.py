@@ -46,10 +46,11 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a script or a module, and report a GPU fault with its Python stack",
+        help="run a script, a module or a command, and report a GPU fault with its Python stack",
         description="Runs a program as Python would, and watches its GPU calls. At its end it "
-        "waits for their work, and fails if that did. Any flag puts the program under a guard.",
-        usage="gpumagic run [flags] SCRIPT | -m MODULE [ARGS ...]",
+        "waits for their work, and fails if that did. Any flag puts the program under a guard. "
+        "Its Python children are watched too, and inherit --check.",
+        usage="gpumagic run [flags] SCRIPT | -m MODULE | COMMAND [ARGS ...]",
         allow_abbrev=False,
     )
     run.add_argument("--device", metavar="D", help="as in a header: 1, cuda:1, 0,1, auto, local")
@@ -125,14 +126,19 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from .run import run
+    from .run import is_command, run, run_command
     from .runtime.request import Request
 
     is_module = arguments.module is not None
     words = [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
-    if not words or not (is_module or os.path.exists(words[0])):
-        problem = f"there is no file {words[0]!r}" if words else "name a script, or -m MODULE"
+    command = bool(words) and not is_module and is_command(words[0])
+    if not words or not (is_module or command or os.path.exists(words[0])):
+        problem = (
+            f"there is no file or command {words[0]!r}"
+            if words
+            else "name a script, a command, or -m MODULE"
+        )
         _say(f"gpumagic run: {problem}", sys.stderr)
         return BAD_USAGE
     devices, streams = (
@@ -142,6 +148,19 @@ def _run(arguments: argparse.Namespace) -> int:
         name: getattr(arguments, name) for name in ("priority", "check", "trace", "step", "time")
     }
     request = Request(devices, streams, **flags)
+    if command and request != Request(check=request.check):
+        _say(
+            "gpumagic run: with a command, only --check can be given. The other flags guard one "
+            "process: put gpumagic run before the script that the command starts",
+            sys.stderr,
+        )
+        return BAD_USAGE
+    if command:
+        try:
+            run_command(words, request.check)
+        except OSError as error:
+            _say(f"gpumagic run: {words[0]}: {error.strerror}", sys.stderr)
+            return BAD_USAGE
     return run(words[0], is_module, words[1:], None if request == Request() else request)
 
 

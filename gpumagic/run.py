@@ -5,17 +5,22 @@ import contextlib
 import importlib.machinery
 import os
 import pkgutil
+import re
 import runpy
+import shutil
+import signal
 import sys
 import threading
 import types
+import zipfile
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .core.errors import UsageError, drop_own_frames
 from .faults import history
 from .faults.repeats import Quiet
 from .marks.sites import Site
-from .runtime import pending, scripts
+from .runtime import children, pending, scripts
 from .runtime.request import Request
 from .runtime.scope import Scope
 
@@ -23,6 +28,7 @@ from .runtime.scope import Scope
 def run(target: str, is_module: bool, arguments: Sequence[str], request: Request | None) -> int:
     """Runs the program and returns its exit status, or passes on its SystemExit or interrupt."""
     scripts.watch()
+    children.pass_on(check=request is not None and request.check)
     sys.argv[:] = [target, *arguments]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -40,15 +46,45 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
             print(scope.stopwatch.text(), file=sys.stderr)
     except Exception as error:
         _show(error)
-        if leaving is None or not leaving.code:
+        if not _is_failure(leaving):
             return 2 if _is_bad_usage(error) else 1
     except KeyboardInterrupt as interrupt:
         _show(interrupt)
         sys.excepthook = lambda *_: None  # Python ends by SIGINT, and would show it again
         raise
-    if leaving is not None and leaving.code:
+    if leaving is not None and _is_failure(leaving):
         raise leaving
     return int(history.fatal() is not None)
+
+
+def _is_failure(leaving: SystemExit | None) -> bool:
+    """Whether Python would end with another status than 0. Only None and an int can give 0."""
+    code = leaving.code if leaving else None
+    return code is not None and not (isinstance(code, int) and code == 0)
+
+
+def is_command(word: str) -> bool:
+    """Whether the word names a program that Python could not run as a script."""
+    if not shutil.which(word):
+        return False
+    if not os.path.isfile(word):
+        return not os.path.exists(os.path.join(word, "__main__.py"))
+    if not os.access(word, os.X_OK) or zipfile.is_zipfile(word):
+        return False
+    with open(word, "rb") as file:
+        first = file.readline(200)
+    return b"\0" in first or (
+        first.startswith(b"#!") and bool(re.search(rb"\b(ba|z|da)?sh\b", first))
+    )
+
+
+def run_command(words: Sequence[str], check: bool) -> NoReturn:
+    """Becomes the command, so that its signals and its status are its own."""
+    children.pass_on(check)
+    for number in (getattr(signal, name, None) for name in ("SIGPIPE", "SIGXFSZ")):
+        if number is not None:  # Python ignores these, and a program would inherit that
+            signal.signal(number, signal.SIG_DFL)
+    os.execvp(words[0], list(words))
 
 
 def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
@@ -73,6 +109,8 @@ def _put_first_on_path(folder: str) -> None:
     """Puts the folder first on `sys.path`, in place of the entry made for this command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
+    loaded = list(sys.modules)  # in the order in which their imports ended
+    children.unshadow(folder, loaded[: loaded.index("site")] if "site" in loaded else ())
 
 
 def _is_bad_usage(error: BaseException) -> bool:

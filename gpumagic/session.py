@@ -38,6 +38,7 @@ class Session:
         self.fallback: str | None = None  # while it is None, the environment decides
         self.watch = False  # whether calls are watched outside guards too
         self.check = False  # whether they are checked there too
+        self.keep_indices = True  # whether marked operations' indices are copied
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}

@@ -66,10 +66,14 @@ class Description(Generic[Details]):
     @functools.cached_property
     def is_captured(self) -> bool:
         """Whether the call goes into a graph, so that nothing may be queued or waited for."""
-        try:
-            return bool(self.stream.handle) and driver.capturing(self.stream.handle)
-        except LaunchError:  # a new thread has no context yet, and binding one is slower
-            return backend_for(DeviceType.CUDA).is_capturing(self.stream)
+        return is_captured(self.stream)
+
+
+def is_captured(stream: Stream) -> bool:
+    try:
+        return bool(stream.handle) and driver.capturing(stream.handle)
+    except LaunchError:  # a new thread has no context yet, and binding one is slower
+        return backend_for(DeviceType.CUDA).is_capturing(stream)
 
 
 class Check(Generic[Details]):

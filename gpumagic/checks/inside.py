@@ -115,8 +115,8 @@ class Inside(Check[Launch]):
         more = f", and at {len(places) - 1} more" if places[1:] else ""
         say(
             f"--check cannot trace some accesses of kernel {kernel.name} to an array, as with a "
-            "pointer that is loaded from memory or passed as a number. Their bounds are not "
-            "checked." + "".join(f"\n  {each}{more}" for each in places[:1])
+            "pointer that is loaded from memory or passed as a number, or with Numba's opt=False. "
+            "Their bounds are not checked." + "".join(f"\n  {each}{more}" for each in places[:1])
         )
 
     def waiting(self, seconds: float) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.errors import BoundsError, LaunchError, make_brief, render
 from ..libraries.diversion import CompiledKernel
 from ..libraries.seams import Launch
-from ..marks import sources, stacks
+from ..marks import folding, sources, stacks
 from ..marks.sites import Call, KernelStack, Site
 from ..marks.sources import Line
 from ..ptx import NULL_BELOW, Event, Fault, Variable, demangled
@@ -47,6 +47,11 @@ class _Target(NamedTuple):
     is_view: bool = False
     is_null: bool = False
 
+    @property
+    def is_strided(self) -> bool:
+        """Whether its memory has gaps or repeats, so that an offset in it is no index."""
+        return not self.is_view and not 0 <= self.size * self.step - len(self.bounds) < self.step
+
 
 def error_of(
     fault: Fault, kernel: CompiledKernel, plan: Plan, call: Description[Launch]
@@ -55,10 +60,23 @@ def error_of(
     verdict = _judge(fault, kernel, plan, call, lines)
     error = verdict.kind(f"kernel {kernel.name} {verdict.what}", device=call.device)
     error.messages += _place(fault, kernel, call, lines, verdict)
+    error.notes += _earlier(fault, plan, call, lines)
     error.notes += [f"note: {verdict.note} {_USABLE}", f"help: {verdict.help}"]
     call.findings.append(KernelStack(lines))
     make_brief(error)
     return error
+
+
+def _earlier(fault: Fault, plan: Plan, call: Description[Launch], lines: list[Line]) -> list[str]:
+    """Returns the note on another thread's bad access further up, from which this may follow."""
+    place = fault.earliest
+    found = kernel_lines.of(place.lines, plan.program, call.line) if place.width else []
+    if place is fault.place or not found or found[:1] == lines[:1]:
+        return []
+    return [
+        f"note: another thread had a bad access further up, which may be the cause, "
+        f"{sources.describe(found[0])}"
+    ]
 
 
 def describe_interrupt(
@@ -137,7 +155,7 @@ def _python_stack(call: Description[Launch]) -> list[str]:
     cell = (session.running.cell or session.cell) if in_cell or thread else None
     file = stack[-1][0].co_filename if in_cell else ""
     site = Site(cell, file, stack=stack, call=Call(thread=thread)).with_lines()
-    frames = _folded([sources.describe(each) for each in site.inner_lines()], _MOST_PYTHON_LINES)
+    frames = folding.folded(site.inner_lines(), _MOST_PYTHON_LINES - 1)
     return [*frames, *[f"queued by {site.describe()}"] * bool(stack)]
 
 
@@ -173,6 +191,9 @@ def _target(fault: Fault, kernel: CompiledKernel, plan: Plan) -> _Target | None:
         name = demangled(variable.name) if name is None else name
         step = min(place.item, variable.alignment) if variable.size else place.item
         size = variable.size or kernel.shared
+        declared = rf"__(?:shared|constant|device)__[^;(]*\b{re.escape(name)}\[(\d+)\]\s*[;,=]"
+        if len(lengths := set(re.findall(declared, plan.program.source))) == 1 and variable.size:
+            step = max(step, size // int(*lengths))  # of a vector or a struct
         return _Target(
             name or _SPACES.get(variable.space, ""), fault.value, range(size), size // step, step
         )
@@ -252,6 +273,17 @@ def _access(fault: Fault, kernel: CompiledKernel, plan: Plan, line: str) -> _Ver
         f"element {index} of {target.name}" if " " in target.name else f"{target.name}[{index}]"
     )
     fix = _help(fault, kernel, target, index, line)
+    if target.is_strided and not variable:
+        element, whose = f"{target.name} at offset {index}", "the memory that it spans"
+        fix = (
+            f"it is a strided or expanded view of {target.size:,} elements, so offsets in memory "
+            "are not its indices. Check the index, and use its strides or make it contiguous"
+        )
+    elif used[0] in target.bounds and place.width > target.step:
+        fix = (
+            f"one access of {place.width} bytes takes several elements, and the last runs over. "
+            "Treat the array's tail one element at a time"
+        )
     return _Verdict(
         f"{verb} {element}, {side} {whose}", "went out of bounds", note, fix, BoundsError
     )
@@ -264,6 +296,8 @@ def _help(fault: Fault, kernel: CompiledKernel, target: _Target, index: int, lin
             "a 32-bit index has overflowed, since the array has over 2^31 elements. "
             "Compute it in 64 bits, casting before you multiply"
         )
+    if 0 < 2**32 - index <= 2**16 and size < 2**31:
+        return "an unsigned index went below 0 and wrapped round, as i - 1 does when i is 0"
     if index < 0:
         return "an index went below 0, as x[i - 1] does for the first thread"
     if variable is not None and variable.space == "shared" and not variable.size:
@@ -272,12 +306,12 @@ def _help(fault: Fault, kernel: CompiledKernel, target: _Target, index: int, lin
         return own
     threads = math.prod(kernel.block) * (1 if variable else math.prod(kernel.grid or [0]))
     whose = "block" if variable else "grid"
-    if index == size and fault.threads == 1 and threads != size + 1:
+    if size and index == size and fault.threads == 1 and threads != size + 1:
         return (
             f"the last valid index is {size - 1}. This is off by one, as with `<=` "
             f"for `<`, or x[i + 1]"
         )
-    if size <= index < threads:
+    if size <= index < threads and index == fault.thread % threads and threads > 1:
         return (
             f"the {whose} has {threads:,} threads for {size:,} elements. Test the "
             f"index first, as in `if (i < n)`"

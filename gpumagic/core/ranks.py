@@ -102,4 +102,11 @@ def host_and_rank() -> str | None:
         own = rank()
     except UsageError:
         return f"on host {socket.gethostname()}"
-    return None if own is None else f"on host {socket.gethostname()}, rank {own}"
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized() and engine() is None:
+        own = group.get_rank()
+    if own is not None:
+        return f"on host {socket.gethostname()}, rank {own}"
+    processes = sys.modules.get("multiprocessing")
+    is_child = processes is not None and processes.parent_process() is not None
+    return f'in process "{processes.current_process().name}"' if processes and is_child else None

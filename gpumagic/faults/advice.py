@@ -37,10 +37,10 @@ def closing(
         return []
     cause = f"help: {cause or codes.explain(code).cause}"
     if session.isolated:
-        return [ISOLATED, cause + remedy]
+        return [ISOLATED, *(cause + remedy).split("\n")]
     if sticky:
-        cause += remedy or (_ISOLATE if session.namespace else "")
-        return [*optional("list of lost variables", lambda: losses(gpus)), cause]
+        cause += remedy
+        return [*optional("list of lost variables", lambda: losses(gpus)), *cause.split("\n")]
     return [still_usable(gpus), cause] if driver.ready() else [cause]
 
 
@@ -63,12 +63,17 @@ def _calls(site: Site | None) -> list[tuple[str, bool]]:
 
 
 def use_check(
-    site: Site | None, code: int | None, is_explained: bool, device: Device | None
+    site: Site | None, code: int | None, is_explained: bool, device: Device | None, has_batch: bool
 ) -> str:
     """Returns the advice to use --check, where that would have refused the call."""
     if session.checks:
         return ""
     how = next_run("--check", device)
+    if has_batch:
+        held = "" if session.isolated or session.namespace else " In an except block,"
+        return (
+            f"\nhelp:{held} gpumagic.last_error().indices holds that batch. {how} keeps CUDA alive"
+        )
     if code == codes.ASSERT and is_explained and not all(kernel for _, kernel in _calls(site)):
         return f". {how} names it, and CUDA survives"
     found = _problem(site)
@@ -81,6 +86,12 @@ def use_check(
         if found and not found.is_limit
         else ""
     )
+
+
+def use_isolate(site: Site | None) -> str:
+    """Returns the advice to use --isolate, if a cell's own statement is known to have faulted."""
+    is_placed = site and site.cell and site.lines and not (site.call and site.call.thread)
+    return _ISOLATE if is_placed and session.namespace and not session.isolated else ""
 
 
 def assert_cause(site: Site | None, asserts: list[str]) -> str | None:

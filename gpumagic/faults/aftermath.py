@@ -1,5 +1,6 @@
 """What an error has left of CUDA: the GPUs that are dead or alive, and the variables lost."""
 
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ..session import session
 from . import history
 
 _MOST_LOST_NAMES = 12
+_SAVING = "note: torch.save of a GPU tensor would fail now, and spoil the file that it saves to"
 
 # The GPUs that got a context after a fatal fault, and are taken to have died of that fault.
 born_dead: set[Device] = set()
@@ -63,6 +65,8 @@ def next_run(flag: str, device: Device | None = None) -> str:
     """Returns the words for how to run with a flag from here, after a fatal fault."""
     if not session.namespace:
         return f"gpumagic run {flag}"
+    if flag == "--check" and not session.guards:  # which leaves the device as it is
+        return "After the restart, %config GPUMagic.check = True"
     where = f" {device.index}" if device else ""
     return flag if session.isolated else f"After the restart, %device{where} {flag}"
 
@@ -73,7 +77,9 @@ def losses(gpus: Gpus) -> list[str]:
     lost = walk.names_holding_gpu_data(session.namespace, but_on=alive)
     more = len(lost) - _MOST_LOST_NAMES
     names = ", ".join(lost[:_MOST_LOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-    return [f"{unusable(gpus)} Lost with it: {names}" if lost else unusable(gpus)]
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    saving = [_SAVING] if cuda is not None and cuda.is_initialized() else []
+    return [f"{unusable(gpus)} Lost with it: {names}" if lost else unusable(gpus), *saving]
 
 
 def still_usable(gpus: Gpus) -> str:

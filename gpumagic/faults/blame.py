@@ -10,18 +10,12 @@ from ..core.stream import Stream
 from ..marks import stream_variables, tracker
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks, all_marks
-from . import narration, suspects
+from . import narration, suspects, unwatched
 from .aftermath import next_run
 
 _OLDER = "before {} had started on the GPU: the fault is older"
 _LINES_PER_STREAM = 3  # of one call's stack. Calls that share a mark are all listed
 _NONE_MISSING = "no mark is missing, so the marks cannot place it"
-UNWATCHED = [
-    "note: no watched call was running. gpumagic cannot look inside a C++ extension, compiled "
-    "code, or a CuPy kernel that was made before it was loaded",
-    "help: to tell such calls apart, wrap them in gpumagic.launch(), or, under a guard, in "
-    "gpumagic.annotate()",
-]
 
 Unfinished = list[tuple[StreamMarks, Site]]
 
@@ -41,8 +35,9 @@ def _help(flag: str, does: str) -> str:
     return f"help: {next_run(flag).replace('After', 'after', 1)} {does}"
 
 
-def _use_step() -> str:
-    return _help("--step", "waits after each statement and call, and so names the cause")
+def use_step() -> str:
+    what = "PyTorch operation" if unwatched.can_be_stepped() else "statement and call"
+    return _help("--step", f"waits after each {what}, and so names the cause")
 
 
 def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
@@ -75,6 +70,36 @@ def after_fault(dead: Collection[Device], code: int | None) -> Finding | None:
     return _from_marks(unfinished, around, dead)
 
 
+def of_step(site: Site, marks: StreamMarks) -> Finding:
+    """Returns the finding for an operation before which its stream was well, and not after."""
+    others = [
+        name
+        for kind in suspects.beside([(marks.device, marks.handle)], [marks.device])
+        for name in kind
+    ]
+    finding = at_site(site, "queued" if others else "caused", marks)
+    _doubt(finding, others)
+    return finding
+
+
+def between(before: Site | None, after: Site) -> Finding:
+    """Returns the finding for work between two operations, each of which --step has waited for."""
+    lines = [f"after {unwatched.call(before)}"] if before else []
+    notes = [
+        "note: that work is no PyTorch operation. It may be a C++ extension's, "
+        "compiled code's or another stream's"
+    ]
+    return Finding([*lines, f"before {unwatched.call(after)}"], notes + unwatched.helps())
+
+
+def without_a_guard(dead: Collection[Device]) -> Finding:
+    """Returns the finding for a fault outside any guard, while no watched call was running."""
+    finding = Finding(unwatched.between(dead), unwatched.notes())
+    if unwatched.can_be_stepped():
+        finding.notes.append(use_step())
+    return finding
+
+
 def _unplaced(
     unfinished: Unfinished, around: tracker.Tracker | None, dead: Collection[Device]
 ) -> Finding:
@@ -86,9 +111,11 @@ def _unplaced(
     elif around is not None and site is not None and around.streams[0].device in dead:
         finding = at_site(site, "queued", around.streams[0] if len(around.streams) == 1 else None)
     else:
-        return Finding([_NONE_MISSING], [_use_step()])
+        ended = unwatched.between(dead)
+        lead = ["if an assert stops the marks, as is likely, it came"] * bool(ended)
+        return Finding([_NONE_MISSING, *lead, *(f"  {each}" for each in ended)], [use_step()])
     doubt = f"note: {_NONE_MISSING} for certain: older or unmarked work is a suspect too"
-    finding.notes += [doubt, _use_step()]
+    finding.notes += [doubt, use_step()]
     return finding
 
 
@@ -116,7 +143,7 @@ def _from_step(
     finding.stream = None if others.streams else finding.stream
     _doubt(finding, others.threads)
     if not site.kernel:
-        finding.notes += UNWATCHED
+        finding.notes += unwatched.notes()
     return finding
 
 
@@ -150,12 +177,14 @@ def _from_marks(
         finding = Finding(["no marked work was unfinished, so it came from work without marks"])
     _doubt(finding, list(dict.fromkeys(others)))
     site = finding.site
-    if not calls and not (site and (site.kernel or site.blurred)) and _has_marks(unfinished):
-        finding.notes += UNWATCHED
+    is_unwatched = not (calls or (site and (site.kernel or site.blurred)))
+    if is_unwatched := is_unwatched and _has_marks(unfinished):
+        finding.messages[:0] = unwatched.between(dead)
+        finding.notes += unwatched.notes()
     if around is not None and around.stepping:
         return finding
-    if site is None or others:
-        finding.notes.append(_use_step())
+    if site is None or others or (is_unwatched and unwatched.can_be_stepped()):
+        finding.notes.append(use_step())
     elif site.is_block() and site.cell and around is not None and not site.shared:
         finding.notes.append(_help("--trace", "also marks inside loops, and gives the iteration"))
     return finding

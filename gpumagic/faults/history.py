@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..core.device import Device
 from ..core.errors import render
@@ -43,6 +44,8 @@ class ErrorRecord:
     repeats: int = 0
     time: float = field(default_factory=time.time)
     stack: tuple[Frame, ...] = ()  # innermost first; empty unless a watched call is to blame
+    # The NumPy array that holds a failed assert's bad value, if a copy of it was kept.
+    indices: Any = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return render(self.messages, self.notes)
@@ -97,7 +100,7 @@ def errors() -> list[ErrorRecord]:
 
 
 def last_error() -> ErrorRecord | None:
-    """Returns the latest failure, or None. A fatal one stays, as later ones may only repeat it."""
+    """Returns the pinned fatal error, or else the latest that was recorded, or None."""
     return next(iter(errors()), None)
 
 

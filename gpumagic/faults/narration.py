@@ -2,14 +2,13 @@
 
 from dataclasses import astuple
 
-from ..marks import sources
+from ..marks import folding, sources
 from ..marks.sites import KernelStack, SharedCalls, Site
 from ..marks.sources import Line
 from .history import ErrorRecord, Frame
 
 _MOST_FRAMES = 12
 _MOST_PLACES = 6
-_FOLDED = " more frames, in gpumagic.last_error().stack"
 
 
 def frames(site: Site) -> list[Frame]:
@@ -23,11 +22,11 @@ def called(name: str, is_kernel: bool) -> str:
     return f"kernel {name}" if is_kernel else name
 
 
-def headline(site: Site) -> str:
+def headline(site: Site, bounds: bool = True) -> str:
     """Returns a text such as `embedding, on a table of 100 rows (call 138 from here)`."""
     call = site.call
     text = called(site.kernel or "", call is None or call.is_kernel)
-    if call and call.bounds:
+    if call and call.bounds and bounds:
         text += f", {call.bounds}"
     if call and call.number > 1:
         text += f" (call {call.number:,} from {'this line' if call.by_line else 'here'})"
@@ -36,10 +35,7 @@ def headline(site: Site) -> str:
 
 def inside(site: Site) -> list[str]:
     """Returns what lies between the site's call and its statement, innermost first."""
-    lines = [sources.describe(line) for line in site.inner_lines()]
-    if (spare := len(lines) - _MOST_FRAMES) > 1:
-        half = _MOST_FRAMES // 2
-        lines[half:-half] = [f"... {spare}{_FOLDED}"]
+    lines = folding.folded(site.inner_lines(), _MOST_FRAMES)
     lines += site.annotations
     for line, count, value in reversed(site.iterations):
         shown = f" ({value})" if value else ""
@@ -50,12 +46,14 @@ def inside(site: Site) -> list[str]:
 def unfolded(record: ErrorRecord) -> list[str]:
     """Returns a record's messages, with the frames that a deep stack's report leaves out."""
     lines: list[str] = []
+    left = [sources.describe(Line(*astuple(frame))) for frame in record.stack]
     for line in record.messages:
-        if line.startswith("... ") and line.endswith(_FOLDED) and record.stack:
-            folded = record.stack[_MOST_FRAMES // 2 :][: int(line.split()[1])]
-            lines += [sources.describe(Line(*astuple(frame))) for frame in folded]
+        if line.startswith("... ") and line.endswith(folding.FOLDED) and left:
+            count = int(line.split()[1])
+            lines, left = lines + left[:count], left[count:]
         else:
             lines.append(line)
+            left = left[left.index(line) + 1 :] if line in left else left
     return lines
 
 

@@ -18,7 +18,18 @@ from ..marks import sites, sources, stacks, stream_marks, tracker
 from ..marks.sites import Site
 from ..memory import holders, listing, whole_gpu
 from ..session import session
-from . import advice, blame, evidence, hints, history, narration, repeats, suspects
+from . import (
+    advice,
+    bad_values,
+    blame,
+    evidence,
+    hints,
+    history,
+    narration,
+    repeats,
+    suspects,
+    unwatched,
+)
 from .advice import ISOLATED, optional
 from .aftermath import Gpus, born_dead, losses, probe, unusable
 from .blame import Finding
@@ -131,6 +142,9 @@ def _record(error: BaseException) -> ErrorRecord | None:
     asserts = optional("assert text", lambda: evidence.asserts(code, dead))
     finding = origin or (blame.after_fault(dead, code) if dead else None)
     finding = finding or (_noticed_in_cell(gpus) if sticky else _where_raised(error, gpus))
+    indices, fix = None, None
+    if code == codes.ASSERT and dead:
+        finding, fix, indices = bad_values.explain(finding, dead)
     if not sticky and not origin and hints.may_be_older(error, code):
         finding.messages = [
             re.sub("^raised (by|in) ", "noticed in ", line).replace("while launching", "in")
@@ -148,7 +162,10 @@ def _record(error: BaseException) -> ErrorRecord | None:
     site = finding.site
     met = _met_in(error, site) if sticky else []
     cause = advice.assert_cause(site, asserts) if code == codes.ASSERT else advice.limit(site)
-    remedy = advice.use_check(site, code, bool(cause), device)
+    cause = fix or cause
+    remedy = advice.use_check(site, code, bool(cause), device, indices is not None)
+    if not remedy and sticky and not any(map(_is_help, finding.notes)):
+        remedy = advice.use_isolate(site)
     notes = [
         *details,
         *met,
@@ -168,8 +185,11 @@ def _record(error: BaseException) -> ErrorRecord | None:
         notes = [line for line in notes if not _is_help(line)]
     notes += tailored
     place = [*finding.messages, *_noticed(site), *location(device, stream)]
-    if isinstance(error, BoundsError) or errors.is_brief(error):  # its traceback or text has that
-        place = []
+    if errors.is_brief(error):  # its text has that
+        place = location(None, None)
+    elif isinstance(error, BoundsError) and site and site.call:
+        place = [*place[1 : len(finding.messages)], *location(None, None)]
+        errors.make_brief(error)
     record = ErrorRecord(
         messages=[*head, *place],
         notes=sorted(notes, key=_is_help),
@@ -181,6 +201,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
         cell=site.cell if site else None,
         lines=site.lines if site else None,
         stack=tuple(narration.frames(site)) if site and site.call else (),
+        indices=indices,
     )
     _keep(record, dead)
     return record
@@ -219,13 +240,21 @@ def _current_gpu() -> Device | None:
 
 def _noticed_in_cell(gpus: Gpus) -> Finding:
     """Returns the finding for a fatal fault that the marks say nothing about."""
-    cell, notes = session.running.cell, blame.UNWATCHED[:] if gpus.dead else []
+    finding = blame.without_a_guard(gpus.dead) if gpus.dead else Finding()
     if not (session.watch or tracker.current()):
-        notes = ["note: calls are not being watched here, so nothing tells which one it was"]
-    if cell is None:
-        return Finding([], notes)
-    message = f"noticed in In[{cell}], though an earlier cell may have queued it"
-    return Finding([message], notes, Site(cell, ""))
+        finding = Finding(
+            [], ["note: calls are not being watched here, so nothing tells which one it was"]
+        )
+    if (cell := session.running.cell) is not None:
+        is_open = unwatched.may_be_older(gpus.dead) or any(
+            suspects.beside(
+                [(each.device, each.handle) for each in stream_marks.all_marks()], gpus.dead
+            )
+        )
+        doubt = ", though an earlier cell may have queued it" * is_open
+        finding.messages.append(f"noticed in In[{cell}]{doubt}")
+        finding.site = Site(cell, "")
+    return finding
 
 
 def _where_raised(error: BaseException, gpus: Gpus) -> Finding:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ..core.device import Device
 from ..core.stream import Stream
 from .arrays import Buffer, Extent, Layout, PoolUse
-from .seams import Launch, Target, Watch
+from .seams import Launch, Stepper, Target, Unwatched, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
 Bind = Callable[[int], AbstractContextManager[object]]
@@ -58,6 +58,15 @@ class Library:
 
     def follow_checks(self, module: Any, on: bool) -> None:
         """Sets the library up for --check, or ends that. It is called again before each cell."""
+
+    def stepping(self, module: Any, step: Stepper) -> Any:
+        """Returns a block in which each of its operations on a GPU goes through `step`."""
+
+    def unwatched(self, module: Any) -> Unwatched | None:
+        """Returns which of its work may have run with no marks."""
+
+    def last_error(self, module: Any) -> int | None:
+        """Returns the thread's last error in a runtime that it shares with extensions."""
 
     def extent(self, value: Any) -> Extent | None:
         """Returns what a kernel reaches through one of its GPU arrays, or else None."""

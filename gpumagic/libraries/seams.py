@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, ClassVar, NamedTuple
 
 from ..core import bugs
@@ -98,6 +98,51 @@ class Operands:
         return None
 
 
+class Span(NamedTuple):
+    """The memory of some indices. `gpu` is -1 on the host."""
+
+    address: int
+    size: int
+    gpu: int
+
+
+class BadValue(NamedTuple):
+    """A value that breaks an operation's rule, in words, with the batch that holds it."""
+
+    messages: list[str]
+    fix: str
+    batch: Callable[[], Any]  # returns a NumPy array
+
+
+class Note(NamedTuple):
+    """What to copy before a call, and the function that looks for a bad value in the copies."""
+
+    spans: list[Span]
+    judge: Callable[[list[bytes]], BadValue | None]
+
+
+class Step(NamedTuple):
+    """An operation that --step waits for. In a backward pass, `origin` is its forward line."""
+
+    name: str
+    gpu: int
+    stream: int
+    detail: str
+    origin: tuple[CodeType, int] | None
+
+
+# Makes an operation's call between two waits, and returns its result.
+Stepper = Callable[[Step, Callable[[], Any]], Any]
+
+
+class Unwatched(NamedTuple):
+    """The kinds of a library's work that are not watched, and how to look into them."""
+
+    kinds: list[str]
+    help: str = ""
+    is_stepped: bool = False  # --step waits after each of its operations
+
+
 class Seam(NamedTuple):
     """What the watcher must know about one function. Each part gets the call's arguments."""
 
@@ -106,6 +151,8 @@ class Seam(NamedTuple):
     locate: Callable[[Arguments, Keywords], Target | None]  # None lets the call pass
     describe: Callable[[Arguments, Keywords], Launch | Operands | None] | None = None
     bounds: Callable[[Arguments], str] | None = None  # such as `on a table of 100 rows`
+    # It also gets the GPU and the caller. A text says why no copy can be kept, if one is of use.
+    note: Callable[[Arguments, Keywords, int, FrameType | None], Note | str] | None = None
 
 
 # Wraps a function, so that its calls are watched.

@@ -33,6 +33,7 @@ class Call:
     thread: str | None = None
     findings: Sequence[object] = ()  # that its checks have left for a report
     can_look_inside: bool = False  # --check would launch an instrumented copy
+    not_kept: str = ""  # why there is no copy of its indices
 
 
 class KernelStack(NamedTuple):

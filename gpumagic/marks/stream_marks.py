@@ -55,6 +55,8 @@ class StreamMarks:
         self._last = self._tidy_at = 0
         self._marks: collections.deque[tuple[int, Site]] = collections.deque()
         self._unmarked: Site | None = None
+        self._ended_call: Site | None = None  # the newest among the marks that were dropped
+        self._is_closed = False
         self.calls: list[Site] = []  # the watched calls that are being made, on any thread
         self.shared_calls: SharedCalls | None = None  # those since the last mark, if they have none
 
@@ -88,15 +90,15 @@ class StreamMarks:
                 site = open_site if site is None else site.merged(open_site)
         return site
 
-    def mark_other_work(self) -> bool:
+    def mark_other_work(self, may_be_capturing: bool = True) -> bool:
         """Sets what was queued so far apart from a watched call."""
         if self.calls:
             return self.mark(self._overlapping())
-        return self.mark((self.writers and self.statement()) or UNWATCHED)
+        return self.mark((self.writers and self.statement()) or UNWATCHED, may_be_capturing)
 
-    def begin_call(self, site: Site) -> None:
+    def begin_call(self, site: Site, may_be_capturing: bool = True) -> None:
         """Queues the mark before a call. If the stream takes none just now, the call gets none."""
-        if self.mark_other_work():
+        if self.mark_other_work(may_be_capturing):
             self.calls.append(site)
 
     def end_call(self, site: Site) -> None:
@@ -135,15 +137,29 @@ class StreamMarks:
         """Forgets the work that a reset has ended, and goes on with that counter."""
         # No lock: a mark that fails may be what has noticed the reset.
         self._marks.clear()
-        self._counter, self._last = counter, 0
+        self._counter, self._last, self._ended_call = counter, 0, None
         self._unmarked = self.shared_calls = None
 
     def _drop_arrived(self) -> None:
+        arrived, marks = self._counter.read(), self._marks
+        while marks and (arrived - marks[0][0]) % _WRAP < _WRAP // 2:  # _has_arrived, but quicker
+            site = marks.popleft()[1]
+            if site.call or site.shared:
+                self._ended_call = site
+
+    def ended_call(self) -> Site | None:
+        """Returns the newest watched call whose work is known to have ended."""
         arrived = self._counter.read()
-        if self._marks and _has_arrived(self._marks[-1][0], arrived):
-            self._marks.clear()
-        while self._marks and _has_arrived(self._marks[0][0], arrived):
-            self._marks.popleft()
+        sites = [site for number, site in self._marks.copy() if _has_arrived(number, arrived)]
+        return next((site for site in sites[::-1] if site.call or site.shared), self._ended_call)
+
+    def next_number(self) -> int:
+        """Returns the number that the next mark will have."""
+        return self._last + 1
+
+    def has_passed(self, number: int) -> bool:
+        """Whether the stream has got as far as the mark with that number."""
+        return self._is_closed or _has_arrived(number, self._counter.read())
 
     def queued(self) -> Site | None:
         """Returns the oldest site whose mark is on its way."""
@@ -262,4 +278,5 @@ def _drop_idle() -> None:
     for key in spare[: max(len(spare) - _MOST_STREAMS, 0)]:
         marks = _by_stream.pop(key)
         marks._marks.clear()
+        marks._is_closed = True
         marks._counter.close()

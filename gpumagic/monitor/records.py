@@ -95,7 +95,7 @@ class Snapshot:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(record)]
+    names = [field.name for field in dataclasses.fields(record) if field.name != "indices"]
     if isinstance(record, Snapshot) and record.engines is None:
         names.remove("engines")
     return {name: _json(getattr(record, name)) for name in names}

@@ -16,7 +16,8 @@ from .tracing import Local, Pointer, Root
 TABLE, RECORD = "gpumagic_table", "gpumagic_record"
 WORDS, PAYLOAD_BITS = 4, 24
 COUNT_OFFSET = 8 * WORDS
-STOP_OFFSET = COUNT_OFFSET + 8  # the host sets it to end the kernel's loops
+FIRST_OFFSET = COUNT_OFFSET + 8  # the complement of the earliest place that any thread met first
+STOP_OFFSET = FIRST_OFFSET + 8  # the host sets it to end the kernel's loops
 RECORD_SIZE = STOP_OFFSET + 8
 PLACE_BITS = 16  # the bits above them hold the calls that led there
 NULL_BELOW = 1 << 20
@@ -63,6 +64,7 @@ class Fault(NamedTuple):
     thread: int  # counted through the whole grid
     threads: int  # the count of those that met anything
     value: int  # an address; for a variable, the offset in it; for an assert, which text
+    earliest: Place  # in the code's order, of all the threads' first faults
 
     @property
     def variable(self) -> Variable | None:
@@ -101,7 +103,7 @@ class Instrumented:
 
     def fault(self, record: bytes) -> Fault | None:
         """Returns what a record says, or None if every thread was well."""
-        *words, count, _ = struct.unpack(f"<{WORDS + 2}Q", record)
+        *words, count, first, _ = struct.unpack(f"<{WORDS + 3}Q", record)
         if not count:
             return None
         mask = (1 << PAYLOAD_BITS) - 1
@@ -113,4 +115,5 @@ class Instrumented:
         for _ in range(PLACE_BITS // max(self.call_bits, 1)):
             path, call = divmod(path, 1 << self.call_bits)
             lines += self.calls[call - 1] if call else ()
-        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value)
+        earliest = self.places[~first % (1 << PLACE_BITS) - 1]
+        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value, earliest)

@@ -82,6 +82,10 @@ def _write_record() -> str:
         if word == 1:  # 16 bits of the value are left, and the place goes above them
             code.append("shl.b64 %gm_first, %gm_first, 16; or.b64 %gm_value, %gm_value, %gm_first;")
     code.append(f"red.global.add.u64 [{RECORD}+{results.COUNT_OFFSET}], 1;")
+    code.append(
+        f"not.b32 %gm_word, %gm_place; and.b32 %gm_word, %gm_word, {(1 << PLACE_BITS) - 1};"
+    )
+    code.append(f"red.global.max.u32 [{RECORD}+{results.FIRST_OFFSET}], %gm_word;")
     return "\n".join(code)
 
 

@@ -22,7 +22,7 @@ from ..marks.stream_marks import marks_of
 from ..marks.tracker import Tracker
 from ..session import session
 from ..watching import hooks
-from . import activity, pending
+from . import activity, last_errors, pending
 from .ordering import Ordering
 from .request import Plan, Request, resolve
 from .timing import Stopwatch
@@ -71,6 +71,8 @@ class Scope(Guard):
         self.is_cell = ordering is not None
         self._run: activity.Run | None = None  # unless the guard around it stands for it
         self._previous: list[Stream] = []
+        self._steps: object = None
+        self._last_error: int | None = None  # the runtime's, as an outermost block on a GPU began
         self._owes_wait = False  # the body's work has been neither waited for nor handed over
 
     def _apply(self) -> None:
@@ -101,6 +103,16 @@ class Scope(Guard):
             if output.in_notebook():
                 output.attach(self)
         self._open_tracker()
+        if self._on_gpu and outer is None:
+            self._last_error = last_errors.peek()
+        if (
+            self._on_gpu
+            and self._tracker.stepping
+            and not any(each._steps for each in _open.scopes)
+        ):
+            from ..watching.steps import Steps  # which only --step needs
+
+            self._steps = Steps(self._undo)
         if outer is None or not set(self.streams) <= set(outer.streams):
             self._begin_run()
         if self.request.time:
@@ -215,6 +227,8 @@ class Scope(Guard):
             self.wait()
         else:
             self._wait_despite(error)
+        if error is None and self._last_error is not None:
+            last_errors.look(self._last_error, bool(session.checks))
 
     def _leave_running(self, error: BaseException | None) -> None:
         self._tracker.advance(None, step=False)

@@ -1,11 +1,15 @@
 """`watch()`: what `%load_ext gpumagic` does about faults, for a script."""
 
+import atexit
+import os
 import sys
 import threading
 from types import TracebackType
 
+from ..backends.cuda import detect
+from ..core import bugs
 from ..core.errors import drop_own_frames
-from ..faults import screens
+from ..faults import history, report, screens
 from ..session import session
 from ..watching import hooks
 
@@ -22,6 +26,39 @@ def watch(check: bool = False) -> None:
         hooks.check_everywhere(True)
     if session.shell is None:
         session.once(_report_uncaught)
+        session.once(_report_at_exit)
+
+
+class _Process:
+    has_cuda_at_fork = False  # so the child must make no CUDA call
+    may_ask_cuda = True
+
+
+def _before_fork() -> None:
+    _Process.has_cuda_at_fork = detect.cuda_started()
+
+
+def _in_forked_child() -> None:
+    _Process.may_ask_cuda = not _Process.has_cuda_at_fork
+    # multiprocessing ends such a child with os._exit, after only the threads' exit handlers.
+    threading._register_atexit(_report_caught)  # type: ignore[attr-defined]
+
+
+def _report_at_exit() -> None:
+    atexit.register(_report_caught)
+    session.undo.callback(atexit.unregister, _report_caught)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+
+
+def _report_caught() -> None:
+    """Prints the report of a fatal fault that the program has caught, or has never met."""
+    if _Process.may_ask_cuda and session.shell is None and detect.cuda_started():
+        with bugs.contained("a fault may have gone unreported"):
+            report.record_unseen_death()
+            if (record := history.fatal()) and record.time not in screens.shown:
+                screens.shown.add(record.time)
+                print(f"gpumagic: this process had a fatal GPU fault: {record}", file=sys.stderr)
 
 
 def _report_uncaught() -> None:
@@ -30,16 +67,16 @@ def _report_uncaught() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        if report := screens.in_place_of_traceback(error):
-            print(report, file=sys.stderr)
+        if text := screens.in_place_of_traceback(error):
+            print(text, file=sys.stderr)
         else:
             drop_own_frames(error)
             show(kind, error, error.__traceback__)
 
     def thread_hook(failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_value and (report := screens.in_place_of_traceback(failure.exc_value)):
+        if failure.exc_value and (text := screens.in_place_of_traceback(failure.exc_value)):
             name = (failure.thread or threading.current_thread()).name
-            print(f"Exception in thread {name}:\n{report}", file=sys.stderr)
+            print(f"Exception in thread {name}:\n{text}", file=sys.stderr)
         else:
             show_on_thread(failure)
 

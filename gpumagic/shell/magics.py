@@ -33,6 +33,9 @@ class GPUMagic(Magics):
     ).tag(config=True)
     watch = Bool(True, help="Whether GPU calls are watched outside guards too.").tag(config=True)
     check = Bool(False, help="Whether every cell runs as with --check.").tag(config=True)
+    keep_indices = Bool(
+        True, help="Whether indices are copied to the host, so that a fault's report has its value."
+    ).tag(config=True)
 
     def __init__(self, shell: Any, runner: Runner, headers: HeaderTransformer) -> None:
         super().__init__(shell)
@@ -50,6 +53,10 @@ class GPUMagic(Magics):
     @observe("check")
     def _set_check(self, change: Any) -> None:
         hooks.check_everywhere(change.new)
+
+    @observe("keep_indices")
+    def _set_keep_indices(self, change: Any) -> None:
+        session.keep_indices = change.new
 
     def unregister(self) -> None:
         manager = self.shell.magics_manager

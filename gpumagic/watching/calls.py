@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ..checks import checklist
-from ..checks.check import Description, Occasion
+from ..checks.check import Description, Occasion, is_captured
 from ..core import bugs, codes
 from ..core.backend import backend_for
 from ..core.device import DeviceType
@@ -21,13 +21,14 @@ from ..core.stream import Stream
 from ..core.undo import revert_changes
 from ..libraries import recognise
 from ..libraries.seams import Arguments, Keywords, Kind, Launch, Seam
-from ..marks import sites, stacks, stream_marks, tracker
+from ..marks import kept, sites, stacks, stream_marks, tracker
 from ..marks.sites import Call, Site
 from ..session import session
 from . import readiness, sharing
 from .budget import Budget, Place
 
 _KERNEL, _MARK = Kind.KERNEL, Occasion.MARK  # an enum's member is slow to look up
+_COPIED_PER_SECOND = 5e9  # bytes, over a slow bus
 
 
 class _Thread(threading.local):
@@ -86,6 +87,7 @@ class _WatchedCall:
     checks: checklist.Checklist | None = None
     _place: Place | None = None  # None for a call that is let pass
     _site: Site | None = None  # None unless the call has marks of its own
+    _copy: kept.Copy | None = None
     _stepper: tracker.Tracker | None = None
     _bug: tuple[str, Exception] | None = None
 
@@ -182,9 +184,33 @@ class _WatchedCall:
         if active and stepping and not backend_for(DeviceType.CUDA).is_capturing(self._stream()):
             self._statement, self._stepper = active.statement, active
             active.begin_call(site, self._stream())
-        self._marks.begin_call(site)
+        if self._seam.note is not None and not session.checks:
+            self._keep(site)
+        self._marks.begin_call(site, may_be_capturing=self._copy is None)
         self._seconds = perf_counter() - start
+        if self._copy is not None:  # it may hold up the stream, behind another's download
+            self._seconds += (self._copy.stop - self._copy.start) / _COPIED_PER_SECOND
         return True
+
+    def _keep(self, site: Site) -> None:
+        """Queues a copy of the call's indices, or notes why there is none."""
+        marks, found = self._marks, "%config GPUMagic.keep_indices is False"
+        assert self._seam.note is not None and site.call is not None
+        try:
+            if session.keep_indices:
+                note = self._seam.note(self._args, self._kwargs, marks.device.ordinal, self._caller)
+                if isinstance(note, str):
+                    found = note
+                elif not note.spans or (marks.handle and is_captured(self._stream())):
+                    return
+                elif isinstance(copy := kept.queue(note, site, marks), str):
+                    found = copy
+                else:
+                    self._copy = copy
+                    return
+            site.call.not_kept = found
+        except Exception as error:
+            self._keep_bug(error, "a call's indices were not kept")
 
     def _make_site(self, found: stacks.Walk, place: Place, active: tracker.Tracker | None) -> Site:
         stack, in_cell, _, thread = found
@@ -259,6 +285,8 @@ class _WatchedCall:
         with bugs.contained("an error's report may lack its call"):
             if self._site is not None:
                 self._marks.abandon_call(self._site, may_have_launched=code in codes.FATAL)
+            if self._copy is not None and code not in codes.FATAL:
+                self._copy.site = None
             if code in codes.FATAL:
                 self._stepper = None  # the call stays the open site, which the report names
             if code in codes.REFUSED_LAUNCH:

@@ -88,6 +88,23 @@ FAULTS = {
         launch(FLOATS, "for (int j = 0; j < n; j++)\nx[1] = x[1] / 3 + x[n];", "x, y, 100"),
         ["reads x[100]", ": x[1] = x[1] / 3 + x[n];"],
     ),
+    "after another thread's": (
+        launch(
+            FLOATS,
+            "__shared__ int s[4]; s[threadIdx.x] = y[n + threadIdx.x];\n"
+            "__syncthreads(); x[s[3] - 1] = 1;",
+            "x, y, 97",
+            "(1,), (4,)",
+        ),
+        ["writes x[-1]", "further up, which may be the cause", "= y[n + threadIdx.x];"],
+    ),
+    "shared vectors": (
+        launch(
+            FLOATS, "__shared__ float4 s[8]; s[0].x = *y; __syncthreads(); *x = s[n].x;", "x, y, 8"
+        ),
+        ["reads s[8], past the end of its 8 elements"],
+    ),
+    "unsigned": (launch(FLOATS, "x[threadIdx.x - 1] = 1;", "x, y, 0"), ["wrapped round"]),
     "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], past"]),
     "off by one": (
         launch(FLOATS, "if (threadIdx.x <= n) x[threadIdx.x] = 1;", "x, y, 100", "(1,), (128,)"),
@@ -101,7 +118,7 @@ FAULTS = {
     "an empty array": (launch(FLOATS, "x[0] = 1;", "cp.zeros(0, 'f'), y, 0"), ["its 0 elements"]),
     "a vector": (
         launch(FLOATS, "((float4*)x)[n] = make_float4(1, 2, 3, 4);", "cp.zeros(6, 'f'), y, 1"),
-        ["writes x[6], past the end of its 6 elements"],
+        ["writes x[6], past the end of its 6 elements", "takes several elements"],
     ),
     "either of two": (
         launch(FLOATS, "x[0] = (n % 2 ? x : y)[n];", "x, y, 100"),

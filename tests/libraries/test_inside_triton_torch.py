@@ -54,6 +54,12 @@ def test_an_access_with_no_mask_is_told_so():
     assert error.messages[: len(lines)] == lines and "has no mask" in error.notes[-1]
 
 
+def test_an_expanded_tensor_is_called_so():
+    error = Shell(SETUP).fails("add[(1,)](torch.ones(1).cuda().expand(64), 1, out, 64, 64)")
+    assert "reads x at offset 1, past the end of the memory" in str(error)
+    assert "expanded view of 64 elements" in error.notes[-1]
+
+
 def test_a_pipelined_product_is_silent_until_it_reads_too_far(capsys):
     gm.watch(check=True)
     a, b, out = (torch.ones(size).half().cuda() for size in [(32, 128), (128, 32), (32, 32)])

@@ -14,52 +14,9 @@ from torch.nn import functional
 
 import gpumagic as gm
 from shells import Shell
+from training import TRAIN
 
 pytestmark = pytest.mark.gpus(1)
-
-MODEL = """\
-from torch import nn
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tok, self.head = nn.Embedding(100, 64), nn.Linear(64, 10)
-    def forward(self, ids):
-        h = self.tok(ids)
-        return self.head(h.mean(1))
-"""
-TRAIN = """\
-def train(net, loader):
-    opt, losses = torch.optim.SGD(net.parameters(), 0.1), []
-    for ids, labels in loader:
-        logits = net(ids.to(net.tok.weight.device))
-        loss = torch.nn.functional.cross_entropy(logits, labels.to(logits.device))
-        opt.zero_grad(); loss.backward(); opt.step()
-        losses.append(loss.item())
-"""
-DATA = """\
-import torch, model
-net = model.Net().cuda()
-loader = [(torch.randint(100, (8, 16)), torch.randint(10, (8,))) for _ in range(140)]
-"""
-
-
-@pytest.fixture
-def plant(pytestconfig):
-    """The stand-in does not run PyTorch's kernels, so it is told which one meets the bad value."""
-    if pytestconfig.getoption("--gpu"):
-        return lambda *_, **__: None
-    import stand_in
-
-    return stand_in.machine.plant
-
-
-@pytest.fixture
-def shell(tmp_path, monkeypatch):
-    (tmp_path / "model.py").write_text(MODEL)
-    monkeypatch.syspath_prepend(tmp_path)
-    made = Shell(DATA)
-    made.ok(TRAIN)
-    return made
 
 
 def ones(*shape):

@@ -1,8 +1,6 @@
 """`gpumagic run`, `gpumagic status`, and watching in blocks and decorated functions."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -26,20 +24,6 @@ print(sys.argv, __name__, __file__, os.path.abspath(sys.path[0]), __package__, _
 print(sorted(globals()), sys.modules["__main__"].__dict__ is globals())
 """
 ENDINGS = ["", "sys.exit(3)", "sys.exit('why')", "1 / 0", "raise KeyboardInterrupt", "x = = 1"]
-
-
-@pytest.fixture
-def command(child_env, tmp_path):
-    def run(*words, gpus=2):
-        return subprocess.run(
-            [sys.executable, *words],
-            cwd=tmp_path,
-            env=child_env(gpus),
-            capture_output=True,
-            text=True,
-        )
-
-    return run
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

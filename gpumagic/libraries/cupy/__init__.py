@@ -11,7 +11,7 @@ from ...core.device import Device, DeviceType
 from .. import error_text
 from ..arrays import Buffer, Extent, Layout, PoolUse
 from ..library import Adapter, Bind, Library, lineage
-from ..seams import Launch, Target, Watch
+from ..seams import Launch, Target, Unwatched, Watch
 from . import bands, extents, kernels
 from .adapter import CuPyAdapter
 
@@ -62,6 +62,9 @@ class CuPy(Library):
             bands.turn(module, on)
             if on:
                 kernels.name_unwatched()
+
+    def unwatched(self, module: Any) -> Unwatched | None:
+        return Unwatched(["a CuPy operation", "a CuPy kernel that is older than the watching"])
 
     def extent(self, value: Any) -> Extent | None:
         return extents.extent_of(value)

@@ -1,9 +1,11 @@
 """PyTorch 2.4 and newer: its errors, its tensors and its pool."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +19,7 @@ from ..arrays import Buffer, Layout, PoolUse
 from ..cupy import CuPy
 from ..library import Adapter, Bind, Library, lineage
 from ..numpy import NumPy
-from ..seams import Watch
+from ..seams import Stepper, Unwatched, Watch
 from . import operations, switches
 from .adapter import TorchAdapter
 
@@ -28,6 +30,9 @@ _MISTAKES = {
     r"|Input type \(torch\.(cuda\..* \(torch\.[A-Z]|[A-Z].* \(torch\.cuda)",
     "fork": r"(?s)CUDA in forked subprocess|in DataLoader worker.*initialization error",
 }
+_UNCOMPILED = (
+    'to look inside compiled code, run it uncompiled: torch.compiler.set_stance("force_eager")'
+)
 _AUTOGRAD = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
 
@@ -43,6 +48,15 @@ def _read(tensor: Any, attribute: str) -> Any:
 @functools.cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+@functools.cache
+def _shared_runtime(version: str | None) -> Any:
+    """Returns the CUDA runtime that PyTorch has loaded, or None. It loads none itself."""
+    try:
+        return ctypes.CDLL(f"libcudart.so.{str(version).partition('.')[0]}", os.RTLD_NOLOAD)
+    except (OSError, AttributeError):  # Windows has no such flag
+        return None
 
 
 def _place(gpu: int | None) -> str:
@@ -71,6 +85,25 @@ class PyTorch(Library):
             due = [functools.partial(hook.Hook, module, watch)]
             session.undo.callback(due.clear)
             module.cuda._lazy_call(lambda: seams.attempt(self.name, due[0]) if due else None)
+
+    def stepping(self, module: Any, step: Stepper) -> Any:
+        from .stepping import mode_class
+
+        return mode_class(module)(step)
+
+    def unwatched(self, module: Any) -> Unwatched | None:
+        if not module.cuda.is_initialized():
+            return None
+        kinds = ["a backward pass", "another PyTorch operation", "a C++ extension"]
+        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        if not counters.get("stats", {}).get("unique_graphs"):
+            return Unwatched(kinds, is_stepped=True)
+        return Unwatched([*kinds, "compiled code"], _UNCOMPILED, is_stepped=True)
+
+    def last_error(self, module: Any) -> int | None:
+        if module.cuda.is_initialized() and (runtime := _shared_runtime(module.version.cuda)):
+            return int(runtime.cudaPeekAtLastError())
+        return None
 
     def assert_cause(self, names: Sequence[str], text: str) -> str | None:
         return operations.assert_cause(names, text)

@@ -1,26 +1,27 @@
 """A broken rule of PyTorch's in words: the value, its place, and the likely fix."""
 
 import math
-import sys
-from types import FrameType
+import re
 from typing import Any
 
-from ...core.errors import BoundsError
-from ..seams import Operands
+from ..seams import BadValue
 from .index_rules import Range
 from .tensors import Violation
 
+# The names that models give their tables.
+_POSITIONS = re.compile(r"(?i)wpe|(?<![a-z])pos(ition(al|s)?|emb\w*)?(?![a-z])")
+_TOKENS = re.compile(r"(?i)wte|tok(?!en_type)|word|vocab|shared")
 # By kind: the headline, what the tensor is called, and the fix where no special case applies.
 _WORDS = {
     "row": (
         "index {value} is outside the {size} rows of {table}",
         "indices",
-        "valid indices are 0 to {high}. If the tokenizer has grown, resize the embedding",
+        "valid indices are 0 to {high}",
     ),
     "label": (
         "label {value} is outside the {size} classes of the scores{inside}",
         "labels",
-        "valid labels are 0 to {high}. Give the last layer an output for each class",
+        "valid labels are 0 to {high}",
     ),
     "class": (
         "class {value} is outside the {size} classes of a one-hot encoding{inside}",
@@ -82,13 +83,14 @@ _WORDS = {
 }
 
 
-def error_of(found: Violation, operands: Operands, caller: FrameType | None) -> BoundsError:
+def described(found: Violation, operation: str, running: list[Any], table: int) -> BadValue:
+    """Puts a violation into words. `running` are its modules, and `table` is a weight's id."""
     each, bad = found.range, found.bad
     first = int(bad.flatten().byte().argmax())
     position = tuple(int(n) for n in _unravelled(first, bad.shape))
     value = found.values[position].item()
-    path, module = _module(caller)
-    owns = module is not None and _is_its_weight(module, operands.arguments)
+    path = _path(running)
+    owns = bool(running) and id(dict(running[0]._parameters.items()).get("weight")) == table
     inside = f", in {path}" if path else ""
     headline, noun, fix = _WORDS[each.kind]
     words = {
@@ -97,11 +99,11 @@ def error_of(found: Violation, operands: Operands, caller: FrameType | None) -> 
         "high": each.high,
         "size": f"{each.high + 1:,}",
         "dimension": "the tensor" if each.dim is None else f"dimension {each.dim}",
-        "operation": operands.name,
+        "operation": operation,
         "table": path if owns else f"the table{inside}",
         "inside": inside,
     }
-    error = BoundsError(headline.format_map(words))
+    messages, batch = [headline.format_map(words)], each.tensor
     if noun and position:
         shape = tuple((bad if each.derive else each.tensor).shape)
         count = int(bad.sum()) * (math.prod(shape) // bad.numel())
@@ -109,25 +111,23 @@ def error_of(found: Violation, operands: Operands, caller: FrameType | None) -> 
         if each.kind == "label" and shape[1:2] == (1,) and base is not None and base.dim() != 3:
             # PyTorch has viewed the labels as images of one row.
             same = (len(base), base.numel()) == (shape[0], bad.numel()) and base.is_contiguous()
-            shape = tuple(base.shape) if same else shape
+            shape, batch = (tuple(base.shape), base) if same else (shape, batch)
             position = tuple(_unravelled(first, shape)) if same else position
         place = position[0] if len(position) == 1 else position
-        error.append_message(
+        messages.append(
             f"at position {place} of the {noun}, whose shape is {shape}; "
             f"{count:,} of them {'is' if count == 1 else 'are'} out of range"
         )
-    error.notes += [
-        "note: nothing was launched, and CUDA is still usable.",
-        f"help: {_special_fix(each, found.values, value) or fix.format_map(words)}",
-    ]
-    return error
+    name = path.partition(" ")[0].rpartition(".")[2] if owns else ""
+    special = _special_fix(each, found.values, value, name)
+    return BadValue(messages, special or fix.format_map(words), lambda: batch.contiguous().numpy())
 
 
 def _unravelled(number: int, shape: Any) -> list[int]:
     return [number // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
 
 
-def _special_fix(each: Range, values: Any, value: float) -> str | None:
+def _special_fix(each: Range, values: Any, value: float, table: str) -> str | None:
     if math.isnan(value):
         return "it is NaN, so an earlier step has diverged or divided by zero. Look there first"
     valid = f"valid {_WORDS[each.kind][1]} are 0 to {each.high}"
@@ -145,30 +145,26 @@ def _special_fix(each: Range, values: Any, value: float) -> str | None:
             )
     if each.kind in ("row", "class") and value < 0:
         return f"{valid}. If {value} marks padding or an ignored label, replace it first"
-    from_zero = each.kind == "row" and values.dim() and (values[..., 0] == 0).all()
-    if from_zero and (values.diff() == 1).all():
+    if each.kind != "row":
+        return None
+    counts_up = values.dim() and values.shape[-1] > 2 and (values.diff() == 1).all()
+    if _POSITIONS.search(table) or (counts_up and not _TOKENS.search(table) and not values.min()):
         return (
             f"{valid}. These count positions, so the sequence is longer than the position table: "
-            f"cut it to {each.high + 1:,} tokens"
+            f"cut it by {int(values.max()) - each.high:,}"
         )
+    if _TOKENS.search(table):
+        return f"{valid}. If the tokenizer has grown, or is another model's, resize the embedding"
+    if values.min() == 1 and values.max() == each.high + 1:
+        return f"{valid}. These seem to start at 1: if all your ids do, subtract 1"
     return None
 
 
-def _module(frame: FrameType | None) -> tuple[str, Any]:
-    """Returns the innermost running module's path, such as `Net.tok (Embedding)`, and itself."""
-    kind, running = sys.modules["torch"].nn.Module, []
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), kind):
-            running.append(frame.f_locals["self"])
-        frame = frame.f_back
+def _path(running: list[Any]) -> str:
+    """Returns the innermost running module's path, such as `Net.tok (Embedding)`."""
     for root in reversed(running):
         for name, module in root.named_modules():
             if module is running[0]:
                 own = type(module).__name__
-                return (f"{type(root).__name__}.{name} ({own})" if name else own), module
-    return "", None
-
-
-def _is_its_weight(module: Any, arguments: dict[str, Any]) -> bool:
-    table = arguments.get("weight", arguments.get("self"))
-    return table is not None and dict(module._parameters.items()).get("weight") is table
+                return f"{type(root).__name__}.{name} ({own})" if name else own
+    return ""

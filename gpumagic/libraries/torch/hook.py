@@ -13,6 +13,7 @@ from ...core import bugs
 from ...session import session
 from ..imports import when_imported
 from ..seams import Arguments, Keywords, Kind, Operands, Seam, Target, Watch
+from .keeping import noter
 from .operations import OPERATIONS, Operation
 
 _HANDLES_KEPT = 4
@@ -166,4 +167,6 @@ def _seam(native: Any, function: Any, operation: Operation) -> Seam:
         arguments = dict(zip(names, args[1:], strict=False), **kwargs)
         return TorchOperands(name, operation.name, arguments)
 
-    return Seam(Kind.OPERATION, ("torch",), locate, describe, bounds)
+    return Seam(
+        Kind.OPERATION, ("torch",), locate, describe, bounds, noter(name, operation.name, names)
+    )

@@ -7,6 +7,7 @@ from types import FrameType
 from ...core.errors import BoundsError
 from ..seams import Operands
 from . import explaining, tensors
+from .keeping import running_modules
 from .operations import WAITS_FOR_BACKWARD
 
 
@@ -24,7 +25,16 @@ class TorchOperands(Operands):
 
         def find_bad() -> BoundsError | None:
             with torch._C.DisableTorchFunction():
-                found = tensors.first_violation(ranges)
-                return explaining.error_of(found, self, caller) if found else None
+                if not (found := tensors.first_violation(ranges)):
+                    return None
+                table = id(self.arguments.get("weight", self.arguments.get("self")))
+                bad = explaining.described(found, self.name, running_modules(caller), table)
+            error = BoundsError(bad.messages[0])
+            error.messages = bad.messages
+            error.notes += [
+                "note: nothing was launched, and CUDA is still usable.",
+                f"help: {bad.fix}",
+            ]
+            return error
 
         return find_bad if ranges else None

@@ -30,10 +30,10 @@ class _Compiled(CompiledKernel):
 
     def help_with(self, line: str, is_guarded: bool) -> str | None:
         if is_guarded and not _has_unmasked_call(line):
-            return "the mask lets this element through. Compare the offsets with `<` and the size"
+            return "its mask lets this element through. Check the offsets, the strides and the mask"
         return (
             "this access has no mask, and a block is larger than what is left. Pass "
-            "mask=offsets < n"
+            "mask=offsets < n, or for a block pointer, boundary_check"
         )
 
 

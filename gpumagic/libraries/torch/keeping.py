@@ -1,0 +1,114 @@
+"""What is noted of an operation, so that its rule can be applied to copies of its indices later.
+
+It holds no tensor and no module alive.
+"""
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..seams import Arguments, BadValue, Keywords, Note, Operands, Span
+
+_KEPT = frozenset({"indices", "index", "target", "offsets"})
+
+
+class _Tensor(NamedTuple):
+    """A tensor's layout. `span` is its place among the copies, if it has one."""
+
+    shape: Sequence[int]
+    dtype: Any
+    identity: int
+    strides: Sequence[int] = ()
+    span: int | None = None
+    base_shape: Sequence[int] | None = None
+
+    def rebuilt(self, copies: list[bytes]) -> Any:
+        torch = sys.modules["torch"]
+        if self.span is None:
+            return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
+        flat = torch.frombuffer(bytearray(copies[self.span]), dtype=self.dtype)
+        values = flat.as_strided(self.shape, self.strides)
+        if self.base_shape is not None:
+            return values.reshape(self.base_shape).clone().view(self.shape)
+        return values.detach()
+
+
+def running_modules(frame: FrameType | None) -> list[Any]:
+    """Returns the modules whose calls have led to a frame, innermost first."""
+    running = []
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl":
+            running.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return [each for each in running if isinstance(each, sys.modules["torch"].nn.Module)]
+
+
+def _judge(
+    operands: Operands, modules: list[Callable[[], Any]], copies: list[bytes]
+) -> BadValue | None:
+    from . import explaining, tensors
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, _Tensor):
+            return value.rebuilt(copies)
+        return list(map(rebuilt, value)) if isinstance(value, list) else value
+
+    table = operands.arguments.get("weight", operands.arguments.get("self"))
+    arguments = {name: rebuilt(value) for name, value in operands.arguments.items()}
+    ranges = tensors.ranges_of(Operands(operands.operation, operands.name, arguments))
+    if not (found := tensors.first_violation(ranges)):
+        return None
+    running = [module for each in modules if (module := each()) is not None]
+    return explaining.described(found, operands.name, running, table.identity if table else 0)
+
+
+def noter(
+    operation: str, name: str, parameters: list[str]
+) -> Callable[[Arguments, Keywords, int, FrameType | None], Note | str] | None:
+    """Returns the function that notes a call, or says why it cannot. None if it takes no index."""
+    if _KEPT.isdisjoint(parameters) or operation == "binary_cross_entropy":
+        return None
+    torch = sys.modules["torch"]
+    tensor, plainly, masks = torch.Tensor, torch._C.DisableTorchFunction, (torch.bool, torch.uint8)
+
+    def note(args: Arguments, kwargs: Keywords, gpu: int, caller: FrameType | None) -> Note | str:
+        if torch._C._current_graph_task_id() != -1:
+            return ""  # the forward pass has had the same indices
+        spans: list[Span] = []
+
+        def kept(value: Any) -> _Tensor:
+            shape, strides, count = value.shape, value.stride(), value.numel()
+            if not count:
+                return _Tensor(shape, value.dtype, 0)
+            if not value.is_contiguous():
+                count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+            spans.append(Span(value.data_ptr(), count * value.itemsize, value.get_device()))
+            base = value._base if shape[1:2] == (1,) else None
+            whole = base is not None and base.is_contiguous() and base.numel() == math.prod(shape)
+            base_shape = base.shape if base is not None and whole else None
+            return _Tensor(shape, value.dtype, 0, strides, len(spans) - 1, base_shape)
+
+        arguments = dict(zip(parameters, args[1:], strict=False), **kwargs)
+        try:
+            with plainly():
+                for key, value in arguments.items():
+                    if isinstance(value, tensor):
+                        is_kept = key in _KEPT
+                        arguments[key] = (
+                            kept(value) if is_kept else _Tensor(value.shape, value.dtype, id(value))
+                        )
+                    elif key == "indices":
+                        if all(each is None or each.dtype in masks for each in value):
+                            return ""
+                        arguments[key] = [each if each is None else kept(each) for each in value]
+        except RuntimeError:
+            return "they are not in a plain dense tensor"
+        modules: list[Callable[[], Any]] = list(map(weakref.ref, running_modules(caller)))
+        return Note(
+            spans, lambda copies: _judge(Operands(operation, name, arguments), modules, copies)
+        )
+
+    return note

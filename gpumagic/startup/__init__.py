@@ -1,0 +1,1 @@
+"""The folder that `gpumagic run` puts first on its children's PYTHONPATH."""

@@ -1,0 +1,104 @@
+"""`gpumagic run` with a command, the children of a program, and faults that it catches."""
+
+import os
+import sys
+
+import pytest
+from test_scripts import FAULTY
+
+RUN = "-m", "gpumagic", "run"
+CAUGHT = """\
+import sys, gpumagic, cupy
+gpumagic.watch()
+import sample_kernels as kernels
+try:
+    kernels.illegal_address()((1,), (1,), ())
+    cupy.cuda.Device().synchronize()
+except Exception:
+    {}
+"""
+CHILD = """\
+import multiprocessing, sys
+def work():
+    import cupy
+    code = 'extern "C" __global__ void k(int* x) {{ x[{}] = 1; }}'
+    try:
+        cupy.RawKernel(code, "k")((1,), (1,), (cupy.zeros(4, "i"),))
+    except IndexError:
+        import gpumagic
+        print(gpumagic.last_error(), file=sys.stderr)
+    cupy.cuda.Device().synchronize()
+if __name__ == "__main__":
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=work, name="worker")
+    child.start()
+    child.join()
+"""
+
+
+@pytest.fixture
+def python(monkeypatch):
+    folder, name = os.path.split(sys.executable)
+    monkeypatch.setenv("PATH", os.pathsep.join([folder, os.environ["PATH"]]))
+    return name
+
+
+@pytest.mark.parametrize("code", ["''", "0.0", "[]", "None", "False", "True", "256"])
+def test_the_status_is_pythons(command, tmp_path, code):
+    (tmp_path / "a.py").write_text(f"import sys; sys.exit({code})")
+    plain, ours = command("a.py", gpus=0), command(*RUN, "a.py", gpus=0)
+    assert (ours.returncode, ours.stderr) == (plain.returncode, plain.stderr)
+
+
+@pytest.mark.parametrize("as_command", [False, True])
+def test_a_module_beside_the_script_comes_first_as_under_python(
+    python, command, tmp_path, as_command
+):
+    names = ["json", "argparse", "dataclasses", "ctypes", "os", "stat", "time"]
+    (folder := tmp_path / "src").mkdir()
+    for name in names:
+        (folder / f"{name}.py").write_text("own = True")
+    (folder / "a.py").write_text(f"print([hasattr(__import__(n), 'own') for n in {names}])")
+    plain = command("src/a.py", gpus=0)
+    ours = command(*RUN, *[python] * as_command, "src/a.py", gpus=0)
+    assert "True" in plain.stdout and (ours.stdout, ours.stderr) == (plain.stdout, "")
+
+
+def test_a_commands_python_is_watched_and_has_its_own_sitecustomize(cp, python, command, tmp_path):
+    (tmp_path / "a.py").write_text(
+        f"import sitecustomize; print(sitecustomize.__file__)\n{FAULTY}"
+        "import cupy; cupy.cuda.Device().synchronize()"
+    )
+    done = command(*RUN, "sh", "-c", f"LOCAL_RANK=1 {python} a.py")
+    assert done.returncode == 1 and done.stdout == command("a.py").stdout
+    assert done.stderr.count("in step, a.py, line 4") == 1 and ", rank 1" in done.stderr
+
+
+def test_a_command_keeps_its_status_and_refuses_other_flags(python, command):
+    assert command(*RUN, "--check", sys.executable, "-c", "exit(7)", gpus=0).returncode == 7
+    done = command(*RUN, "--step", python, "-c", "print(1)", gpus=0)
+    assert (done.returncode, done.stdout) == (2, "") and "only --check" in done.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(
+    ("flags", "index", "said"),
+    [([], "1L << 40", "while running kernel k"), (["--check"], "4", "kernel k writes x[4]")],
+)
+def test_a_child_of_multiprocessing_is_watched(
+    cp, python, command, tmp_path, method, flags, index, said
+):
+    (tmp_path / "a.py").write_text(CHILD.format(index))
+    told = command(*RUN, *flags, python, "a.py", method).stderr
+    assert told.count(said) == 1 and 'in process "worker"' in told, told
+
+
+@pytest.mark.parametrize(
+    ("handler", "status"),
+    [("pass", 0), ("sys.exit(3)", 3), ("raise", 1), ("print(gpumagic.last_error().kernel)", 0)],
+)
+def test_a_caught_fault_is_printed_once_at_the_exit(cp, command, tmp_path, handler, status):
+    (tmp_path / "a.py").write_text(CAUGHT.format(handler))
+    for words, expected in (((), status), (RUN, status or 1)):
+        done = command(*words, "a.py")
+        assert done.returncode == expected and done.stderr.count("queued by") == 1, done.stderr
+        assert done.stdout == "fault_700\n" * ("print" in handler)
