@@ -30,12 +30,14 @@ class Row(NamedTuple):
     goal: str
     spent: bool = False  # the cell's budget is used up first
     check: bool = False
+    keep: bool = True
 
 
 ROWS = [
     Row("a marked CuPy launch", LAUNCH, "3"),
     Row("one beyond the budget", LAUNCH, "1", spent=True),
-    Row("a marked PyTorch operation", OPERATION, "7"),
+    Row("a marked PyTorch operation, with no copy of its indices", OPERATION, "7", keep=False),
+    Row("one with the copy", OPERATION, "9"),
     Row("one beyond the budget", OPERATION, "2.5", spent=True),
     Row("indexing CPU tensors", YARDSTICK, "nothing"),
     Row("another PyTorch operation", "x.view(-1)", "nothing"),
@@ -58,6 +60,8 @@ def stub_the_gpu() -> object:
 
     driver.cuStreamWriteValue32, driver.cuStreamIsCapturing = write, lambda stream: idle
     driver.cuThreadExchangeStreamCaptureMode = lambda mode: (done, mode)
+    context = driver.cuCtxGetCurrent()
+    driver.cuCtxGetCurrent, driver.cuMemcpyDtoHAsync = lambda: context, lambda *_: (done,)
     cupy.cuda.runtime.getDevice = int
     copied = torch.zeros(2, dtype=torch.long)
     torch.Tensor.to = lambda *_, **__: copied.clone()  # the wait of --check
@@ -80,6 +84,7 @@ def quickest(statement: str, variables: dict[str, Any]) -> Callable[[], float]:
 
 def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
     """Returns each row's times with and without gpumagic, each beside a yardstick's."""
+    from gpumagic.session import session
     from gpumagic.watching import budget
     from stand_in import machine
 
@@ -94,6 +99,7 @@ def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
             cell(shell, f"%{state}_ext gpumagic\n{KERNEL}")()
             for row, times in zip(ROWS, found[state], strict=True):
                 budget.EXACT_CALLS = 1 if row.spent else 1000
+                session.keep_indices = row.keep
                 timers = [f"quickest({each!r}, globals())()" for each in (row.call, YARDSTICK)]
                 header = "%%device 0 --check\n" * (row.check and state == "load")
                 cell(shell, f"{header}took = {', '.join(timers)}")()

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--check", action="store_true", help="refuse bad indices and launches")
     finer = run.add_mutually_exclusive_group()
     finer.add_argument("--trace", action="store_true", help="mark every watched call")
-    finer.add_argument("--step", action="store_true", help="wait after every watched call")
+    finer.add_argument("--step", action="store_true", help="wait after every call and operation")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its arguments")
     run.set_defaults(run=_run)
@@ -135,7 +135,7 @@ def _run(arguments: argparse.Namespace) -> int:
     command = bool(words) and not is_module and is_command(words[0])
     if not words or not (is_module or command or os.path.exists(words[0])):
         problem = (
-            f"there is no file or command {words[0]!r}"
+            f"there is no file {words[0]!r}, and no such command"
             if words
             else "name a script, a command, or -m MODULE"
         )

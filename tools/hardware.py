@@ -20,6 +20,7 @@ from experiments import (
     graphs,
     index_rules,
     inside,
+    kept_indices,
     loading,
     machine,
     markdown,
@@ -54,7 +55,8 @@ RUNS = {
         Part("torch-faults", torch_faults.in_training, 70),
         Part("mark-cost", costs.of_marks, 15),
         Part("training-cost", costs.of_training, 100),
-        Part("tests", commands.tests, 170),
+        Part("kept-indices", kept_indices.of_copies, 25),
+        Part("tests", commands.tests, 145),
     ],
     "second": [
         Part("graphs", graphs.survival, 65),

@@ -82,16 +82,16 @@ def _texts(frame: FrameType | None) -> Iterator[tuple[str, int | None, list[str]
     files += [
         str(vars(each).get("__file__"))
         for each in list(sys.modules.values())
-        if type(each) is type(sys)
+        if type(each) is type(sys) and stacks.packages[vars(each).get("__name__")] != "gpumagic"
     ]
     files = [
         each
         for each in dict.fromkeys(files)
         if each.endswith(".py") and not stacks.is_installed(each)
-    ]
+    ][:_MOST_FILES]
     folders = dict.fromkeys([Path.cwd(), *(Path(each).parent for each in files)])
-    files += [str(each) for folder in folders for each in sorted(folder.glob("*.cu"))]
-    for file in files[:_MOST_FILES]:
+    beside = [str(each) for folder in folders for each in sorted(folder.glob("*.cu"))]
+    for file in files + beside[:_MOST_FILES]:
         if os.path.isfile(file):
             yield file, None, sources.lines_of(file)
 

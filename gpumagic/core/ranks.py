@@ -24,6 +24,7 @@ VARIABLES = (
 
 _lock = threading.Lock()
 _rank: int | None = None
+in_a_script = False  # whose children, unlike a notebook's, share one screen with it
 
 
 def engine() -> Any:
@@ -108,5 +109,5 @@ def host_and_rank() -> str | None:
     if own is not None:
         return f"on host {socket.gethostname()}, rank {own}"
     processes = sys.modules.get("multiprocessing")
-    is_child = processes is not None and processes.parent_process() is not None
+    is_child = in_a_script and processes is not None and processes.parent_process() is not None
     return f'in process "{processes.current_process().name}"' if processes and is_child else None

@@ -7,7 +7,7 @@ import threading
 from types import TracebackType
 
 from ..backends.cuda import detect
-from ..core import bugs
+from ..core import bugs, ranks
 from ..core.errors import drop_own_frames
 from ..faults import history, report, screens
 from ..session import session
@@ -25,6 +25,7 @@ def watch(check: bool = False) -> None:
     if check:
         hooks.check_everywhere(True)
     if session.shell is None:
+        ranks.in_a_script = True
         session.once(_report_uncaught)
         session.once(_report_at_exit)
 

@@ -41,6 +41,7 @@ class GPUMagic(Magics):
         super().__init__(shell)
         self._runner = runner
         self._headers = headers
+        session.keep_indices = self.keep_indices
 
     @observe("fallback")
     def _set_fallback(self, change: Any) -> None:
@@ -99,7 +100,7 @@ class GPUMagic(Magics):
         --trace
             Mark every watched call, and the statements inside loops; report the iteration.
         --step
-            Wait after each statement and watched call, to prove which one caused a fault.
+            Wait after each statement, watched call and PyTorch operation, to find a fault.
         --isolate
             Run in a worker process. If the cell fails, even fatally, no variable changes.
 

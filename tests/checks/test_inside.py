@@ -267,4 +267,4 @@ def test_an_unchecked_fault_advises_check(shell, body):
     shell.ok("%config GPUMagic.check = False")
     shell.fails(launch(FLOATS, body, "x, y, 1 << 40") + "\nx.get()")
     text = str(gm.last_error())
-    assert "--check names the line inside the kernel" in text and "--isolate" not in text
+    assert "check = True names the line inside the kernel" in text and "--isolate" not in text

@@ -97,7 +97,7 @@ def check(case, record):
         return  # such a call has a stack of its own, and no statement
     if case.alone:
         assert not hedged
-        assert "noop" not in text or shared
+        assert "noop" not in re.sub("(after|before) kernel noop", "", text) or shared
     if case.alone and case.watched and (not case.spent or re.search("--(trace|step)", own)):
         assert (record.kernel, record.cell, record.lines) == ("fault_700", cell, (line, line))
         assert [frame.function for frame in record.stack] == [*WAYS[case.way][1], "<module>"]

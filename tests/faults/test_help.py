@@ -56,7 +56,7 @@ def test_a_script_is_told_a_command(child_env, tmp_path):
 
 def test_check_is_advised_and_isolate_survives_the_retry_too(child_env):
     cell = f"x = cp.asarray([7])\nbad(*G){WAIT}"
-    assert "--check names the line inside the kernel" in first_report(child_env(), cell)
+    assert "check = True names the line inside the kernel" in first_report(child_env(), cell)
     with extension_loaded(child_env(), f"{KERNELS}x = cp.asarray([3])") as notebook:
         report = notebook.run(f"%%device 0 --isolate\n{cell}").traceback
         assert "illegal memory access" in report and "restart" not in report

@@ -67,7 +67,9 @@ def test_the_words_are_those_of_the_check(shell, plant, kernel, call):
 @pytest.mark.parametrize("code", [700, 710])
 def test_a_value_that_is_written_after_the_call_is_not_its_own(shell, plant, code):
     plant(GATHER, code, at=1)
-    shell.fails(f"{TENSORS}i = on_gpu(1, 2)\nF.embedding(i, x)\ni.copy_(torch.tensor([1, 77]))")
+    shell.fails(
+        f"{TENSORS}i, j = on_gpu(*[1] * 32), on_gpu(*[77] * 32)\n{SPIN}F.embedding(i, x)\ni.copy_(j).cpu()"
+    )
     assert "77" not in "".join(gm.last_error().messages) and gm.last_error().indices is None
 
 
@@ -94,10 +96,10 @@ def test_the_ring_gives_back_what_each_call_had(shell, monkeypatch):
 @pytest.mark.parametrize(
     ("before", "size", "reason"),
     [
-        ("%config GPUMagic.keep_indices = False", 2, "keep_indices is False"),
+        ("%config GPUMagic.keep_indices = False", 32, "keep_indices is False"),
         ("", 2**18, "they take 2.0 MiB, and at most 1 MiB is kept"),
         ("x.gather(0, wide)", 2**16, "filled the 1 MiB"),
-        ("budget.EXACT_CALLS = 1\nx[i], x[i]", 2, "calls that share a mark get none"),
+        ("budget.EXACT_CALLS = 1\nx[i], x[i]", 32, "calls that share a mark get none"),
     ],
 )
 def test_the_report_says_why_no_copy_was_kept(shell, machine, monkeypatch, before, size, reason):

@@ -54,14 +54,18 @@ def test_a_bad_token_is_an_ordinary_exception_and_the_next_cell_works(child_env)
     with Notebook(child_env()) as notebook:
         notebook.run(f"%load_ext gpumagic\n{NET}\n%device 0 --check")
         result = notebook.run("net(ids.cuda())")
-        assert result.text.strip().splitlines()[-4:] == [
+        assert result.text.strip().splitlines() == [
             "BoundsError: index 100 is outside the 100 rows of Net.tok (Embedding)",
             "  at position (3, 17) of the indices, whose shape is (32, 64); "
             "2 of them are out of range",
+            "  in forward, In[1], line 9: return self.tok(ids)",
+            "  raised by In[2], line 1: net(ids.cuda())",
             "note: nothing was launched, and CUDA is still usable.",
-            "help: valid indices are 0 to 99. If the tokenizer has grown, resize the embedding",
+            "help: valid indices are 0 to 99. If the tokenizer has grown, or is another model's, "
+            "resize the embedding",
         ]
-        assert "return self.tok(ids)" in result.text and "gpumagic/" not in result.text
+        whole = notebook.run("%tb").text
+        assert "_call_impl" in whole and "gpumagic/" not in whole
         assert "100" in notebook.run("%debug", answers=["p input[3, 17].item()", "q"]).text
         assert notebook.run("net(ids.clamp(max=99).cuda()).shape").ok
 
@@ -72,9 +76,9 @@ MISTAKES = {
     "functional.cross_entropy(ones(2, 3), gpu([0, 7]))": "label 7 is outside the 3 classes",
     "nn.BCELoss()(gpu([0.5, -2.5]), ones(2))": "Give logits to BCEWithLogitsLoss",
     "nn.BCELoss()(ones(2), gpu([0.0, 255.0]))": "target 255 of binary_cross_entropy",
-    "nn.Embedding(4, 2).cuda()(gpu(range(6)))": "longer than the position table: cut it to 4",
-    "nn.Embedding(4, 2).cuda()(gpu([3, 4]))": "If the tokenizer has grown",
-    "functional.cross_entropy(ones(1, 5), gpu([5]))": "an output for each class",
+    "nn.Embedding(4, 2).cuda()(gpu(range(6)))": "longer than the position table: cut it by 2",
+    "nn.Embedding(4, 2).cuda()(gpu([3, 4]))": "valid indices are 0 to 3",
+    "functional.cross_entropy(ones(1, 5), gpu([5]))": "valid labels are 0 to 4",
     "functional.cross_entropy(ones(1, 5), gpu([-100]), ignore_index=0)": "ignore_index=-100",
     "functional.cross_entropy(ones(2, 3, 2), gpu([[0, 0], [0, 9]]))": "(1, 1) of the labels",
     "functional.cross_entropy(ones(1, 3, 2), gpu([[0, 9]]))": "must be in dimension 1",

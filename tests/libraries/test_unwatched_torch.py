@@ -1,5 +1,7 @@
 """Faults in work that is not watched: where they lie, and how --step finds them."""
 
+import sys
+
 import pytest
 import torch
 
@@ -19,12 +21,23 @@ def refused():
 @HEADERS
 def test_it_lies_between_two_watched_calls(shell, plant, header):
     plant("reduce_kernel", 700, at=1)
-    shell.fails(f"{header}train(net, loader)")
+    shell.ok("def f(x, i):\n    y = x[i]\n    y.sum()\n    return y.gather(0, i).cpu()")
+    shell.ok("import sample_kernels\nx, i = torch.ones(4).cuda(), torch.tensor([0, 1]).cuda()")
+    shell.fails(f"{header}sample_kernels.spin(300)((1,), (1,), ())\nf(x, i)")
     text = str(gm.last_error())
-    assert "after embedding, in forward, model.py, line 7: h = self.tok(ids)" in text
-    assert "before nll_loss, in train, In[2], line 5: loss = " in text
+    assert gm.last_error().messages[1:3] == [
+        "after indexing, in f, In[3], line 2: y = x[i]",
+        "before gather, in f, In[3], line 4: return y.gather(0, i).cpu()",
+    ]
     assert "--step waits after each PyTorch operation" in text
-    assert not any(word in text for word in ("CuPy", "earlier cell", "--isolate", "compiled"))
+    assert not any(word in text for word in ("earlier cell", "--isolate", "compiled"))
+
+
+def test_the_report_mentions_no_library_that_is_not_in_use(shell, plant):
+    plant("nll_loss_backward", 700, at=1)
+    shell.fails("train(net, loader)")
+    assert "It may be a backward pass" in str(gm.last_error())
+    assert ("CuPy" in str(gm.last_error())) == ("cupy" in sys.modules)
 
 
 def test_an_earlier_cell_is_a_suspect_if_no_mark_rules_it_out(shell, plant):

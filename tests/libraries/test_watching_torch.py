@@ -18,6 +18,8 @@ from training import TRAIN
 
 pytestmark = pytest.mark.gpus(1)
 
+NO_COPIES = "get_ipython().run_line_magic('config', 'GPUMagic.keep_indices = False'); "
+
 
 def ones(*shape):
     return torch.ones(shape, device="cuda")
@@ -33,7 +35,7 @@ def marks(machine):
 
 def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, plant, surfacing):
     plant("vectorized_gather_kernel", 710, at=138)
-    error = shell.fails("loader[137][0][3, 5] = 100\ntrain(net, loader)")
+    error = shell.fails(NO_COPIES + "loader[137][0][3, 5] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert isinstance(error, RuntimeError) and not isinstance(error, gm.Error)
     assert record.messages[1:5] == [
@@ -47,7 +49,7 @@ def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, plant, surfaci
 
 def test_a_bad_label_is_explained_in_plain_words(shell, plant, surfacing):
     plant("nll_loss_forward", 710, at=3)
-    shell.fails("loader[2][1][0] = 10\ntrain(net, loader)")
+    shell.fails(NO_COPIES + "loader[2][1][0] = 10\ntrain(net, loader)")
     record = gm.last_error()
     assert record.messages[1] == "while running nll_loss, with 10 classes (call 3 from here)"
     assert [(frame.function, frame.line) for frame in record.stack[:1]] == [("train", 5)]
@@ -60,7 +62,7 @@ def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, plant, surfa
     exec(compile("import torch\n" + TRAIN, file, "exec"), vars(package))
     plant("vectorized_gather_kernel", 710, at=2)
     shell.fails("import trainer\nloader[1][0][0, 0] = 100\ntrainer.train(net, loader)")
-    assert gm.last_error().messages[3:5] == [
+    assert gm.last_error().messages[5:7] == [
         "in train, trainer/loops.py, line 5",
         "queued by In[3], line 3: trainer.train(net, loader)",
     ]
@@ -113,7 +115,7 @@ def test_an_operation_between_two_watched_ones_is_charged_to_neither(shell, mach
     shell.fails("train(net, loader)")
     record = gm.last_error()
     assert not record.stack and record.kernel is None
-    assert "embedding" not in str(record) and "nll_loss" not in str(record)
+    assert "while running" not in str(record) and "after embedding" in str(record)
 
 
 BACKWARD = """\

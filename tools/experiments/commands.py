@@ -12,7 +12,9 @@ from .settings import ROOT, some
 # Most important first. Each is looked for anywhere under tests/.
 TEST_FILES = [
     "test_watching_torch.py",
+    "test_bad_values_torch.py",
     "test_check_torch.py",
+    "test_unwatched_torch.py",
     "test_blame.py",
     "test_stacks.py",
     "test_screens.py",

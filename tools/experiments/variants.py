@@ -8,6 +8,7 @@ class Variant(NamedTuple):
     header: str = ""
     loaded: bool = True
     launch_blocking: bool = False
+    keep_indices: bool = True
 
     @property
     def env(self) -> dict[str, str]:
@@ -19,6 +20,7 @@ VARIANTS = {
     PLAIN: Variant(loaded=False),
     "guarded": Variant("%%device 0"),
     "loaded, no header": Variant(),
+    "loaded, no copies": Variant(keep_indices=False),
     "--stream s": Variant("%%device 0 --stream s"),
     "--check": Variant("%%device 0 --check"),
     "--trace": Variant("%%device 0 --trace"),
@@ -48,6 +50,8 @@ class Shell:
         before, self._variant = self._variant, VARIANTS[variant]
         if self._variant.loaded != before.loaded:
             self.run("%unload_ext gpumagic" if before.loaded else "%load_ext gpumagic")
+        if self._variant.loaded:
+            self.run(f"%config GPUMagic.keep_indices = {self._variant.keep_indices}")
 
     def with_header(self, body: str) -> str:
         return f"{self._variant.header}\n{body}".lstrip()
