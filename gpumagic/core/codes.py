@@ -59,6 +59,12 @@ def number_of(text: str) -> int | None:
     return next((c for c, r in rows if text == r.name or text.startswith(r.printed or "\0")), None)
 
 
+def mentioned_in(text: str) -> set[int]:
+    """Returns the codes whose name or printed message is anywhere in the text."""
+    rows = _table().items()
+    return {code for code, row in rows if row.name in text or (row.printed or "\0") in text}
+
+
 def headline(code: int) -> str:
     name, meaning, *_ = explain(code)
     return f"{meaning} ({name}, {code})" if name else f"{meaning} {code}"

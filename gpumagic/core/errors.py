@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +74,17 @@ class LaunchError(Error):
 
 class BoundsError(LaunchError, IndexError):
     """The error of an index or a value that --check found out of range. CUDA is still usable."""
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error, and then its causes, its contexts and a group's members."""
+    left, seen = [error], set()
+    while left:
+        if (link := left.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            left += [link.__cause__, link.__context__]
+            left += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
 
 
 def render_as(error: BaseException, lines: list[str] | None) -> None:

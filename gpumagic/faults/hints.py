@@ -1,25 +1,21 @@
 """Notes for everyday errors whose own text does not lead to their fix."""
 
-import linecache
 import re
 import sys
-import traceback
-from types import FrameType
 
+from .. import ptx
 from ..backends.cuda import detect, inventory, nvml, packages
 from ..core import codes
 from ..core.device import Device
 from ..libraries import recognise
-from ..libraries.torch import placement
-from ..marks import sources, stacks
-from ..memory.walk import Search
 from ..session import session
-
-_MOST_OBJECTS = 20_000
+from . import mixed_devices
 
 
 def of_mistake(error: BaseException, mistake: str) -> list[str]:
-    return _forked() if mistake == "fork" else _misplaced(error)
+    if mistake == "shared":
+        return _too_much_shared(error)
+    return _forked() if mistake == "fork" else mixed_devices.notes(error)
 
 
 def of_code(code: int | None, device: Device | None) -> list[str]:
@@ -43,44 +39,16 @@ def _forked() -> list[str]:
     ]
 
 
-def _misplaced(error: BaseException) -> list[str]:
-    """Returns hints on the variables that are on different devices.
-
-    It names those of the user's outermost and innermost lines.
-    """
-    notes, strays = [], []
-    frames = traceback.walk_tb(error.__traceback__)
-    for (frame, line), summary in zip(
-        frames, traceback.extract_tb(error.__traceback__), strict=False
-    ):
-        if stacks.is_installed(summary.filename):
-            continue
-        text = linecache.getlines(summary.filename)[line - 1 : summary.end_lineno or line]
-        values = _variables(frame, "".join(each.partition("#")[0] + " " for each in text))
-        places = {name: found for name, value in values.items() if (found := _devices(value))}
-        if len({device for devices in places.values() for device in devices}) > 1:
-            said = [f"{name} on {' and '.join(each)}" for name, each in places.items()]
-            said[0] = said[0].replace(" on ", " is on ", 1)
-            where = sources.describe(sources.locate(frame.f_code, line)).partition(": ")[0]
-            notes.append(f"note: {', '.join(said)} ({where})")
-            strays += [
-                placement.path_to_cpu(n, values[n], _devices)
-                for n, each in places.items()
-                if len(each) > 1
-            ]
-    fix = placement.help_with(next(filter(None, strays), None))
-    return [*dict.fromkeys(notes[:1] + notes[-1:]), fix]
-
-
-def _variables(frame: FrameType, text: str) -> dict[str, object]:
-    known = {**frame.f_globals, **frame.f_locals}
-    read = re.sub(r"^[\w\s,]+=(?!=)", "", text)  # not what the line assigns
-    return {name: known.get(name) for name in re.findall(r"(?<![\w.])[^\W\d]\w*", read)}
-
-
-def _devices(value: object) -> list[str]:
-    search = Search(session.namespace, _MOST_OBJECTS)
-    return placement.devices(each for _, each in search.find([("", value)], placement.is_tensor))
+def _too_much_shared(error: BaseException) -> list[str]:
+    found = re.search(r"'(\w+)' uses too much shared data \((\w+) bytes, (\w+) max", str(error))
+    if found is None:
+        return []
+    size, most = int(found[2], 0), int(found[3], 0)
+    return [
+        f"note: kernel {ptx.demangled(found[1])} declares {size:,} bytes of shared memory, but a "
+        f"block may have {most:,}.",
+        "help: make its shared arrays smaller, such as one tile for each block",
+    ]
 
 
 def _architectures(device: Device | None) -> list[str]:

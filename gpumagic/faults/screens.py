@@ -2,10 +2,12 @@
 
 import sys
 
-from ..core import codes
-from ..core.errors import is_brief, reporting
+from ..backends.cuda import detect
+from ..core import bugs, codes
+from ..core.errors import chain, is_brief, reporting
 from ..libraries import recognise
-from ..memory.kept_by_ipython import chain
+from ..libraries.error_text import NO_CODE
+from ..marks import captures
 from . import history, report
 
 shown: set[float] = set()  # the fatal errors that have had their screen, by their times
@@ -14,10 +16,39 @@ shown: set[float] = set()  # the fatal errors that have had their screen, by the
 def _reported(error: BaseException) -> list[BaseException]:
     """Reports an error, after the fatal ones that led to it, and returns them oldest first."""
     # While a fault's exception unwinds, cleaning up fails too.
-    links = [e for e in chain(error) if e is error or recognise.cuda_code(e) in codes.FATAL][::-1]
+    causes = [each for each in chain(error) if each is not error]
+    deadly = (*codes.FATAL, NO_CODE)
+    links = [*(each for each in causes[::-1] if recognise.cuda_code(each) in deadly), error]
     for link in links:
         reporting(link)
+    if not any(map(report.is_explained, links)):
+        _explain_cause(error, causes)
     return links
+
+
+def _explain_cause(error: BaseException, causes: list[BaseException]) -> None:
+    """Gives an error the note of the nearest of its causes that has one, so that it comes last."""
+    for cause in filter(recognise.may_be_failure, causes):
+        if not report.is_explained(cause):
+            before = len(getattr(cause, "__notes__", ()))
+            reporting(cause)
+            if added := getattr(cause, "__notes__", [])[before:]:
+                del cause.__notes__[before:]
+                error.add_note("\n".join([f"about the {type(cause).__name__} behind it:", *added]))
+        report.mark_explained(error)
+        return
+
+
+def _ask_the_gpus(error: BaseException) -> None:
+    """Puts the report of a death that nothing has met yet beneath an unrelated exception."""
+    with bugs.contained("a fault may have gone unreported"):
+        if not detect.started_here() or captures.open_on():
+            return
+        known = history.fatal()
+        report.record_unseen_death()
+        if (record := history.fatal()) and not (known and known.time == record.time):
+            shown.add(record.time)
+            error.add_note(f"gpumagic: a GPU fault has happened too, perhaps unrelated: {record}")
 
 
 def last_error() -> history.ErrorRecord | None:
@@ -37,6 +68,8 @@ def in_place_of_traceback(error: BaseException, name: str | None = None) -> str 
     """
     links = _reported(error)
     fatal = [(link, each) for link in links if (each := report.record_of(link)) and each.sticky]
+    if not any(map(report.record_of, links)):  # or the GPUs have just been asked
+        _ask_the_gpus(error)
     if not fatal and is_brief(error):
         notes = getattr(error, "__notes__", ())
         return "\n".join([f"{name or type(error).__name__}: {error}", *notes])

@@ -11,11 +11,12 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from types import FrameType
 
 from ..core.notices import say
 from ..marks import sources, stacks, stream_marks
+from ..marks.sites import Site
+from ..marks.stream_marks import StreamMarks
 from ..session import session
 from . import blame
 
@@ -70,27 +71,38 @@ def _position() -> tuple[object, ...]:
     return session.cell, id(frame), frame and frame.f_lasti
 
 
-def _unfinished() -> list[str]:
-    lines = []
+def _unfinished() -> list[tuple[StreamMarks, Site]]:
+    found = []
     for marks in stream_marks.all_marks():
-        if marks.device not in stream_marks.dead and (site := marks.unfinished()):
-            known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
-            lines += known or [f'earlier work on stream "{marks.name}" of {marks.device}']
-    return lines
+        # A call that is still being made may block by itself, as Numba's does for a host array.
+        site = marks.queued() or next(iter(marks.calls[:]), None) or marks.unfinished()
+        if site and marks.device not in stream_marks.dead:
+            found.append((marks, site))
+    return found
 
 
-def _notice(work: list[str]) -> str:
-    frames = traceback.walk_stack(_main_frame())
-    own = next(
-        (each for each in frames if not stacks.is_installed(each[0].f_code.co_filename)), None
-    )
-    where = f" {sources.describe(sources.locate(own[0].f_code, own[1]))}" if own else ""
+def _notice(work: list[tuple[StreamMarks, Site]]) -> str:
+    own = [
+        each
+        for each in stacks.walk(_main_frame(), follow=False).stack
+        if not stacks.is_installed(each[0].co_filename)
+    ]
+    where = "".join(f" {sources.describe(sources.locate(*each))}" for each in own[:1])
+    lines = []
+    for marks, site in work:
+        known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
+        lines += known or [f'earlier work on stream "{marks.name}" of {marks.device}']
+    calls = [site.call or site.shared for _, site in work]
+    how = "under %%device --isolate, Ctrl-C stops it"
+    if all(each and each.can_look_inside for each in calls):
+        how = "with %config GPUMagic.check = True, Ctrl-C stops it and names its loop"
     return "\n".join(
         [
             f"Ctrl-C cannot break the call{where}",
             "It may be waiting for the GPU, which is still busy:",
-            *(f"  {line}" for line in work),
+            *(f"  {line}" for line in lines),
             "If that work never ends, only a restart of the Jupyter kernel stops it.",
+            f"Next time, {how}.",
         ]
     )
 

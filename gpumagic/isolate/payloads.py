@@ -10,12 +10,14 @@ from ..libraries import recognise
 from ..libraries.arrays import Layout
 from ..libraries.torch import schedulers
 from ..session import session
-from . import functions, layouts, own_files, pickling, spans
+from . import functions, layouts, own_files, pickling, spans, views
 from .arena import Arena
 from .changes import Change, fields_of
 from .spans import Block, Span
 
+ERROR = "<error>"  # the name of the error that a cell has ended with
 _CHANGES = "<changes>"
+_CAUSES = ("__cause__", "__context__")
 
 
 class Payload(NamedTuple):
@@ -48,15 +50,19 @@ class Packing:
         self.names: list[str] = []
         self._losses: dict[str, list[str]] = {}  # the variables, by what their arrays lose
         self.caches: list[str] = []  # the functions whose lru_cache stays behind
+        self._owners: list[str] = []  # the variable that brought each array
         self._done = 0, 0, 0
         self._modules: set[types.ModuleType] = set()
 
     def add(self, name: str, value: object) -> None:
-        count = len(self.packer.arrays)
+        count, lost = len(self.packer.arrays), len(self.packer.lost)
         self.packer.dump(value)
         self.names.append(name)
         losses = (recognise.of(array).lost_in_a_copy(array) for array in self.packer.arrays[count:])
-        for loss in set(filter(None, losses)) if name.isidentifier() else ():
+        self._owners += [name] * (len(self.packer.arrays) - len(self._owners))
+        for loss in (
+            {*filter(None, losses), *self.packer.lost[lost:]} if name.isidentifier() else ()
+        ):
             self._losses.setdefault(loss, []).append(name)
         self._note_caches([value])
 
@@ -82,6 +88,13 @@ class Packing:
                 dropped = {k: v for k, v in fields.items() if state.get(k) is not v}
                 if written := self._travelling(dropped):
                     yield Change(value, "fields", written)
+        # The cell's own error has been shown with its causes, which are not to be reported here.
+        while packer.errors and ERROR not in self.names:
+            error = packer.errors.pop()
+            if causes := {name: each for name in _CAUSES if (each := getattr(error, name))}:
+                # Setting a cause sets this too, so it comes last.
+                causes["__suppress_context__"] = error.__suppress_context__
+                yield Change(error, "fields", self._travelling(causes))
         if self._is_input:
             yield from self.state_of(
                 own_files.reached_from(packer.modules[modules:], self._modules)
@@ -101,9 +114,12 @@ class Packing:
         return {k: v for k, v in fields.items() if not pickling.why_not(v, self._namespace)}
 
     def notices(self, verb: str) -> list[str]:
-        return [
-            f"{', '.join(names)} {verb} without {what}." for what, names in self._losses.items()
-        ]
+        losses, packer = dict(self._losses), self.packer
+        arrays = zip(self._owners, packer.layouts, strict=False) if packer.buffers else ()
+        for name, layout in arrays:
+            if name.isidentifier() and views.is_inside(layout, packer.buffers):
+                losses[views.LINK] = list(dict.fromkeys([*losses.get(views.LINK, ()), name]))
+        return [f"{', '.join(names)} {verb} without {what}." for what, names in losses.items()]
 
     def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:
         described, find = enumerate(self.packer.layouts), spans.finder(borrowed)

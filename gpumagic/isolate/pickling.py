@@ -1,5 +1,6 @@
 """Pickles of variables, without their arrays' bytes."""
 
+import copyreg
 import ctypes
 import hashlib
 import importlib
@@ -24,7 +25,7 @@ from ..libraries.torch import schedulers
 from ..marks import sources
 from ..runtime import references, streams
 from ..session import session
-from . import functions
+from . import functions, views
 from .layouts import layout_of
 
 _NAMESPACE, _KNOWN, _ARRAY = "n", "k", "a"
@@ -47,6 +48,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.layouts: list[Layout] = []
         self.modules: list[types.ModuleType] = []  # also those of functions and classes
         self.functions: list[types.FunctionType] = []  # those whose globals are the namespace
+        self.errors: list[BaseException] = []
+        self.own_names: set[str] = set()  # of the classes and functions that pickle finds by name
+        self.lost: list[str] = []  # what views lose on the way
+        self.buffers: list[range] = []  # the memory of bytearrays and their like
         self.with_own_state: list[Any] = []  # objects whose __getstate__ may leave things out
 
     def data(self) -> bytes:
@@ -69,15 +74,32 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if key in self._known:
             return f"{_KNOWN}{self._known[key]}"
         if key not in self._positions:
-            if (layout := layout_of(value)) is None or _can_be_mapped_again(value):
+            if _can_be_mapped_again(value):
                 return None
+            if (layout := layout_of(value)) is None:
+                self._note_view(value)
+                return None
+            self.lost += filter(None, [views.lost_by_array(value)])
             self._positions[key] = len(self.arrays)
             self.arrays.append(value)
             self.layouts.append(layout)
         return f"{_ARRAY}{self._positions[key]}"
 
+    def _note_view(self, value: Any) -> None:
+        if memory := views.memory_of(value):
+            self.buffers.append(memory)
+        elif not numpy.is_rebuilt(value) and (lost := views.lost_by_pickle(value)):
+            self.lost.append(lost)
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        is_definition = issubclass(kind, type) or kind is types.FunctionType
+        if is_definition and self._namespace.get(name := value.__qualname__) is value:
+            self.own_names.add(name)
+        if issubclass(kind, BaseException):
+            self.errors.append(value)
+        if kind is memoryview:
+            return views.reduce(value)
         if kind is types.FunctionType and value.__globals__ is self._namespace:
             self.functions.append(value)
             return functions.reduce(value, self._cells)
@@ -108,6 +130,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if own := reduce_watched(value) or numpy.reduce(value) or pandas.reduce(value):
             return own
         reduced = super().reducer_override(value)
+        if reduced is NotImplemented and not is_definition and _answers_any_name(kind):
+            parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return *parts, *[None] * (5 - len(parts)), _set_attributes
         if isinstance(value, type) and reduced is not NotImplemented and "__slots__" in vars(value):
             for part in reduced[1]:  # or the copy of the class would have a __dict__ instead
                 if isinstance(part, dict) and "__module__" in part:
@@ -115,7 +140,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def globals_used(self, since: int) -> set[str]:
-        return {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
+        used = {n for f in self.functions[since:] for n in references.names_in(f.__code__)}
+        return used | self.own_names
 
     def sources(self) -> dict[str, tuple[int | None, list[str]]]:
         """Returns each file's cell and text, so that tracebacks and reports can quote functions."""
@@ -126,6 +152,21 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 def _table(memo: dict[int, Any], arrays: Sequence[Any]) -> dict[int, Any]:
     table = {key: value for key, value in memo.items() if type(value) not in ATOMS}
     return table | {~position: array for position, array in enumerate(arrays)}
+
+
+def _answers_any_name(kind: Any) -> bool:
+    """Whether its `__getattr__` would be asked for the `__setstate__` that it does not have."""
+    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    has_hooks = hasattr(kind, "__setstate__") or kind in copyreg.dispatch_table
+    return hasattr(kind, "__getattr__") and is_plain and not has_hooks
+
+
+def _set_attributes(value: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        object.__getattribute__(value, "__dict__").update(attributes)
+    for name, field in slots.items():
+        object.__setattr__(value, name, field)
 
 
 def _global(module: str, name: str) -> object:

@@ -11,7 +11,7 @@ from .process_state import ProcessState
 from .spans import Span
 
 # Names in a payload that no variable can have.
-VALUE, ERROR = "<value>", "<error>"
+VALUE = "<value>"
 REPLACED = "<replaced>"  # by key, the new objects for those that could not be changed in place
 
 

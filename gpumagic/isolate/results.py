@@ -40,7 +40,7 @@ class Inputs:
             {
                 key: contents.objects[key]
                 for key in payload.held
-                if id(contents.objects[key]) in held
+                if key in contents.objects and id(contents.objects[key]) in held
             },
         )
         self._snapshots = [
@@ -54,7 +54,7 @@ class Inputs:
         # One that holds new arrays cannot, since their GPU may be dead.
         packing = payloads.Packing(self._namespace, self._known.keys)
         try:
-            packing.add(protocol.ERROR, error)
+            packing.add(payloads.ERROR, error)
             packing.add_rest()
         except Exception:
             return None

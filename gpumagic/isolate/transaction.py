@@ -37,7 +37,7 @@ from . import (
     spans,
 )
 from .process_state import ProcessState
-from .protocol import ERROR, VALUE
+from .protocol import VALUE
 from .spans import Block
 
 _TOO_LATE = "the interrupt came after the isolated cell had ended, and its changes stand."
@@ -215,7 +215,7 @@ class _Transaction:
         error: BaseException = failure.stand_by
         if failure.error is not None:
             with contextlib.suppress(Exception):
-                error = self._unpack(failure.error, worker).variables[ERROR]
+                error = self._unpack(failure.error, worker).variables[payloads.ERROR]
         lines = list(failure.traceback)
         if lines and ISOLATED not in "".join(lines):
             lines.append(ISOLATED)

@@ -7,6 +7,10 @@ from ..core import codes
 # For cuBLAS and its kin, which report a status of their own also when the context is dead.
 NO_CODE = 0
 _OWN_STATUS = r"\bCU(?:(?:BLAS|DNN|SOLVER|SPARSE|RAND)_STATUS|FFT)_[A-Z]|^CUDA (?:driver )?error: "
+_ABOUT_CUDA = re.compile(r"CUDA|\bcuda[A-Z ]|\bcu[A-Z]\w+ failed")
+_NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|out_of_memory: CUDA")
+# Those for which a report can say more than the words do.
+_EXPLAINED = (codes.OUT_OF_MEMORY, codes.PTX_TOO_NEW, codes.NO_BINARY)
 
 
 def _text(error: BaseException) -> str:
@@ -24,6 +28,20 @@ def code_by_words(error: BaseException, prefix: str) -> int | None:
     """Returns the code of a message in which CUDA's own words follow the prefix."""
     found = re.match(f"{prefix}(.*)", _text(error))
     return (codes.number_of(found[1]) if found else None) or own_status(error)
+
+
+def code_in_any_words(error: BaseException) -> int | None:
+    """Returns the code of CUDA's own words in an exception of any class.
+
+    Words prove no death, so those of a fatal fault give NO_CODE, and the GPU is asked.
+    """
+    text = " ".join(each for each in error.args if isinstance(each, str))
+    if not _ABOUT_CUDA.search(text):
+        return None
+    found = codes.mentioned_in(text) | ({codes.OUT_OF_MEMORY} if _NO_MEMORY.search(text) else set())
+    if found & codes.FATAL or re.search(_OWN_STATUS, text):
+        return NO_CODE
+    return next((code for code in _EXPLAINED if code in found), None)
 
 
 def own_status(error: BaseException) -> int | None:

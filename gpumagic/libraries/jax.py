@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..core import codes
 from ..core.backend import Undo
 from ..core.device import DeviceType
 from ..core.notices import say_once
@@ -181,6 +183,10 @@ def _find() -> None:
     when_imported("jax", _wake)
 
 
+def has_started_on_cuda() -> bool:
+    return "cuda" in getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
+
+
 class Jax(Library):
     """What is known about JAX, apart from its default device."""
 
@@ -188,6 +194,8 @@ class Jax(Library):
 
     def error_code(self, error: Any) -> int | None:
         own = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
+        if own and "RESOURCE_EXHAUSTED" in str(error) and has_started_on_cuda():
+            return codes.OUT_OF_MEMORY
         return error_text.code_by_name(error) if own else None
 
     def is_gpu_array(self, value: Any) -> bool | None:

@@ -91,7 +91,7 @@ class Library:
         """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
 
     def mistake(self, error: Any) -> str | None:
-        """Returns what an error without a code is about: mixed "devices", or a "fork"."""
+        """Returns what an error without a code is about: "devices", a "fork" or "shared" memory."""
 
     def compile_errors(self, error: Any) -> list[str] | None:
         """Returns notes for a report, if the error is its compiler's."""

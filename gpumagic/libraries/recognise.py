@@ -5,7 +5,8 @@ import types
 from typing import Any
 
 from ..core import codes, device
-from ..core.errors import LaunchError
+from ..core.errors import Error, LaunchError
+from . import error_text
 from .library import Library, class_lineage
 from .registry import LIBRARIES, library_of
 
@@ -25,7 +26,10 @@ def cuda_code(error: BaseException) -> int | None:
         return error.code
     # Older versions raise a plain RuntimeError, which any of them may own.
     asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
-    return next((c for each in asked if (c := each.error_code(error)) is not None), None)
+    code = next((c for each in asked if (c := each.error_code(error)) is not None), None)
+    # Our own errors may quote CUDA's words.
+    is_foreign = isinstance(error, Exception) and not isinstance(error, Error)
+    return error_text.code_in_any_words(error) if code is None and is_foreign else code
 
 
 def compile_errors(error: BaseException) -> list[str] | None:

@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 from .tokens import Token, pair_brackets
 
-TORCH_CHECKS = {"C10_CUDA_KERNEL_LAUNCH_CHECK", "TORCH_CUDA_KERNEL_LAUNCH_CHECK"}
+# PyTorch's, and the helper of NVIDIA's samples.
+KNOWN_CHECKS = {
+    "C10_CUDA_KERNEL_LAUNCH_CHECK",
+    "TORCH_CUDA_KERNEL_LAUNCH_CHECK",
+    "getLastCudaError",
+}
 LAST_ERROR = {"cudaGetLastError", "cudaPeekAtLastError"}
 LAUNCH_FUNCTIONS = {
     "cudaLaunchKernel",

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from .expressions import (
+    KNOWN_CHECKS,
     LAST_ERROR,
     LAUNCH_FUNCTIONS,
     MAX_ARGUMENTS,
-    TORCH_CHECKS,
     Code,
     Launch,
     Names,
@@ -23,7 +23,7 @@ class Macros:
     """The `names` learnt from definitions. `checks` count whatever their definitions say."""
 
     def __init__(self, checks: Iterable[str]) -> None:
-        self._given = {*TORCH_CHECKS, *checks}
+        self._given = {*KNOWN_CHECKS, *checks}
         self._not_checks: set[str] = set()
         self._wrapped_so_far: dict[str, set[int]] = {}
         every_argument = set(range(MAX_ARGUMENTS))

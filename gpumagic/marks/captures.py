@@ -38,18 +38,24 @@ def possible(site: Site | None) -> bool:
     return _in_history or (site is not None and _in_file(site.file, site.cell))
 
 
+def open_on() -> list[str]:
+    """Names the known streams on which a graph capture is open."""
+    if not driver.ready():
+        return []
+    cuda = backend_for(DeviceType.CUDA)
+    with contextlib.suppress(LaunchError):  # CUDA has died, which is worse
+        streams = {f"{gpu}'s current stream": cuda.get_stream(gpu) for gpu in cuda.in_use()}
+        streams |= stream_variables.cuda_streams(nested=possible(None))
+        return [name for name, stream in streams.items() if cuda.is_capturing(stream)]
+    return []
+
+
 def say_if_open() -> bool:
     """Gives a notice if a graph capture is still open, and returns whether one is.
 
     It runs after a cell has failed, and after each later one until the capture has ended.
     """
-    if not driver.ready():
-        return False
-    cuda, names = backend_for(DeviceType.CUDA), []
-    with contextlib.suppress(LaunchError):  # CUDA has died, which is worse
-        streams = {f"{gpu}'s current stream": cuda.get_stream(gpu) for gpu in cuda.in_use()}
-        streams |= stream_variables.cuda_streams(nested=possible(None))
-        names = [name for name, stream in streams.items() if cuda.is_capturing(stream)]
+    names = open_on()
     if names:
         say(
             f"a graph capture is still open on {names[-1]}, so work on it is recorded, and not "

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..libraries import recognise
@@ -12,6 +12,7 @@ from .walk import Search, users_variables
 
 GRAPH = "the autograd graph behind "
 PINNED = "free, but in one block with "
+_LOCAL = "<local> "  # and its position, until it is known to be worth a name
 _MOST_ALIASES = 6
 _ONE_BLOCK = 512  # bytes
 _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
@@ -47,14 +48,14 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     frames = [value for error in errors for value in kept_by_ipython.locals_of(error)]
     behind = [
         *kept_by_ipython.outputs(shell),
-        *((kept_by_ipython.TRACEBACK, value) for value in frames),
+        *((f"{_LOCAL}{at}", value) for at, value in enumerate(frames)),
     ]
     caught: list[tuple[str, Any]] = [
         (n, v) for n, v in variables if issubclass(type(v), BaseException)
     ]
     in_caught = [(n, each) for n, error in caught for each in kept_by_ipython.locals_of(error)]
     owned, graphs = _buffers(search, variables + in_caught)
-    unseen, unseen_graphs = _buffers(rest, behind)
+    unseen, unseen_graphs = _buffers(rest, behind, in_turn=True)
 
     @functools.cache
     def behind_local(name: str, root: int) -> str:
@@ -62,12 +63,21 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
         # A scalar with a graph may be a running total, and so is worth its name.
         scalar = next((v for v in frames if id(v) == root and _is_scalar(v)), None)
         local = scalar is not None and kept_by_ipython.name_of_local(errors, scalar)
-        return GRAPH + local if local else name
+        return (
+            GRAPH + local
+            if local
+            else kept_by_ipython.TRACEBACK
+            if name.startswith(_LOCAL)
+            else name
+        )
 
     rows = {
         b: (behind_local(n[0], id(root)), True, False) for b, (root, n) in unseen_graphs.items()
     }
-    rows |= {b: (names[0], True, False) for b, (_, names) in unseen.items()}
+    local_labels = _local_labels(
+        {b: v for b, v in unseen.items() if b not in owned}, frames, errors
+    )
+    rows |= {b: (local_labels.get(n[0], n[0]), True, False) for b, (_, n) in unseen.items()}
     rows |= {b: (GRAPH + names[0], False, False) for b, (_, names) in graphs.items()}
     rows |= {b: (label, False, True) for b, label in _labels(owned, dict(variables)).items()}
 
@@ -105,8 +115,33 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     return Census(ranked, unexplained, search.complete and rest.complete)
 
 
-def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Found]:
-    """Returns the buffers that the roots hold, and those that autograd graphs have saved."""
+def _local_labels(
+    found: _Found, values: list[object], errors: Sequence[BaseException | None]
+) -> dict[str, str]:
+    """Labels the failed frames' large locals, such as `logits in evaluate (40 arrays)`."""
+    held = collections.defaultdict(list)
+    for buffer, (array, names) in found.items():
+        if names[0].startswith(_LOCAL):
+            held[names[0]].append((buffer.size, array))
+    labels = {}
+    for key, arrays in held.items():
+        value = values[int(key.removeprefix(_LOCAL))]
+        is_large = sum(size for size, _ in arrays) >= _WORTH_A_ROW
+        name = kept_by_ipython.name_of_local(errors, value) if is_large else None
+        what = f"{len(arrays):,} arrays" if arrays[1:] else f"shape {tuple(arrays[0][1].shape)}"
+        if any(type(array).__name__ == "Parameter" for _, array in arrays):
+            what = "a model"
+        labels[key] = f"{name} ({what})" if name else kept_by_ipython.TRACEBACK
+    return labels
+
+
+def _buffers(
+    search: Search, roots: list[tuple[str, Any]], in_turn: bool = False
+) -> tuple[_Found, _Found]:
+    """Returns the buffers that the roots hold, and those that autograd graphs have saved.
+
+    `in_turn` credits a buffer to the first root that holds it, and not to the nearest.
+    """
     # A saved buffer comes with its graph's result.
     aliases = collections.defaultdict(list)  # a search credits an object to its first name only
     for name, value in roots:
@@ -115,7 +150,8 @@ def _buffers(search: Search, roots: list[tuple[str, Any]]) -> tuple[_Found, _Fou
     held: _Found = {}
     saved: _Found = {}
     seen: set[object] = set()
-    for name, array in search.find(roots, recognise.is_gpu_array):
+    groups = [[root] for root in roots] if in_turn else [roots]
+    for name, array in (e for group in groups for e in search.find(group, recognise.is_gpu_array)):
         library = recognise.of(array)
         if buffer := library.buffer(array):
             names = held.setdefault(buffer, (array, []))[1]
@@ -142,8 +178,14 @@ def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
         part = "parameters" if type(array).__name__ == "Parameter" else part
         models = [name for name in names if kinds[name] != "optimizer"]
         names, part = (models or names, part) if part else (names, "" if models else "state")
+        if part:  # whatever holds a model holds its parts, so the model's own name is enough
+            names = [min(names, key=lambda name: (kinds[name] != "model", len(name)))]
         label = ", ".join(names[:_MOST_ALIASES]) + ", ..." * (len(names) > _MOST_ALIASES)
-        labels[buffer] = f"{label} ({part})" if part and any(map(kinds.get, names)) else label
+        labels[buffer] = (
+            f"{label} ({part})"
+            if part and not recognise.is_gpu_array(variables[names[0]])
+            else label
+        )
     return labels
 
 

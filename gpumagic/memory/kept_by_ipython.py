@@ -4,10 +4,11 @@ import builtins
 import gc
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from ..core.errors import chain
 from ..libraries import recognise
 from .walk import Search
 
@@ -37,18 +38,10 @@ def outputs(shell: Any) -> list[tuple[str, object]]:
     numbered = [(n, v) for n, v in shell.user_ns_hidden.items() if n[0] == "_" and n[1:].isdigit()]
     kept += [(f"Out[{name[1:]}]", value) for name, value in numbered]
     kept += [(name, getattr(shell.displayhook, name, None)) for name in UNDERSCORES]
+    kept += [(name, shell.user_ns_hidden.get(name)) for name in UNDERSCORES]  # after %reset out
+    kept += [("_", vars(builtins).get("_"))]
     kept += [("%run", vars(module)) for module in shell._main_mod_cache.values()]
     return [*kept, ("_", getattr(shell.last_execution_result, "result", None))]
-
-
-def chain(error: BaseException | None) -> Iterator[BaseException]:
-    left, seen = [error], set()
-    while left:
-        if (link := left.pop()) is not None and id(link) not in seen:
-            seen.add(id(link))
-            yield link
-            left += [link.__cause__, link.__context__]
-            left += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:

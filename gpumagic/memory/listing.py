@@ -1,11 +1,14 @@
 """A census in words."""
 
+import re
+
 from ..core.sizes import size_text
 from . import whole_gpu
 from .holders import GRAPH, PINNED, Census, Holder
 
 _MOST_ROWS = 25
 _MOST_IN_A_REPORT = 5
+_FEW = 4  # arrays, as in one batch's tuple
 _UNTRACED = "not traced to a variable"
 # By the words in the library's own message.
 _LIMITS = {
@@ -79,14 +82,31 @@ def notes(found: Census, device: int | None, message: str) -> list[str]:
     if holders:
         listed = "; ".join(map(_sized, holders[:_MOST_IN_A_REPORT]))
         lines.append(f"note: the largest holders: {listed}")
+    if account and (asked := _requested(message)) > account.total:
+        return [
+            *lines,
+            f"help: one request is for {size_text(asked)}, which can never fit in the "
+            f"{size_text(account.total)} of cuda:{device}. Check its shape, as for an unintended "
+            "broadcast, or work on it in pieces",
+        ]
     advice = [text for words, text in _LIMITS.items() if words in message]
     if not advice and account and device is not None:
         advice = _beyond_the_pools(sum(holder.size for holder in holders), device, accounts)
+    if "RESOURCE_EXHAUSTED" in message:  # JAX itself has run out, and took no more than its share
+        advice = [each for each in advice if each != whole_gpu.JAX_SWITCH] + [whole_gpu.JAX_SHARE]
     if not (advice and account) or sum(h.size for h in holders) > account.total / 10:
         advice += _for_the_largest(holders[0].name if holders else "")
     if releasable := sum(holder.size for holder in holders if holder.releasable):
         advice.append(f"%gpu free releases the {size_text(releasable)} that no variable holds")
     return [*lines, *(f"help: {each}" for each in advice)]
+
+
+def _requested(message: str) -> int:
+    """Returns the bytes that a library's message says it asked for, or 0."""
+    found = re.search(r"allocat(?:e|ing) (\d[\d,.]*) ?(bytes|[KMGTP]iB)", message)
+    return (
+        int(float(found[1].replace(",", "")) * 1024 ** "bKMGTP".index(found[2][0])) if found else 0
+    )
 
 
 def _beyond_the_pools(pooled: int, gpu: int, accounts: dict[int, whole_gpu.Account]) -> list[str]:
@@ -109,6 +129,14 @@ def _for_the_largest(name: str) -> list[str]:
     if name.startswith(PINNED):
         pin = name.removeprefix(PINNED)
         return [f"a block goes back only when it is empty. Delete {pin}, and run %gpu free"]
+    if local := re.fullmatch(r"(\w+ in \S+) \((?:([\d,]+) arrays|shape .*)\)", name):
+        gather = "move each to the CPU as it is made, or keep only what you need of it"
+        if local[2] and int(local[2].replace(",", "")) > _FEW:
+            return [f"{local[1]} gathers arrays on the GPU: {gather}"]
+        return [
+            f"if {local[1]} gathers every batch's result, {gather}. If it is one batch's, use a "
+            "smaller batch"
+        ]
     garbage = ["%gpu free collects what only reference cycles hold"] * (name == _UNTRACED)
     return ["use a smaller batch, or delete arrays that are no longer needed", *garbage]
 

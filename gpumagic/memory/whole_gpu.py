@@ -1,17 +1,21 @@
 """A whole GPU's memory, as NVML accounts for it: this process's, and the others'."""
 
 import os
-import sys
 from typing import NamedTuple
 
 from ..backends.cuda import inventory, nvml, processes
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
+from ..libraries import jax
 
 _NEARLY_FULL = 2**29  # bytes free, in which cuBLAS or cuDNN may fail to start
 JAX_SWITCH = (
     "JAX takes most of a GPU as it starts. Restart, and first set "
     "XLA_PYTHON_CLIENT_PREALLOCATE=false"
+)
+JAX_SHARE = (
+    "JAX may use only a share of a GPU, 75% unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise. "
+    "Restart, and first raise that"
 )
 
 
@@ -46,6 +50,5 @@ def is_nearly_full(ordinal: int) -> bool:
 
 
 def jax_preallocates() -> bool:
-    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
     setting = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower()
-    return "cuda" in backends and setting not in ("false", "0")
+    return jax.has_started_on_cuda() and setting not in ("false", "0")

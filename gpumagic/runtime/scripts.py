@@ -30,17 +30,7 @@ def watch(check: bool = False) -> None:
         session.once(_report_at_exit)
 
 
-class _Process:
-    has_cuda_at_fork = False  # so the child must make no CUDA call
-    may_ask_cuda = True
-
-
-def _before_fork() -> None:
-    _Process.has_cuda_at_fork = detect.cuda_started()
-
-
 def _in_forked_child() -> None:
-    _Process.may_ask_cuda = not _Process.has_cuda_at_fork
     # multiprocessing ends such a child with os._exit, after only the threads' exit handlers.
     threading._register_atexit(_report_caught)  # type: ignore[attr-defined]
 
@@ -49,12 +39,12 @@ def _report_at_exit() -> None:
     atexit.register(_report_caught)
     session.undo.callback(atexit.unregister, _report_caught)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+        os.register_at_fork(before=detect.cuda_started, after_in_child=_in_forked_child)
 
 
 def _report_caught() -> None:
     """Prints the report of a fatal fault that the program has caught, or has never met."""
-    if _Process.may_ask_cuda and session.shell is None and detect.cuda_started():
+    if session.shell is None and detect.started_here():
         with bugs.contained("a fault may have gone unreported"):
             report.record_unseen_death()
             if (record := history.fatal()) and record.time not in screens.shown:

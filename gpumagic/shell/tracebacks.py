@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import IPython
 
-from ..core.errors import Error, drop_own_frames, is_brief, is_rendered, render_as, reporting
+from ..backends.cuda import detect
+from ..core.errors import Error, chain, drop_own_frames, is_brief, is_rendered, render_as, reporting
 from ..libraries import recognise
 from ..session import session
 
@@ -77,19 +78,19 @@ def _first_screen(error: BaseException, shell: Any, in_display: bool) -> list[st
     """Returns the lines to show in place of the traceback, or None for the usual one."""
     if is_rendered(error):
         return None
-    linked = error, error.__cause__ or error.__context__ or error
-    if is_brief(error) or any(map(recognise.may_be_failure, linked)):
-        from ..faults import report, screens  # an ordinary exception must not load these
+    is_ours = is_brief(error) or any(map(recognise.may_be_failure, chain(error)))
+    if is_ours or detect.cuda_started():
+        from ..faults import report, screens  # not loaded for a notebook that has no GPU
 
         text = screens.in_place_of_traceback(error, _name(error, shell))
-        drop_own_frames(error)
         record = report.record_of(error)
         if text and in_display and record and report.repeats_earlier(record) and _shown_already():
             return []  # each of a value's formats meets the same fault
         if text:
+            drop_own_frames(error)
             _shown_in[:] = [session.running.info]
             return [text]
-    elif isinstance(error, Error | KeyboardInterrupt):
+    if is_ours or isinstance(error, Error | KeyboardInterrupt):
         drop_own_frames(error)
     notes = getattr(error, "__notes__", None)
     if not notes or _SHOWS_NOTES or isinstance(error, SyntaxError):

@@ -82,6 +82,7 @@ def test_ctrl_c_names_the_stuck_line_while_a_c_call_still_blocks(child_env):
         said = notebook.finish().stderr
     assert "Ctrl-C cannot break" in said
     assert "kernels.spin(60_000)(*G)" in said and "queued by In[3], line 1: fetch()" in said
+    assert "Next time, with %config GPUMagic.check = True, Ctrl-C stops it" in said
     assert said.splitlines()[0].endswith("ctypes.CDLL(None).sleep(4)")
 
 

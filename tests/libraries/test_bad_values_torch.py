@@ -68,7 +68,8 @@ def test_the_words_are_those_of_the_check(shell, plant, kernel, call):
 def test_a_value_that_is_written_after_the_call_is_not_its_own(shell, plant, code):
     plant(GATHER, code, at=1)
     shell.fails(
-        f"{TENSORS}i, j = on_gpu(*[1] * 32), on_gpu(*[77] * 32)\n{SPIN}F.embedding(i, x)\ni.copy_(j).cpu()"
+        f"{TENSORS}i, j = on_gpu(*[1] * 32), on_gpu(*[77] * 32)\n"
+        f"{SPIN}F.embedding(i, x)\ni.copy_(j).cpu()"
     )
     assert "77" not in "".join(gm.last_error().messages) and gm.last_error().indices is None
 

@@ -217,3 +217,45 @@ def test_time_gives_the_peak_and_leaves_the_users_counter(shell, capsys):
     shell.ok("%%device 0 --time\ny = new(8)")
     assert capsys.readouterr().out.endswith("GPU memory: +8.0 MiB\n")
     assert torch.cuda.max_memory_allocated() == 64 * MIB
+
+
+@pytest.mark.parametrize(
+    ("gather", "what", "advice"),
+    [
+        ("kept.append(new(20))", "kept in evaluate (1", "kept in evaluate gathers arrays"),
+        ("kept = torch.cat([*kept, new(20)])[None]", "kept in evaluate (shape (1, ", "if kept in"),
+    ],
+)
+def test_what_an_evaluation_gathers_is_named(shell, small, gather, what, advice):
+    shell.ok(f"def evaluate():\n    kept = []\n    while True: {gather}")
+    report = notes(shell.fails("evaluate()"))
+    assert f"holders: {what}" in report and f"help: {advice}" in report, report
+
+
+def test_a_request_beyond_the_whole_gpu_can_never_fit(shell, small):
+    report = notes(shell.fails("x = new(10)\nnew(2048)"))
+    assert "for 2.0 GiB, which can never fit in the 400.0 MiB" in report and "delete" not in report
+
+
+def test_a_model_that_a_trainer_holds_is_listed_once(shell, capsys):
+    shell.ok(
+        "import types\nnet = nn.Linear(1024, 1024).cuda()\n"
+        "opt = torch.optim.SGD(net.parameters(), 0.1)\n"
+        "t = types.SimpleNamespace(model=net, wrapped=[net], weights=[net.weight], opt=opt)\n"
+        "%gpu memory"
+    )
+    rows = [
+        row.split(maxsplit=3)[3] for row in capsys.readouterr().out.splitlines() if "  cu" in row
+    ]
+    assert [row for row in rows if "net" in row or row[0] in "to"] == ["net (parameters)"]
+
+
+@pytest.mark.gpus(2)
+def test_a_split_model_is_called_so_with_the_tensors_that_met(shell):
+    shell.ok(
+        "import types\nnet = nn.Sequential(nn.Linear(4, 4).cuda(0), nn.Linear(4, 4).cuda(1))\n"
+        "trainer = types.SimpleNamespace(model=net, train=lambda: net(torch.ones(2, 4).cuda()))"
+    )
+    report = notes(shell.fails("trainer.train()"))
+    assert "input is on cuda:0, self.weight on cuda:1" in report and "trainer" not in report
+    assert "a Sequential, is split over cuda:0 and cuda:1" in report

@@ -151,3 +151,15 @@ def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch
     report = str(gm.last_error())
     assert "the rest of this process 75.0 MiB" in report
     assert report.endswith("XLA_PYTHON_CLIENT_PREALLOCATE=false")
+
+
+def test_running_out_of_memory_leads_to_its_share(machine, monkeypatch):
+    shell = Shell("import jax")
+    cell = (
+        "raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')"
+    )
+    assert not hasattr(shell.fails(cell), "__notes__")  # on the CPU
+    # XLA does not run on the stand-in.
+    monkeypatch.setattr("gpumagic.libraries.jax.has_started_on_cuda", lambda: True)
+    (note,) = shell.fails(cell).__notes__
+    assert "cuda:0 has " in note and "XLA_PYTHON_CLIENT_MEM_FRACTION" in note

@@ -7,6 +7,7 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 
 import gpumagic as gm
 import sample_kernels as kernels
+from notebook import extension_loaded
 from shells import KERNELS, Shell
 
 pytestmark = pytest.mark.gpus(1)
@@ -146,3 +147,34 @@ def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):
     shell.ok("theirs = cuda.device_array(90 * 2**20, 'b')")
     shell.fails("cp.empty(20 * 2**20, 'b')")
     assert "the rest of this process 90.0 MiB" in str(gm.last_error())
+
+
+def test_too_much_shared_memory_gets_the_kernel_its_bytes_and_the_limit(shell):
+    @cuda.jit
+    def big(x):
+        tile = cuda.shared.array(80_000, "float32")
+        tile[cuda.threadIdx.x] = 1
+        x[0] = tile[int(x[1])]
+
+    shell.variables["kernel"] = big
+    (note,) = shell.fails("kernel[1, 1](cp.ones(2, 'f'))").__notes__
+    assert "kernel big declares 320,000 bytes of shared memory, but a block may have " in note
+
+
+@pytest.mark.unforked
+def test_ctrl_c_in_a_launch_that_blocks_gets_a_notice(child_env):
+    setup = """\
+import signal, threading, numpy as np
+from numba import cuda
+def spin_3000(x): x[0] = 1
+kernel = cuda.jit(spin_3000).specialize(np.ones(1))
+def work():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # as a driver's wait ignores it
+    threading.Timer(1, print, ["blocking"], {"flush": True}).start()
+    kernel[1, 1](np.ones(1))"""
+    with extension_loaded(child_env(early=True), setup) as notebook:
+        notebook.start("work()")
+        notebook.wait_for("blocking")
+        notebook.interrupt()
+        said = notebook.finish().stderr
+    assert "while running kernel spin_3000" in said and "check = True, Ctrl-C stops it" in said

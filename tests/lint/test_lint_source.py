@@ -106,6 +106,7 @@ def test_exactly_the_unchecked_launches_are_found(body, newline):
     ("body", "findings"),
     [
         ("cudaLaunchKernel(k, g, b, args);", 1),
+        ('k<<<1, 1>>>(); getLastCudaError("k failed");', 0),
         ("(void)cudaLaunchCooperativeKernel(k, g, b, args);", 1),
         ("auto e = cudaLaunchKernel(k, g, b, args);", 1),
         ("auto e = cudaLaunchKernel(k, g, b, args); CHECK(e);", 0),

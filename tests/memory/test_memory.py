@@ -130,3 +130,11 @@ def test_free_reaches_what_the_exception_itself_and_a_large_output_hold(shell):
     shell.run("new(8).shap")
     shell.ok("%gpu free")
     assert sizes(shell) == {}
+
+
+def test_a_displayed_array_that_outlives_reset_out_is_named_and_freed(shell, cp):
+    shell.ok("class Shown:\n    a = None\nx = Shown(); x.a = new(8)\nx")
+    shell.ok("del x\n%reset -f out")
+    assert sizes(shell)["_"] == 8
+    shell.ok("%gpu free")
+    assert cp.get_default_memory_pool().used_bytes() < MIB

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ _CUDA_USERS = ("cuda.bindings.driver", "pycuda", "tensorflow", *registry.CUDA_MO
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _started = False
+_started_in = 0  # the process that saw it
 
 
 @functools.cache
@@ -36,10 +38,16 @@ def driver_cuda_version() -> int | None:
 
 def cuda_started() -> bool:
     """Whether cuInit has run in this process, by anybody's hand. Asking starts nothing."""
-    global _started
+    global _started, _started_in
     if not _started and not sys.modules.keys().isdisjoint(_CUDA_USERS) and _library() is not None:
         _started = _number("cuDeviceGetCount") is not None
+        _started_in = os.getpid()
     return _started
+
+
+def started_here() -> bool:
+    """Whether CUDA has started in this very process. A child forked after that cannot use it."""
+    return cuda_started() and _started_in == os.getpid()
 
 
 def started_gpus() -> list[tuple[str, str]]:

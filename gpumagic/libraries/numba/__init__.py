@@ -122,5 +122,8 @@ class Numba(Library):
         # It launches through cuda.core.
         return error_text.code_by_name(error) if "cuda.CUDAError" in kinds else None
 
+    def mistake(self, error: Any) -> str | None:
+        return "shared" if "uses too much shared data" in str(error) else None
+
     def is_handle(self, value: Any) -> bool:
         return "numba.DeviceNDArrayBase" in lineage(value)

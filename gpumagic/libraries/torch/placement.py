@@ -17,6 +17,14 @@ def devices(tensors: Iterable[Any]) -> list[str]:
     return sorted({str(each.device) for each in tensors if each.dim() or not each.is_cpu})
 
 
+def fields(value: object) -> dict[str, Any]:
+    """Returns an object's attributes, with a module's parameters, buffers and submodules."""
+    found = dict(getattr(value, "__dict__", {}))
+    for registry in ("_modules", "_parameters", "_buffers"):
+        found |= found.pop(registry, {})
+    return found
+
+
 def path_to_cpu(
     path: str, value: Any, devices_in: Callable[[object], list[str]], depth: int = 6
 ) -> str | None:
@@ -28,10 +36,9 @@ def path_to_cpu(
     elif isinstance(value, dict) or is_tensor(value):
         return path
     else:
-        fields = dict(getattr(value, "__dict__", {}))
-        for registry in ("_modules", "_parameters", "_buffers"):
-            fields |= fields.pop(registry, {})
-        parts = [(f"{path}[{n}]" if n.isdigit() else f"{path}.{n}", v) for n, v in fields.items()]
+        parts = [
+            (f"{path}[{n}]" if n.isdigit() else f"{path}.{n}", v) for n, v in fields(value).items()
+        ]
     found = (path_to_cpu(name, each, devices_in, depth - 1) for name, each in parts[:_MOST_PARTS])
     return next(filter(None, found), path)
 

@@ -1,0 +1,55 @@
+"""A view that travels as a copy gets a notice, and odd objects travel like any other."""
+
+import pytest
+
+from notebook import extension_loaded
+
+pytestmark = pytest.mark.unforked
+
+SETUP = "import array, ctypes, pickle, types, numpy as np"
+# What comes earlier, and the isolated cell. In each, `v` is the view.
+LOUD = [
+    ("d = {}; v = d.keys()", "d[1] = 2; list(v)"),
+    ("d = {}; v = types.MappingProxyType(d)", "d[1] = 2; list(v)"),
+    ("d = {}", "v = d.values()"),
+    ("b = bytearray(8); v = np.frombuffer(b)", "v[0] = 1; bytes(b)"),
+    ("b = array.array('d', [0]); v = [np.frombuffer(b)[:1]]", "v[0][0] = 1; b[0]"),
+    ("b = np.array(['a', 'b'], np.dtypes.StringDType()); v = b[1:]", "v[0] = 'c'; b[1]"),
+    ("v = np.memmap('file', mode='w+', shape=8)", "v[0] = 1; v.flush()"),
+    ("b = bytearray(8); v = memoryview(b)[2:]", "v[0] = 1; b[2]"),
+]
+# And what then holds.
+EXACT = [
+    ("b = bytearray(2); v = memoryview(b)", "v[0] = 7; r = b[0]", "r == b[0] == v[0] == 7"),
+    ("v = np.frombuffer(bytes(8))", "r = v[0]", "r == 0"),
+    ("v = np.frombuffer(b := bytearray(8), 'u1')", "v[0] = 7", "b[0] == 7"),
+    (
+        "e = KeyError(); e.__cause__ = OSError(3)",
+        "r = e.__cause__.args\ntry: raise ValueError from e\nexcept ValueError as new: f = new",
+        "r == (3,) and f.__cause__ is e",
+    ),
+    ("class C: pass\nc = C()", "r = pickle.dumps(c)", "type(pickle.loads(r)) is C"),
+    (
+        "class N:\n  def __getattr__(self, name): return None\nn = N(); n.a = [1]",
+        "n.a.append(n.b); m = N(); m.c = 2",
+        "n.a == [1, None] and m.c == 2",
+    ),
+]
+
+
+def test_a_view_that_loses_its_link_is_named(child_env, tmp_path):
+    with extension_loaded(child_env(gpus=0), f"%cd -q {tmp_path}\n{SETUP}") as notebook:
+        for before, cell in LOUD:
+            assert notebook.run(before).ok
+            result = notebook.run(f"%%device cpu --isolate\n{cell}")
+            assert result.ok and "gpumagic: v " in result.stderr, (before, result.text)
+            assert "without the link to" in result.stderr
+
+
+def test_what_can_travel_exactly_does_so_in_silence(child_env):
+    with extension_loaded(child_env(gpus=0), SETUP) as notebook:
+        for before, cell, holds in EXACT:
+            assert notebook.run(before).ok
+            result = notebook.run(f"%%device cpu --isolate\n{cell}")
+            assert result.ok and not result.stderr, (before, result.text)
+            assert notebook.eval(f"bool({holds})"), before
