@@ -74,7 +74,7 @@ def is_command(word: str) -> bool:
     with open(word, "rb") as file:
         first = file.readline(200)
     return b"\0" in first or (
-        first.startswith(b"#!") and bool(re.search(rb"\b(ba|z|da)?sh\b", first))
+        first.startswith(b"#!") and bool(re.search(rb"[/ ](ba|z|da)?sh\s", first))
     )
 
 
@@ -107,10 +107,10 @@ def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
 
 def _put_first_on_path(folder: str) -> None:
     """Puts the folder first on `sys.path`, in place of the entry made for this command."""
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
     loaded = list(sys.modules)  # in the order in which their imports ended
     children.unshadow(folder, loaded[: loaded.index("site")] if "site" in loaded else ())
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
 
 
 def _is_bad_usage(error: BaseException) -> bool:

@@ -86,8 +86,8 @@ def between(before: Site | None, after: Site) -> Finding:
     """Returns the finding for work between two operations, each of which --step has waited for."""
     lines = [f"after {unwatched.call(before)}"] if before else []
     notes = [
-        "note: that work is no PyTorch operation. It may be a C++ extension's, "
-        "compiled code's or another stream's"
+        "note: --step has not seen that work. It may be a C++ extension's, "
+        "compiled code's, or another thread's or stream's"
     ]
     return Finding([*lines, f"before {unwatched.call(after)}"], notes + unwatched.helps())
 

@@ -41,6 +41,7 @@ _MAY_BE_OLDER = (
     "note: it may be older than this line: CUDA keeps a refused launch's error for whoever asks "
     "next. gpumagic lint finds an extension's launches that are not checked"
 )
+_ELSEWHERE = "note: CUDA has not died in this process, so the fault may be a worker process's."
 _ORIGIN = "_gpumagic_origin"
 _UNHARMED = (
     "note: the cell was isolated: the notebook's CUDA is unharmed, and no variable has changed."
@@ -130,6 +131,11 @@ def _record(error: BaseException) -> ErrorRecord | None:
     log = optional("driver log", functools.partial(evidence.driver_log, code)) if code else []
     gpus = probe() if code is not None else Gpus({}, [])
     if code == NO_CODE and not (code := next(iter(gpus.dead.values()), None) or _if_full(error)):
+        return None
+    is_remote = type(error.__cause__).__name__.endswith("RemoteTraceback")
+    if code in codes.FATAL and not (own or gpus.dead) and (is_remote or gpus.alive):
+        mark_explained(error)
+        error.add_note(_ELSEWHERE)
         return None
     dead = [device for device in gpus.dead if device not in stream_marks.dead]
     sticky = bool(dead or (gpus.dead and not gpus.alive))

@@ -128,6 +128,11 @@ def arrived() -> list[tuple[Copy, list[bytes]]]:
     return found
 
 
+def forget_calls() -> None:
+    for copy in list(_ring.copies) if isinstance(_ring, _Ring) else ():
+        copy.site = None
+
+
 def _forget(gpu: int) -> None:
     global _ring
     if isinstance(_ring, _Ring):

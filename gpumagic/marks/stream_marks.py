@@ -265,6 +265,14 @@ def on_gpu(index: int, handle: int) -> StreamMarks:
     return marks
 
 
+def forget_calls() -> None:
+    global last_raised
+    last_raised = None
+    for marks in all_marks():
+        marks._marks.clear()
+        marks._ended_call = marks._unmarked = marks.shared_calls = None
+
+
 def all_marks() -> list[StreamMarks]:
     return list(_by_stream.values())
 

@@ -179,7 +179,8 @@ def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
         models = [name for name in names if kinds[name] != "optimizer"]
         names, part = (models or names, part) if part else (names, "" if models else "state")
         if part:  # whatever holds a model holds its parts, so the model's own name is enough
-            names = [min(names, key=lambda name: (kinds[name] != "model", len(name)))]
+            own = min(names, key=lambda name: (kinds[name] != "model", len(name)))
+            names = [name for name in names if variables[name] is variables[own]]
         label = ", ".join(names[:_MOST_ALIASES]) + ", ..." * (len(names) > _MOST_ALIASES)
         labels[buffer] = (
             f"{label} ({part})"

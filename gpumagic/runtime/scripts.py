@@ -1,17 +1,27 @@
 """`watch()`: what `%load_ext gpumagic` does about faults, for a script."""
 
 import atexit
+import contextlib
+import functools
 import os
 import sys
 import threading
 from types import TracebackType
+from typing import Any
 
 from ..backends.cuda import detect
 from ..core import bugs, ranks
 from ..core.errors import drop_own_frames
 from ..faults import history, report, screens
+from ..libraries.imports import when_imported
 from ..session import session
 from ..watching import hooks
+
+# The classes in which pools send a task's exception back.
+_SENT_ERRORS = {
+    "multiprocessing.pool": "ExceptionWithTraceback",
+    "concurrent.futures.process": "_ExceptionWithTraceback",
+}
 
 
 def watch(check: bool = False) -> None:
@@ -32,14 +42,37 @@ def watch(check: bool = False) -> None:
 
 def _in_forked_child() -> None:
     # multiprocessing ends such a child with os._exit, after only the threads' exit handlers.
-    threading._register_atexit(_report_caught)  # type: ignore[attr-defined]
+    with contextlib.suppress(RuntimeError):  # the parent had begun to exit
+        threading._register_atexit(_report_caught)  # type: ignore[attr-defined]
+
+
+def _at_exit() -> None:
+    _report_caught()
+    # Dynamo complains if its code is freed only after its own modules have been.
+    if calls := sys.modules.get("gpumagic.watching.calls"):
+        calls.forget_stacks()
 
 
 def _report_at_exit() -> None:
-    atexit.register(_report_caught)
-    session.undo.callback(atexit.unregister, _report_caught)
+    atexit.register(_at_exit)
+    session.undo.callback(atexit.unregister, _at_exit)
+    for module, name in _SENT_ERRORS.items():
+        when_imported(module, functools.partial(_report_before_sending, name))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=detect.cuda_started, after_in_child=_in_forked_child)
+
+
+def _report_before_sending(name: str, module: Any) -> None:
+    """Makes a pool's worker report as its task fails, since the pool may kill it later."""
+    if (wrapper := getattr(module, name, None)) is None:
+        return
+    original = wrapper.__init__
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        _report_caught()
+        original(self, *args, **kwargs)
+
+    session.replace(wrapper, "__init__", __init__)
 
 
 def _report_caught() -> None:

@@ -26,7 +26,7 @@ class VisibilityWatch:
         It returns True the first time that a cell ends with CUDA started.
         """
         if self._started is None:
-            self._look(f"in In[{cell}]")
+            self._look(f"in In[{cell}]" if cell else "in the cell that loaded gpumagic")
         elif (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) != self._setting:
             self._setting = setting
             if setting != self._in_force:

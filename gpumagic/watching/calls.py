@@ -317,6 +317,14 @@ def _is_users(frame: FrameType | None) -> bool:
     return frame is not None and not stacks.is_installed(frame.f_code.co_filename)
 
 
+def forget_stacks() -> None:
+    """Lets go of the code in the stacks of all calls so far, as the process ends."""
+    global _budget
+    _budget = Budget()
+    kept.forget_calls()
+    stream_marks.forget_calls()
+
+
 def _end_cell() -> None:
     """Gives shared calls their mark, and the next cell a new budget."""
     global _budget

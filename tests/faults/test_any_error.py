@@ -20,7 +20,9 @@ HEADERS = pytest.mark.parametrize("header", ["", "%%device 0\n"])
 
 @pytest.fixture
 def shell(cp):
-    return Shell(f"{KERNELS}class Own(Exception): pass\nimport time\nok(*G)")
+    made = Shell("class Own(Exception): pass\nimport time\n%xmode plain")
+    made.ok(f"{KERNELS}ok(*G)")
+    return made
 
 
 def notes(error):
@@ -32,7 +34,7 @@ def notes(error):
 def test_a_fault_in_another_class_gets_the_report(shell, machine, capsys, raised, header):
     machine.early = True
     shell.fails(f"{header}bad(*G)\ntime.sleep(0.05)\nraise {raised}")
-    record, shown = gm.last_error(), capsys.readouterr().out
+    record, shown = gm.last_error(), "".join(capsys.readouterr())
     assert (record.kernel, record.sticky) == ("fault_700", True)
     assert shown.count("while running kernel fault_700") == 1 and "restarts" in shown
 
@@ -40,7 +42,7 @@ def test_a_fault_in_another_class_gets_the_report(shell, machine, capsys, raised
 @pytest.mark.parametrize("raised", FAULTS.values(), ids=FAULTS)
 def test_words_alone_prove_no_death(shell, capsys, raised):
     assert not notes(shell.fails(f"raise {raised}")) and gm.last_error() is None
-    assert "Traceback" in capsys.readouterr().out
+    assert "Traceback" in "".join(capsys.readouterr())
 
 
 def test_an_unrelated_exception_keeps_its_traceback_above_the_report(shell, machine, capsys):
@@ -73,7 +75,7 @@ def test_a_forked_child_is_not_asked(shell, machine):
 
 
 CAUSES = {
-    "fork": ("RuntimeError('Cannot re-initialize CUDA in forked subprocess')", "started in In[1]"),
+    "fork": ("RuntimeError('Cannot re-initialize CUDA in forked subprocess')", "started in In[2]"),
     "too new": ("cp.cuda.driver.CUDADriverError(222)", "the driver reads PTX up to CUDA"),
     "RMM": (
         "MemoryError('std::bad_alloc: out_of_memory: CUDA error at: /rmm/resource.hpp:62')",
@@ -91,5 +93,6 @@ WRAPPINGS = [
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 @pytest.mark.parametrize(("cause", "said"), CAUSES.values(), ids=CAUSES)
 def test_an_everyday_error_is_explained_through_whatever_wraps_it(shell, cause, said, wrapping):
-    assert notes(shell.fails(wrapping.format(cause))).count(said) == 1
+    told = notes(shell.fails(wrapping.format(cause)))
+    assert told.count(said) == 1, told
     assert gm.last_error() is None or not gm.last_error().sticky

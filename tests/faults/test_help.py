@@ -54,6 +54,11 @@ def test_a_script_is_told_a_command(child_env, tmp_path):
     assert CASES["--trace"][1] in traced and "--trace" not in traced
 
 
+def test_isolate_is_advised_for_a_placed_call_that_check_cannot_look_into(child_env):
+    cell = "import gpumagic\ngpumagic.launch(lambda: kernels.unwatched(bad)(*G))"
+    assert "--isolate survives a retry" in first_report(child_env(), cell + WAIT)
+
+
 def test_check_is_advised_and_isolate_survives_the_retry_too(child_env):
     cell = f"x = cp.asarray([7])\nbad(*G){WAIT}"
     assert "check = True names the line inside the kernel" in first_report(child_env(), cell)

@@ -65,7 +65,7 @@ def test_neither_process_touches_gpu_0(notebook, machine):
 
 def test_it_still_works_after_the_notebooks_own_cuda_has_died(child_env):
     with extension_loaded(child_env(), SETUP) as notebook:
-        assert "--isolate survives a retry" in notebook.run("bad(*G)").traceback
+        assert "CUDA is unusable" in notebook.run("bad(*G)").traceback
         result = notebook.run(ISOLATED + "ok(*G)\ncp.asarray([4]).get().tolist()")
         assert result.value == "[4]", result.text
         assert "it repeats" in notebook.run(ISOLATED + "x").traceback

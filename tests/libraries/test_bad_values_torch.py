@@ -135,8 +135,10 @@ def test_a_graph_captures_no_copy(shell, machine):
     ("name", "values", "hint"),
     [
         ("wpe", [5, 6, 7, 8, 9, 10], "longer than the position table: cut it by 2"),
-        ("embed_positions", [2, 9], "longer than the position table"),
-        ("table", list(range(10)), "longer than the position table"),
+        ("embed_positions", [6, 7, 8, 9, 1], "longer than the position table"),
+        ("pos_tag_embedding", [3, 40, 2], None),
+        ("keyword", [3, 40, 2], None),
+        ("table", list(range(10)), "If these count positions"),
         ("embed_tokens", list(range(10)), "If the tokenizer has grown"),
         ("embed_tokens", [3, -100], "If -100 marks padding"),
         ("users", [1, 9, 4], "seem to start at 1"),

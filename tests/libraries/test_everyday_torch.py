@@ -222,7 +222,7 @@ def test_time_gives_the_peak_and_leaves_the_users_counter(shell, capsys):
 @pytest.mark.parametrize(
     ("gather", "what", "advice"),
     [
-        ("kept.append(new(20))", "kept in evaluate (1", "kept in evaluate gathers arrays"),
+        ("kept.append(new(20))", "kept in evaluate (20 arrays)", "kept in evaluate gathers arrays"),
         ("kept = torch.cat([*kept, new(20)])[None]", "kept in evaluate (shape (1, ", "if kept in"),
     ],
 )
@@ -247,7 +247,7 @@ def test_a_model_that_a_trainer_holds_is_listed_once(shell, capsys):
     rows = [
         row.split(maxsplit=3)[3] for row in capsys.readouterr().out.splitlines() if "  cu" in row
     ]
-    assert [row for row in rows if "net" in row or row[0] in "to"] == ["net (parameters)"]
+    assert [row for row in rows if not row.startswith(("free", "PyTorch"))] == ["net (parameters)"]
 
 
 @pytest.mark.gpus(2)

@@ -153,6 +153,7 @@ def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch
     assert report.endswith("XLA_PYTHON_CLIENT_PREALLOCATE=false")
 
 
+@pytest.mark.gpus(1)
 def test_running_out_of_memory_leads_to_its_share(machine, monkeypatch):
     shell = Shell("import jax")
     cell = (

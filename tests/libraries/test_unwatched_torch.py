@@ -64,6 +64,28 @@ def test_step_names_the_forward_line_of_a_backward_pass(shell, plant, surfacing)
     assert [(each.function, each.line) for each in record.stack[:2]] == [("train", 5), ("train", 6)]
 
 
+@pytest.mark.parametrize(
+    ("body", "kernel", "name"),
+    [
+        ("with torch.inference_mode(): w.to(torch.half)", "copy_kernel", "to"),
+        ("w.as_subclass(type('S', (torch.Tensor,), {})).sum()", "reduce_kernel", "sum"),
+        ("a = w[1]\n    b = x + 1\n    a.backward(x)", "FillFunctor", "select_backward"),
+    ],
+)
+def test_step_misses_no_view_or_subclass(shell, plant, body, kernel, name):
+    shell.ok("w, x = torch.ones(2, 4).cuda().requires_grad_(), torch.ones(4).cuda()")
+    shell.ok(f"def f():\n    {body}")
+    plant(kernel, 700, at=1)
+    shell.fails(f"{STEP}f()")
+    assert (gm.last_error().kernel, gm.last_error().stack[0].line) == (name, 2)
+
+
+def test_a_mode_that_the_cell_leaves_open_is_the_one_that_stays(shell):
+    shell.ok("from torch.utils import _python_dispatch as modes")
+    shell.ok(f"{STEP}own = modes.BaseTorchDispatchMode().__enter__()")
+    assert shell.ok("modes._get_current_dispatch_mode_stack() == [own]")
+
+
 def test_step_names_a_custom_operation(shell, plant):
     shell.ok(
         "@torch.library.custom_op('mine::total', mutates_args=())\n"

@@ -114,7 +114,7 @@ def test_after_running_out_of_memory_a_smaller_batch_succeeds(shell, machine, he
     shell.ok("weights = new(20)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")
     report = str(gm.last_error())
-    assert "the last traceback 60.0 MiB; weights 20.0 MiB" in report
+    assert " in train (shape (62914560,)) 60.0 MiB; weights 20.0 MiB" in report
     assert "%gpu free" in report
     assert report in capsys.readouterr().out
     shell.ok("%gpu free")

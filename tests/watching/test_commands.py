@@ -102,3 +102,24 @@ def test_a_caught_fault_is_printed_once_at_the_exit(cp, command, tmp_path, handl
         done = command(*words, "a.py")
         assert done.returncode == expected and done.stderr.count("queued by") == 1, done.stderr
         assert done.stdout == "fault_700\n" * ("print" in handler)
+
+
+POOL = """\
+import cupy, gpumagic, multiprocessing, sample_kernels as kernels
+def work():
+    kernels.illegal_address()((1,), (1,), ())
+    cupy.cuda.Device().synchronize()
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            pool.apply(work)
+        except Exception:
+            print(cupy.ones(1), gpumagic.last_error())
+"""
+
+
+def test_a_pools_worker_reports_its_own_fault_and_the_parent_has_none(cp, command, tmp_path):
+    (tmp_path / "a.py").write_text(POOL)
+    done = command(*RUN, "a.py")
+    assert (done.returncode, done.stdout) == (0, "[1.] None\n"), done.stderr
+    assert done.stderr.count("in work, a.py, line 3") == 1 and "SpawnPoolWorker" in done.stderr

@@ -10,7 +10,7 @@ from .tensors import Violation
 
 # The names that models give their tables.
 _POSITIONS = re.compile(r"(?i)wpe|(?<![a-z])pos(ition(al|s)?|emb\w*)?(?![a-z])")
-_TOKENS = re.compile(r"(?i)wte|tok(?!en_type)|word|vocab|shared")
+_TOKENS = re.compile(r"(?i)(?<![a-z])(wte|tok(?!en_type)|word|vocab)|^shared$")
 # By kind: the headline, what the tensor is called, and the fix where no special case applies.
 _WORDS = {
     "row": (
@@ -147,12 +147,14 @@ def _special_fix(each: Range, values: Any, value: float, table: str) -> str | No
         return f"{valid}. If {value} marks padding or an ignored label, replace it first"
     if each.kind != "row":
         return None
-    counts_up = values.dim() and values.shape[-1] > 2 and (values.diff() == 1).all()
-    if _POSITIONS.search(table) or (counts_up and not _TOKENS.search(table) and not values.min()):
-        return (
-            f"{valid}. These count positions, so the sequence is longer than the position table: "
-            f"cut it by {int(values.max()) - each.high:,}"
-        )
+    # Padding may interrupt the count.
+    counts_up = values.dim() and values.shape[-1] > 1 and (values.diff() == 1).double().mean() > 0.5
+    excess = int(values.max()) - each.high
+    too_long = f"the sequence is longer than the position table: cut it by {excess:,}"
+    if counts_up and _POSITIONS.search(table):
+        return f"{valid}. These count positions, so {too_long}"
+    if counts_up and not (_TOKENS.search(table) or values.min()):
+        return f"{valid}. If these count positions, {too_long}"
     if _TOKENS.search(table):
         return f"{valid}. If the tokenizer has grown, or is another model's, resize the embedding"
     if values.min() == 1 and values.max() == each.high + 1:

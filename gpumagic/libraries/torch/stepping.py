@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ...core.notices import say_once
+from ..library import lineage
 from ..seams import Step, Stepper
 
 _MOST_ORIGINS = 200_000
@@ -21,13 +22,17 @@ def _own_line(frame: FrameType | None) -> tuple[CodeType, int] | None:
 
 @functools.cache
 def mode_class(torch: Any) -> Callable[[Stepper], Any]:
-    base = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+    modes = importlib.import_module("torch.utils._python_dispatch")
+    base = modes.TorchDispatchMode
     leaves = importlib.import_module("torch.utils._pytree").tree_leaves
-    plain = torch.Tensor, torch.nn.Parameter
 
     def gpu_of(args: Any, kwargs: dict[str, Any]) -> int | None:
         for each in leaves((kwargs, args)):
-            if type(each) in plain and each.is_cuda:
+            if (
+                isinstance(each, torch.Tensor)
+                and each.is_cuda
+                and "torch.FakeTensor" not in lineage(each)
+            ):
                 return int(each.get_device())
             if isinstance(each, torch.device) and each.type == "cuda":
                 return int(torch.cuda.current_device() if each.index is None else each.index)
@@ -44,6 +49,16 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
             if not hasattr(base, "ignore_compile_internals"):
                 say_once("eager", "with this PyTorch, compiled code runs uncompiled under --step.")
 
+        def __exit__(self, *error: object) -> None:
+            """Leaves the stack, also from under a mode that the cell has left open."""
+            stack = modes._get_current_dispatch_mode_stack()
+            above = stack[stack.index(self) + 1 :] if self in stack else []
+            for _ in above:
+                modes._pop_mode()
+            super().__exit__(*error)
+            for each in above:
+                modes._push_mode(each)
+
         @classmethod
         def ignore_compile_internals(cls) -> bool:
             return True
@@ -58,7 +73,7 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
             call = functools.partial(function, *args, **kwargs or {})
             with torch._C.DisableTorchFunction():
                 gpu = gpu_of(args, kwargs or {}) if torch.cuda.is_initialized() else None
-            if gpu is None or getattr(function, "is_view", False):
+            if gpu is None:
                 return call()
             name, detail, origin = (
                 function.name().removeprefix("aten::").partition(".")[0],
