@@ -36,3 +36,12 @@ def test_a_kernel_that_takes_a_bad_value_is_reported_as_disagreeing(machine, chi
     # PyTorch's kernels compute nothing on the stand-in, so they accept every value.
     row = "ones(4, 2))` | 3, 4 | accepts, refuses | accepts | accepts | no |"
     assert row in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.unforked
+def test_the_copy_of_a_bad_batch_is_looked_for(machine, child_env, tmp_path):
+    command = [sys.executable, TOOLS / "hardware.py", "kept-indices", "--quick"]
+    env = child_env(gpus=1, STAND_IN_FAULTS="vectorized_gather_kernel=710@20,indexSelect=710@20")
+    subprocess.run([*command, "--output", tmp_path], env=env, check=True)
+    report = (tmp_path / "report.md").read_text()
+    assert "bad batch of step 20: yes" in report and report.count(" ms |") == 4, report
