@@ -43,6 +43,8 @@ class Session:
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}
         self.on_watching: list[Callable[[], object]] = []  # called when what is wanted has changed
+        # While a panel is open, it gets the stream's marks before each call outside a guard.
+        self.on_unguarded_call: Callable[[Any], object] | None = None
         self.cell: int | None = None  # the newest that is running, on any thread
         self.cuda_started: str | None = None  # when, such as "in In[3]"
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks

@@ -71,6 +71,19 @@ def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
         _dead.update(dict.fromkeys(killed, record))
 
 
+def retract(record: ErrorRecord) -> list[Device]:
+    """Takes back the latest fatal error, which is to be recorded afresh. Returns its GPUs."""
+    global _fatal
+    with _lock:
+        killed = [device for device, each in _dead.items() if each.time == record.time]
+        for device in killed:
+            del _dead[device]
+        _fatal = next(reversed(_dead.values()), None)
+        if _fatal is not None and _fatal in _records:
+            _records.remove(_fatal)
+        return killed
+
+
 def fatal(device: Device | None = None) -> ErrorRecord | None:
     """Returns the error that killed that GPU, or else the last to kill any. Clearing keeps it."""
     return _dead.get(device, _fatal) if device else _fatal

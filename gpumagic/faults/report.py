@@ -47,6 +47,7 @@ _UNHARMED = (
     "note: the cell was isolated: the notebook's CUDA is unharmed, and no variable has changed."
 )
 _lock = threading.RLock()
+_unmet: ErrorRecord | None = None  # a fatal fault that was found by asking, and has not been shown
 
 
 def is_explained(error: BaseException) -> bool:
@@ -121,13 +122,19 @@ def adopt(error: BaseException, record: ErrorRecord) -> str:
 
 def is_repeat(error: LaunchError) -> bool:
     """Whether it only repeats a fatal error that has been reported."""
-    return repeats.is_repeat(error) and stream_marks.dead.issuperset(probe().dead)
+    return (
+        _unmet is None and repeats.is_repeat(error) and stream_marks.dead.issuperset(probe().dead)
+    )
 
 
 def _record(error: BaseException) -> ErrorRecord | None:
     own = error if isinstance(error, LaunchError) else None
     code = recognise.cuda_code(error)
     origin: Finding | None = vars(error).pop(_ORIGIN, None)
+    # The call that meets such a fault gets the whole report, with the place where it was noticed.
+    unmet = take_unmet() if code in (*codes.FATAL, NO_CODE) else None
+    if unmet is not None:
+        stream_marks.dead.difference_update(history.retract(unmet))
     log = optional("driver log", functools.partial(evidence.driver_log, code)) if code else []
     gpus = probe() if code is not None else Gpus({}, [])
     if code == NO_CODE and not (code := next(iter(gpus.dead.values()), None) or _if_full(error)):
@@ -146,6 +153,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
             history.count_repeat(again_in_sight=True)
             return _repeat(first, gpus, met_on)
     asserts = optional("assert text", lambda: evidence.asserts(code, dead))
+    asserts = asserts or [each for each in (unmet.notes if unmet else ()) if "Assertion" in each]
     finding = origin or (blame.after_fault(dead, code) if dead else None)
     finding = finding or (_noticed_in_cell(gpus) if sticky else _where_raised(error, gpus))
     indices, fix = None, None
@@ -224,8 +232,27 @@ def _if_full(error: BaseException) -> int | None:
     return codes.OUT_OF_MEMORY if gpu and whole_gpu.is_nearly_full(gpu.ordinal) else None
 
 
+def record_unmet_death() -> None:
+    """Records a fatal fault, if there is a new one, and keeps its report for `take_unmet`."""
+    global _unmet
+    with _lock:
+        known, waiting = history.fatal(), _unmet
+        record_unseen_death()
+        found = history.fatal()
+        _unmet = found if found and not (known and known.time == found.time) else waiting
+
+
+def take_unmet() -> ErrorRecord | None:
+    """Returns, once, the report that `record_unmet_death` has kept."""
+    global _unmet
+    with _lock:
+        record, _unmet = _unmet, None
+    return record
+
+
 def record_unseen_death() -> None:
     """Records a fatal fault that the user's code has caught, or that nothing has met yet."""
+    take_unmet()  # the caller is about to show it
     if history.fatal() is not None:
         probe()  # so that a context which that fault has reached since is not taken for a new one
     for device in (cuda := backend_for(DeviceType.CUDA)).in_use():

@@ -44,9 +44,8 @@ def _ask_the_gpus(error: BaseException) -> None:
     with bugs.contained("a fault may have gone unreported"):
         if not detect.started_here() or captures.open_on():
             return
-        known = history.fatal()
-        report.record_unseen_death()
-        if (record := history.fatal()) and not (known and known.time == record.time):
+        report.record_unmet_death()
+        if record := report.take_unmet():
             shown.add(record.time)
             error.add_note(f"gpumagic: a GPU fault has happened too, perhaps unrelated: {record}")
 

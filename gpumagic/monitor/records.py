@@ -71,6 +71,7 @@ class Snapshot:
     engines: tuple[EngineStatus, ...] | None = None  # None unless a cluster was asked
     needs_restart: bool = False  # after a fatal error, even one that was cleared
     falls_back: bool = False  # whether a header's missing GPU becomes the CPU
+    time: float | None = dataclasses.field(default=None, compare=False)  # when it was taken
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
@@ -87,6 +88,7 @@ class Snapshot:
             error=history.ErrorRecord(**error) if error else None,
             needs_restart=fields.get("needs_restart", False),
             falls_back=fields.get("falls_back", False),
+            time=fields.get("time"),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """One frozen picture of the devices, the streams and the last error, behind every view."""
 
+import time
+
 from ..backends.cuda import inventory, nvml, processes
 from ..core.errors import UsageError
 from ..faults import history
@@ -20,7 +22,7 @@ class Status(Snapshot):
         return views.status_text(describe(self))
 
     def _repr_html_(self) -> str:
-        return views.status_html(describe(self))
+        return views.status_html(describe(self), self.time)
 
 
 def take(with_processes: bool = True) -> Status:
@@ -35,6 +37,7 @@ def take(with_processes: bool = True) -> Status:
         error=history.last_error(),
         needs_restart=history.fatal() is not None,
         falls_back=_falls_back(),
+        time=time.time(),
     )
 
 

@@ -1,6 +1,7 @@
 """Static views, as text for terminals and as HTML that needs no script and no style sheet."""
 
 import textwrap
+import time
 from collections.abc import Sequence
 from html import escape
 
@@ -56,13 +57,15 @@ def status_text(words: StatusWords) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def status_html(words: StatusWords) -> str:
+def status_html(words: StatusWords, taken: float | None = None) -> str:
+    """Returns the status as HTML. It outlives its cell, so it says when it was `taken`."""
+    as_of = time.strftime(", as of %Y-%m-%d %H:%M:%S %Z", time.localtime(taken)) if taken else ""
     rows = _process_rows(words)
     processes = _html_table(rows)
     if len(rows) > _MOST_UNFOLDED:
         processes = _html_fold(f"Processes ({len(rows) - 1})", processes)
     return _html_root(
-        f"<div>Current device: <b>{escape(words['device'])}</b></div>",
+        f"<div>Current device: <b>{escape(words['device'])}</b>{escape(as_of)}</div>",
         _html_table(_gpu_rows(words)),
         _html_line(words["gpu_note"]),
         processes,

@@ -11,6 +11,7 @@ from ..core.device import DeviceType
 from ..core.sizes import size_text
 from ..faults import narration
 from ..faults.history import ErrorRecord
+from ..runtime import placement
 from .records import EngineStatus, GpuStatus, Snapshot, StreamStatus
 
 MISSING = "n/a"
@@ -151,9 +152,14 @@ def _clipped(texts: Sequence[str]) -> list[str]:
     ]
 
 
+def _merit(gpu: GpuStatus) -> tuple[float, bool]:
+    free = (gpu.memory_total or 0) - (gpu.memory_used or 0)
+    return placement.merit(free, gpu.memory_total, gpu.utilization)
+
+
 def _gpu_note(status: Snapshot) -> str:
     if unnumbered := [gpu for gpu in status.gpus if gpu.ordinal is None]:
-        example = f"%%device {_title(unnumbered[0], status)}"
+        example = f"%%device {_title(max(unnumbered, key=_merit), status)}"
         return f"CUDA numbers the GPUs when it starts. Until then, choose one as in {example}"
     if status.gpus:
         return ""

@@ -3,6 +3,7 @@
 const PLOT_SECONDS = { least: 10, most: 180 };
 const LONGEST_JOINED_GAP = 5; // seconds. A longer one is a rest, and stays blank.
 const MOST_UNFOLDED = 3; // processes
+const MOST_CARDS = 4; // with more GPUs, the unused ones are folded
 const SHARES = [
   ["arrays", "This notebook's live arrays, at the last cell's end"],
   ["cache", "What its pools keep for reuse, at the last cell's end"],
@@ -121,10 +122,18 @@ function gpuCard(gpu, samples) {
 }
 
 // An engine's cards have no samples, and so no plots.
-function gpuSection(gpus, note, samples) {
-  const cards = gpus.map((gpu) => gpuCard(gpu, samples));
+function gpuSection(gpus, note, samples, streams = []) {
+  const isUsed = (gpu) =>
+    streams.some(({ device }) => device === gpu.device) || gpu.processes?.some((row) => row.at(-1));
+  // Until one is in use, all of them are there to choose from.
+  const folds = gpus.length > MOST_CARDS && gpus.some(isUsed);
+  const idle = gpus.filter((gpu) => folds && !gpu.current && !isUsed(gpu));
+  const grid = (some) =>
+    element("div", gpus.length > MOST_CARDS ? "gpus many" : "gpus", some.map((gpu) => gpuCard(gpu, samples)));
+  const summary = element("summary", "muted", `${idle.length} more, which this notebook is not using`);
   return element("div", "section", [
-    gpus.length > 0 && element("div", gpus.length > 4 ? "gpus many" : "gpus", cards),
+    gpus.length > 0 && grid(gpus.filter((gpu) => !idle.includes(gpu))),
+    idle.length > 0 && element("details", "unused", [summary, grid(idle)]),
     note && element("div", "muted", note),
   ]);
 }

@@ -36,6 +36,8 @@ function header(state, presses, samples) {
   return element("div", "header", [
     element("span", "brand", "gpumagic"),
     currentDevice(state.device),
+    // Only the cell's own thread could ask.
+    element("span", "label as-of", state.cell_running && "as of this cell's start, or its last guard"),
     element("span", "label span", state.gpus.length > 0 && `plots: last ${duration(plotSpan(samples))}`),
     !state.ended && element("div", "buttons", Object.entries(BUTTONS).map(button)),
     element("div", "paused", state.paused, { role: "status" }),
@@ -82,10 +84,10 @@ function readingParts(state, { samples, processes }, trackWidth) {
   const gpus = state.gpus.map((gpu) => ({ ...gpu, processes: processes[gpu.key] }));
   const cluster = state.engines;
   return [
-    // First, so that no number of GPUs pushes it out of sight.
+    // These come first, so that no number of GPUs pushes them out of sight.
     errorSection(state, bars.some((bar) => bar.stoppedBy === "failed")),
-    gpuSection(gpus, state.gpu_note, samples),
     streamSection(streams, bars, trackWidth),
+    gpuSection(gpus, state.gpu_note, samples, streams),
     ...(cluster ? [emptySection("Engines", cluster.summary), ...cluster.engines.map(engineBox)] : []),
   ];
 }

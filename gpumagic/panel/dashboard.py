@@ -16,10 +16,12 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display, update_display
 
+from ..faults import unmet
 from ..monitor import reading, snapshot, timeline, views
 from ..monitor.cluster import watcher_of
 from ..monitor.wording import clock, describe, describe_cluster
-from ..runtime import activity
+from ..runtime import activity, marked_runs
+from ..session import session
 from . import actions, frames, poller, shell_thread
 from .viewers import Viewers
 
@@ -109,7 +111,8 @@ class Dashboard(anywidget.AnyWidget):
         # A terminal's IPython shows the text once, and nothing there can be updated.
         if shell is None or hasattr(shell, "kernel"):
             shell_thread.attach(shell)
-            self.cell_running(shell_thread.cell_running)
+            self._set(_cell_running=shell_thread.cell_running)
+            session.on_unguarded_call = marked_runs.begin
             poller.add(self)
 
     def watched(self) -> bool:
@@ -118,6 +121,8 @@ class Dashboard(anywidget.AnyWidget):
     def show(self, frame: frames.Frame) -> None:
         if _ends(frame["_bars"]) != _ends(self._bars) and not shell_thread.cell_running:
             shell_thread.between_cells(shell_thread.retire_ended_cells)
+        if frame["_work"] and not shell_thread.cell_running:
+            shell_thread.between_cells(unmet.look)
         rows, sent = dict(frames.process_rows), self._process_rows
         if key := next((key for key in rows if key not in sent or rows[key] != sent[key]), None):
             sent[key] = rows[key]
@@ -132,7 +137,10 @@ class Dashboard(anywidget.AnyWidget):
         self._set(_paused=reason, _ended=True)
 
     def cell_running(self, running: bool) -> None:
-        self._set(_cell_running=running)
+        if running and poller.panels()[-1:] != [self]:
+            self._viewers.forget_unclaimed()
+        if self._viewers.exist():
+            self._set(_cell_running=running)
 
     def close(self) -> None:
         poller.remove(self)
@@ -149,6 +157,8 @@ class Dashboard(anywidget.AnyWidget):
         match message:
             case {"view": str(view), "state": str(state)}:
                 self._viewers.report(view, state)
+                if state != "gone":
+                    self._set(_cell_running=shell_thread.cell_running)
                 poller.wake()
             case {"action": str(name), "press": str(press)}:
                 if name == "freeze" or name in actions.ACTIONS:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..memory import pools
-from ..runtime import activity, pending
+from ..runtime import activity, marked_runs, pending
 from ..session import inside_a_cell, session
 from . import poller
 
@@ -32,6 +32,8 @@ def detach() -> None:
         _shell.events.unregister("post_run_cell", _after)
     _shell, cell_running, activity.pools = None, False, None
     _jobs.clear()
+    session.on_unguarded_call = None
+    marked_runs.end_all()
 
 
 def between_cells(job: Callable[[], None]) -> None:
@@ -74,6 +76,7 @@ def _run_jobs() -> None:
 def _announce(running: bool) -> None:
     global cell_running
     cell_running = running
+    session.on_unguarded_call = marked_runs.begin if poller.wanted() else None
     for panel in poller.panels():
         panel.cell_running(running)
     poller.wake()
@@ -87,6 +90,7 @@ def _before(info: Any) -> None:
 def _after(result: Any) -> None:
     if not _on_it() or inside_a_cell():
         return
+    marked_runs.end_all()
     if poller.wanted():
         sample()
     else:

@@ -106,7 +106,7 @@ function axis(bursts) {
     return element("span", "tick", text, { style: burst.style(burst.start, burst.end) });
   });
   const attributes = { role: "columnheader", title: "Timeline. Pauses between cells are cut out." };
-  return element("div", "axis", nodes.length ? nodes : "No guarded cell has run yet.", attributes);
+  return element("div", "axis", nodes.length ? nodes : "No cell has run on it yet.", attributes);
 }
 
 function streamRow(stream, bars) {

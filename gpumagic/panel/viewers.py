@@ -21,10 +21,18 @@ class Viewers:
             views[view] = time.monotonic() if state == "visible" else None
         self._views = dict(list(views.items())[-_MOST_VIEWS:])
 
+    def forget_unclaimed(self) -> None:
+        """Stops counting the panel as in sight just for being new."""
+        self._views = {name: seen for name, seen in self._views.items() if name != _UNHEARD}
+
+    def exist(self) -> bool:
+        """Whether the panel has any view, in sight or not, or may yet have its first."""
+        return bool(self._views)
+
     def present(self, cell_running: bool) -> bool:
         """Whether any view may be in sight."""
         # Reports wait behind a running cell, so until it ends every view counts.
         if cell_running:
-            return bool(self._views)
+            return self.exist()
         now = time.monotonic()
         return any(seen is not None and now - seen < LEASE for seen in self._views.values())

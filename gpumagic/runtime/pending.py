@@ -106,6 +106,7 @@ _lock = threading.RLock()
 _pending: list[Pending] = []
 _unraised: list[LaunchError] = []
 _starting: dict[Run, list[Event]] = {}
+_awaited: list[tuple[Callable[[], bool], Callable[[], object]]] = []
 _watcher: threading.Thread | None = None
 
 
@@ -143,6 +144,21 @@ def time_start(run: Run, streams: Sequence[Stream]) -> None:
             _start_watching()
 
 
+def when(condition: Callable[[], bool], action: Callable[[], object]) -> None:
+    """Calls `action` as soon as the condition holds: now, or later on another thread."""
+    if condition():
+        action()
+        return
+    with _lock:
+        _awaited.append((condition, action))
+        session.once(_forget_awaited_at_the_end)
+        _start_watching()
+
+
+def _forget_awaited_at_the_end() -> None:
+    session.undo.callback(_awaited.clear)
+
+
 def note_ends() -> None:
     for each in running():
         each.poll()
@@ -161,12 +177,16 @@ def _watch() -> None:
     while True:
         time.sleep(_WATCH_INTERVAL)
         with _lock:
-            if not (running() or _starting):
+            if not (running() or _starting or _awaited):
                 _watcher = None
                 return
             starting = list(_starting.items())
         begun = [run for run, events in starting if run.end or all(e.done() for e in events)]
         note_ends()  # in between, so that no run seems to start before the one ahead has ended
+        for each in [each for each in _awaited[:] if each[0]()]:
+            each[1]()
+            with contextlib.suppress(ValueError):  # the extension has been unloaded
+                _awaited.remove(each)
         for run in begun:
             run.start = run.start or time.time()
             _starting.pop(run, None)

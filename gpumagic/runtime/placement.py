@@ -22,6 +22,12 @@ def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
 
 
 @functools.cache
+def merit(free: int | None, total: int | None, utilization: float | None) -> tuple[float, bool]:
+    """Scores a GPU by its free memory, less a tenth of all its memory if it is busy."""
+    is_busy = (utilization or 0) >= _BUSY
+    return (free or 0) - is_busy * (total or 0) / 10, is_busy
+
+
 def auto() -> Device:
     """Returns the GPU that has the most free memory, favouring idle ones, or cpu:0 with none."""
     # It is chosen once: the notebook's own arrays would soon make another GPU look freer.
@@ -30,12 +36,9 @@ def auto() -> Device:
         return Device(DeviceType.CPU, 0)
     read = {gpu: nvml.read(gpu.card) if gpu.card else nvml.Reading() for gpu in _numbered_gpus()}
 
-    def merit(gpu: inventory.Gpu) -> tuple[float, bool]:
-        """Scores a GPU by its free memory, less a tenth of all its memory if it is busy."""
-        is_busy = (read[gpu].utilization or 0) >= _BUSY
-        return (read[gpu].memory_free or 0) - is_busy * (read[gpu].memory_total or 0) / 10, is_busy
-
-    best = max(read, key=merit)
+    best = max(
+        read, key=lambda g: merit(read[g].memory_free, read[g].memory_total, read[g].utilization)
+    )
     room = read[best].memory_free
     why = "free memory is n/a" if room is None else f"{size_text(room)} free"
     say(f"auto is cuda:{best.ordinal} ({best.name}, {why}), until the kernel restarts.")

@@ -18,7 +18,7 @@ from ..core.stream import Stream
 from ..faults import history, output, report
 from ..marks import waiting
 from ..marks.sites import Site
-from ..marks.stream_marks import marks_of
+from ..marks.stream_marks import all_marks, marks_of
 from ..marks.tracker import Tracker
 from ..session import session
 from ..watching import hooks
@@ -125,7 +125,13 @@ class Scope(Guard):
         beside = pending.exists() and pending.running()
         is_block = not (self.is_cell or beside)
         self._run = activity.begin(self.site.cell or session.cell, keys, is_block)
-        if beside:
+        # Work with no header may be ahead of it too.
+        is_behind = (
+            self.is_cell
+            and self._on_gpu
+            and (self.request.asynchronous or any(each.next_call() for each in all_marks()))
+        )
+        if beside or is_behind:
             pending.time_start(self._run, self.streams)
 
     def _end_run(self) -> None:

@@ -187,6 +187,8 @@ class _WatchedCall:
         if self._seam.note is not None and not session.checks:
             self._keep(site)
         self._marks.begin_call(site, may_be_capturing=self._copy is None)
+        if session.on_unguarded_call is not None and not session.guards and self._marks.calls:
+            session.on_unguarded_call(self._marks)
         self._seconds = perf_counter() - start
         if self._copy is not None:  # it may hold up the stream, behind another's download
             self._seconds += (self._copy.stop - self._copy.start) / _COPIED_PER_SECOND

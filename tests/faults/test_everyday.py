@@ -96,3 +96,22 @@ def test_an_earlier_wakeup_descriptor_still_gets_signals_and_is_put_back(cp):
     assert os.read(reader, 8) == bytes([signal.SIGUSR1])
     shell.ok("%unload_ext gpumagic")
     assert signal.set_wakeup_fd(-1) == writer
+
+
+def test_a_fault_that_no_call_meets_is_told_under_the_next_cell(shell, machine, capsys):
+    machine.early = True
+    machine.calls.clear()
+    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
+    assert gm.last_error().kernel == "fault_700" and not capsys.readouterr().err
+    assert not any("Synchronize" in name for name in machine.calls)
+    for expected in (1, 0):
+        shell.ok("1 + 1")
+        assert capsys.readouterr().err.count("while running kernel fault_700") == expected
+
+
+def test_a_call_that_meets_it_later_still_gets_the_whole_report(shell, machine, capsys):
+    machine.early = True
+    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
+    shell.fails("cp.cuda.Device().synchronize()")
+    shown = "".join(capsys.readouterr())
+    assert shown.count("while running kernel fault_700") == 1 and "noticed later" in shown

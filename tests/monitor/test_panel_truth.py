@@ -73,12 +73,13 @@ def test_other_processes_are_text_and_a_long_list_is_folded(tab, panel, tmp_path
                 "stand_in.machine.gpus[2].others = dict.fromkeys(range(5**10, 5**10 + 6), 2**20)"
                 f" | {{{other.pid}: 2**31}}"
             )
+            panel.get_by_text("which this notebook is not using").click()
             card = panel.get_by_role("group", name="cuda:2")
             card.get_by_text("<img>").wait_for()
         finally:
             other.kill()
     assert card.locator(".gpumagic-process:visible").count() == 2
-    card.get_by_text("5 more").click()
+    card.get_by_text("5 more", exact=True).click()
     assert card.locator(".gpumagic-process:visible").count() == 7
     assert card.locator("img").count() == 0 and "12345" not in card.inner_text().split()
 

@@ -211,3 +211,18 @@ def test_streams_that_have_no_name_do_not_pile_up(cp):
         "del s; cp.cuda.Device().synchronize()"
     )
     assert len(gpumagic.status().streams) == 8
+
+
+def test_the_hint_before_cuda_starts_is_the_gpu_that_auto_takes(machine):
+    for gpu, used in zip(machine.gpus, [9, 5, 1, 3], strict=True):
+        gpu.used = used << 30
+    example = repr(gpumagic.status()).partition("as in %%device ")[2].split()[0]
+    with gpumagic.device(example):
+        hinted = gpumagic.current_device()
+    with gpumagic.device("auto"):
+        assert gpumagic.current_device() == hinted == gpumagic.Device("cuda:2")
+
+
+def test_a_table_says_when_it_was_true():
+    status = dataclasses.replace(gpumagic.status(), time=200 * 86400.0)
+    assert "as of 1970-07-" in status._repr_html_()

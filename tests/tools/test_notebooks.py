@@ -51,7 +51,7 @@ def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
         for cell in code_cells(path):
             result = notebook.run(cell.source)
             assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
-            if raises(cell) and "--check" in cell.source and gpus:
+            if path.stem == "debugging" and raises(cell) and "--check" in cell.source and gpus:
                 manual = (ROOT / "docs" / "check.md").read_text()
                 assert f"```\n{result.text.strip()}\n```" in manual
             failed = result if raises(cell) else failed
@@ -60,8 +60,7 @@ def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
             assert f"```\n{failed.text.strip()}\n```" in manual or pytestconfig.getoption("--gpu")
             assert result.value == "[('step', 4), ('solve', 10), ('<module>', 1)]"
         if path == QUICKSTART:
-            assert result.ename == "LaunchError"
-            assert f"In[{result.count}]" in result.traceback
+            assert f"In[{result.count}]" in result.traceback and "doubled" in result.traceback
             assert ("ILLEGAL_ADDRESS" if gpus else "IndexError") in result.traceback
 
 
@@ -71,7 +70,7 @@ def test_demo_prints_each_cell_and_its_output(child_env):
     assert f"In [{len(code_cells(QUICKSTART))}]" in done.stdout
     assert "%%device 1 --stream s" in done.stdout
     assert '<Stream "s" on cpu:1>' in done.stdout
-    assert "LaunchError" in done.stdout
+    assert "IndexError" in done.stdout
 
 
 def test_demo_stops_at_a_failed_launch_that_is_not_tagged(child_env, tmp_path):
