@@ -11,7 +11,7 @@ COUNT_MESSAGES = """\
 import collections
 sent, send = collections.Counter(), gm.Dashboard._send
 def counted(panel, *args, **kwargs):
-    sent[panel.model_id] += 1
+    sent[id(panel)] += 1
     return send(panel, *args, **kwargs)
 gm.Dashboard._send = counted"""
 RUN_AGAIN = """async (times) => {
