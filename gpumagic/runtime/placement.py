@@ -21,13 +21,13 @@ def _numbered_gpus() -> tuple[inventory.Gpu, ...]:
     return inventory.gpus()
 
 
-@functools.cache
 def merit(free: int | None, total: int | None, utilization: float | None) -> tuple[float, bool]:
     """Scores a GPU by its free memory, less a tenth of all its memory if it is busy."""
     is_busy = (utilization or 0) >= _BUSY
     return (free or 0) - is_busy * (total or 0) / 10, is_busy
 
 
+@functools.cache
 def auto() -> Device:
     """Returns the GPU that has the most free memory, favouring idle ones, or cpu:0 with none."""
     # It is chosen once: the notebook's own arrays would soon make another GPU look freer.
