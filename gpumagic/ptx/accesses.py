@@ -25,6 +25,11 @@ class Access(NamedTuple):
     length: str = ""  # a register with the number of bytes, if that varies
     lanes: int = 0  # for a warp-wide instruction, how many lanes give an address
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether only 32 bits of its address count, as in shared memory."""
+        return self.space not in ("", "global")
+
 
 def _space(statement: Statement) -> str:
     words = (word.removesuffix("::cta") for word in statement.modifiers)

@@ -27,6 +27,15 @@ def with_guard(operation: str, guard: str, operands: str) -> str:
     return f"setp.{comparison}.and.{kind} {operands}, {guard};"
 
 
+def is_plainly_inside(address: str, access: Access, variables: Mapping[str, Variable]) -> bool:
+    """Whether an address such as `[tile+8]` names a variable, and is aligned and inside it."""
+    name, offset = base_and_offset(address)
+    if (variable := variables.get(name)) is None or variable.space != access.space:
+        return False
+    is_aligned = not (offset % access.width or variable.alignment % access.width)
+    return is_aligned and 0 <= offset <= variable.size - access.width
+
+
 class Tests:
     """Writes tests. Each sets `%gm_bad`, and leaves in `%gm_first` what a record would need."""
 
@@ -46,7 +55,7 @@ class Tests:
         self._address(statement, access)
         self._add("mov.b64 %gm_first, %gm_address;")
         if origin is None:
-            limit = NULL_BELOW if access.space in ("", "global") else 0
+            limit = 0 if access.is_narrow else NULL_BELOW
             self._add(f"setp.lt.u64 %gm_bad, %gm_address, {limit};")
         else:
             for position, root in enumerate(origin.roots):
@@ -54,7 +63,7 @@ class Tests:
         if access.width > 1:
             self._add("cvt.u32.u64 %gm_word, %gm_address;")
             self._add(f"and.b32 %gm_word, %gm_word, {access.width - 1};")
-            self._add("setp.ne.or.u32 %gm_bad, %gm_word, 0, %gm_bad;")
+            self._add("setp.ne.u32 %gm_if, %gm_word, 0; or.pred %gm_bad, %gm_if, %gm_bad;")
         if access.length and _is_predicate(statement, access.length):
             self._add(f"@{access.length} mov.pred %gm_bad, 0;")
         elif access.length:
@@ -82,9 +91,9 @@ class Tests:
             self._measure(root.variable if isinstance(root, Local) else root, access, rounding)
         self._add("sub.s64 %gm_offset, %gm_address, %gm_start;")
         also = "" if is_first else "%gm_bad"
-        if access.space not in ("", "global"):  # only 32 bits of an address count there
+        if access.is_narrow:
             self._add("cvt.u32.u64 %gm_word, %gm_offset; cvt.u32.u64 %gm_size, %gm_room;")
-            self._add("cvt.s64.s32 %gm_first, %gm_word;" * is_first)
+            self._add("mov.b64 %gm_first, %gm_offset;" * is_first)
             self._add(f"add.s32 %gm_word, %gm_word, {access.used.start};")
             self._add(with_guard("ge.u32", also, "%gm_bad, %gm_word, %gm_size"))
             return

@@ -43,6 +43,7 @@ class Place(NamedTuple):
     width: int = 0  # to which it must be aligned
     item: int = 0
     used: range = range(0)
+    is_narrow: bool = False  # a fault's value has only 32 bits here
     guarded: bool = False
     around: tuple[Location, ...] = ()  # for an inner loop, the outermost one
     related: Callable[[], Iterable[tuple[Location, ...]]] = tuple  # see hoisting.py
@@ -103,17 +104,20 @@ class Instrumented:
 
     def fault(self, record: bytes) -> Fault | None:
         """Returns what a record says, or None if every thread was well."""
-        *words, count, first, _ = struct.unpack(f"<{WORDS + 3}Q", record)
+        *words, count, first, _ = struct.unpack(f"<{WORDS}QdQQ", record)
         if not count:
             return None
         mask = (1 << PAYLOAD_BITS) - 1
         payload = sum((word & mask) << PAYLOAD_BITS * n for n, word in enumerate(words))
-        value = struct.unpack("<q", struct.pack("<Q", payload % 2**64))[0]
         path, index = divmod(payload >> 64, 1 << PLACE_BITS)
         place = self.places[index - 1]
+        (value,) = struct.unpack_from(
+            "<i" if place.is_narrow else "<q", payload.to_bytes(12, "little")
+        )
         lines = place.lines
         for _ in range(PLACE_BITS // max(self.call_bits, 1)):
             path, call = divmod(path, 1 << self.call_bits)
             lines += self.calls[call - 1] if call else ()
         earliest = self.places[~first % (1 << PLACE_BITS) - 1]
-        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value, earliest)
+        thread = (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS
+        return Fault(place, lines, thread, int(count), value, earliest)

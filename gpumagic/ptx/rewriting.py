@@ -1,6 +1,6 @@
 """Rewrites a kernel and the functions that it calls.
 
-A thread keeps its first fault in two registers, skips the access, and goes on: one that left early
+A thread keeps its first fault in registers, skips the access, and goes on: one that left early
 would never reach a barrier. It writes the record as it ends. It ends early only at an assert, at a
 trap, or in a loop, which a skipped access may have made endless.
 """
@@ -17,12 +17,13 @@ from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Va
 from .tracing import Local, Origin, Pointer, Tracer, call_of
 
 _TURNS_PER_POLL = 1024
+_ONE = "0d3FF0000000000000"
 _BUILT_IN = ("vprintf", "__assertfail", "malloc", "free")
-_STATE = ".reg .b64 %gm_value, %gm_slot; .reg .b32 %gm_place, %gm_path, %gm_turns;"
+_STATE = ".reg .b64 %gm_slot; .reg .b32 %gm_low, %gm_high, %gm_place, %gm_path, %gm_turns;"
 # A call hands the state over in the kernel's local memory, whose address is a last parameter.
 _EXTRA_PARAMETERS = ".param .b64 {0}_slot, .param .b32 {0}_path"
-_SAVE = "st.local.u64 [%gm_slot], %gm_value; st.local.u32 [%gm_slot+8], %gm_place;"
-_RESTORE = "ld.local.u64 %gm_value, [%gm_slot]; ld.local.u32 %gm_place, [%gm_slot+8];"
+_SAVE = "st.local.v2.u32 [%gm_slot], {%gm_low, %gm_high}; st.local.u32 [%gm_slot+8], %gm_place;"
+_RESTORE = "ld.local.v2.u32 {%gm_low, %gm_high}, [%gm_slot]; ld.local.u32 %gm_place, [%gm_slot+8];"
 
 
 @dataclass(frozen=True)
@@ -63,29 +64,37 @@ def _reachable(module: Module, kernel: str) -> list[Function]:
 
 def _write_record() -> str:
     """Returns the code that ends a thread which has a fault."""
-    code = [".reg .b64 %gm_thread; mov.u64 %gm_thread, 0;"]
-    for name in (f"{kind}.{axis}" for kind in ("ctaid", "tid") for axis in "zyx"):
-        code.append(
-            f"mov.u32 %gm_size, %n{name}; cvt.u64.u32 %gm_wide, %gm_size; "
-            f"mov.u32 %gm_word, %{name}; cvt.u64.u32 %gm_first, %gm_word; "
-            "mad.lo.u64 %gm_thread, %gm_thread, %gm_wide, %gm_first;"
-        )
+    code = [
+        ".reg .b64 %gm_thread; .reg .b32 %gm_x, %gm_y, %gm_z, %gm_nx, %gm_ny;",
+        # A grid's y and z have 16 bits each, so only its x needs a wide product.
+        "mov.u32 %gm_y, %ctaid.y; mov.u32 %gm_z, %ctaid.z; mov.u32 %gm_ny, %nctaid.y;",
+        "mad.lo.u32 %gm_y, %gm_z, %gm_ny, %gm_y; mov.u32 %gm_nx, %nctaid.x;",
+        "mov.u32 %gm_x, %ctaid.x; cvt.u64.u32 %gm_wide, %gm_x;",
+        "mad.wide.u32 %gm_thread, %gm_y, %gm_nx, %gm_wide;",
+        "mov.u32 %gm_x, %tid.x; mov.u32 %gm_y, %tid.y; mov.u32 %gm_z, %tid.z;",
+        "mov.u32 %gm_nx, %ntid.x; mov.u32 %gm_ny, %ntid.y; mov.u32 %gm_size, %ntid.z;",
+        "mad.lo.u32 %gm_y, %gm_z, %gm_ny, %gm_y; mad.lo.u32 %gm_x, %gm_y, %gm_nx, %gm_x;",
+        "mul.lo.u32 %gm_size, %gm_size, %gm_ny; mul.lo.u32 %gm_size, %gm_size, %gm_nx;",
+        "cvt.u64.u32 %gm_wide, %gm_size; cvt.u64.u32 %gm_first, %gm_x;",
+        "mad.lo.u64 %gm_thread, %gm_thread, %gm_wide, %gm_first;",
+    ]
     code.append(f"not.b64 %gm_thread, %gm_thread; shl.b64 %gm_thread, %gm_thread, {PAYLOAD_BITS};")
-    code.append("cvt.u64.u32 %gm_first, %gm_place;")
+    payload = ("%gm_low", "%gm_high", "%gm_place", "0")
     for word in range(results.WORDS):
+        at, shift = divmod(word * PAYLOAD_BITS, 32)
         code.append(
-            f"and.b64 %gm_wide, %gm_value, {(1 << PAYLOAD_BITS) - 1}; "
-            "or.b64 %gm_wide, %gm_wide, %gm_thread; "
-            f"red.global.max.u64 [{RECORD}+{8 * word}], %gm_wide; "
-            f"shr.u64 %gm_value, %gm_value, {PAYLOAD_BITS};"
+            f"shf.r.wrap.b32 %gm_word, {payload[at]}, {payload[at + 1]}, {shift}; "
+            f"and.b32 %gm_word, %gm_word, {(1 << PAYLOAD_BITS) - 1}; "
+            "cvt.u64.u32 %gm_wide, %gm_word; or.b64 %gm_wide, %gm_wide, %gm_thread; "
+            f"red.global.max.u64 [{RECORD}+{8 * word}], %gm_wide;"
         )
-        if word == 1:  # 16 bits of the value are left, and the place goes above them
-            code.append("shl.b64 %gm_first, %gm_first, 16; or.b64 %gm_value, %gm_value, %gm_first;")
-    code.append(f"red.global.add.u64 [{RECORD}+{results.COUNT_OFFSET}], 1;")
+    # For an integer sum or a 32-bit maximum, the assembler would add code to combine a warp's.
+    code.append(f"red.global.add.f64 [{RECORD}+{results.COUNT_OFFSET}], {_ONE};")
     code.append(
         f"not.b32 %gm_word, %gm_place; and.b32 %gm_word, %gm_word, {(1 << PLACE_BITS) - 1};"
     )
-    code.append(f"red.global.max.u32 [{RECORD}+{results.FIRST_OFFSET}], %gm_word;")
+    code.append("cvt.u64.u32 %gm_wide, %gm_word;")
+    code.append(f"red.global.max.u64 [{RECORD}+{results.FIRST_OFFSET}], %gm_wide;")
     return "\n".join(code)
 
 
@@ -181,7 +190,8 @@ class _Rewriter:
             )
             self._add(_RESTORE)
         else:
-            self._add("mov.u64 %gm_value, 0; mov.u32 %gm_place, 0; mov.u32 %gm_path, 0;")
+            self._add("mov.u32 %gm_low, 0; mov.u32 %gm_high, 0;")
+            self._add("mov.u32 %gm_place, 0; mov.u32 %gm_path, 0;")
             if self._result.call_bits:
                 self._add(".local .align 8 .b8 gm_state[16]; mov.u64 %gm_slot, gm_state;")
         for position, statement in enumerate(body):
@@ -190,12 +200,15 @@ class _Rewriter:
         self._add("gm_exit: setp.eq.u32 %gm_if, %gm_place, 0; @%gm_if exit;")
         self._add(f"{_write_record()}\nexit;\n}}")
 
-    def _note(self, place: Place, condition: str, value: str = "0") -> None:
+    def _note(self, place: Place, condition: str, value: str = "") -> None:
         """Adds the code that keeps a fault, if the condition holds and it is the thread's first."""
         self._result.places.append(place)
         self._add(bounds.with_guard("eq.u32", condition, "%gm_if, %gm_place, 0"))
         self._add(f"@%gm_if or.b32 %gm_place, %gm_path, {len(self._result.places)};")
-        self._add(f"@%gm_if mov.b64 %gm_value, {value};")
+        if place.is_narrow:
+            self._add(f"@%gm_if cvt.u32.u64 %gm_low, {value};")
+        elif value:
+            self._add(f"@%gm_if mov.b64 {{%gm_low, %gm_high}}, {value};")
 
     def _statement(self, statement: Statement, position: int) -> None:
         guard = statement.guard and f"@{statement.guard}"
@@ -273,7 +286,10 @@ class _Rewriter:
         """Returns where an access comes from, and whether it needs a test."""
         if access.space == "shared" and self._options.trust_shared:
             return None, False
-        origin = self._trace().origin(statement, address := statement.operands[access.operand])
+        address = statement.operands[access.operand]
+        if bounds.is_plainly_inside(address, access, self._module.variables):
+            return None, False
+        origin = self._trace().origin(statement, address)
         if origin is None and self._options.trust_shared:  # Triton trades addresses between threads
             origin = self._trace(through_shared=True).origin(statement, address)
         roots = (
@@ -311,6 +327,7 @@ class _Rewriter:
                     width=access.width,
                     item=access.item,
                     used=access.used,
+                    is_narrow=bool(roots) and access.is_narrow,
                     guarded=bool(statement.guard or access.length),
                     related=functools.partial(hoisting.related_lines, statement, self._body),
                 )

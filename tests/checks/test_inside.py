@@ -104,6 +104,24 @@ FAULTS = {
         ),
         ["reads s[8], past the end of its 8 elements"],
     ),
+    "shared, at a fixed index": (
+        launch(FLOATS, "__shared__ float s[8]; s[n] = *y; __syncthreads(); *x = s[8];", "x, y, 0"),
+        ["reads s[8], past the end of its 8 elements"],
+    ),
+    "shared, below 0": (
+        launch(FLOATS, "__shared__ float s[8]; s[0] = *y; __syncthreads(); *x = s[n];", "x, y, -3"),
+        ["reads s[-3], before the start"],
+    ),
+    "in the last thread of all": (
+        launch(
+            FLOATS,
+            "x[(threadIdx.x + threadIdx.y + threadIdx.z + blockIdx.x + blockIdx.y + blockIdx.z)"
+            " / 18 * 100] = 1;",
+            "x, y, 0",
+            "(2, 3, 4), (6, 5, 4)",
+        ),
+        ["by thread (5, 4, 3) of block (1, 2, 3); no other thread"],
+    ),
     "unsigned": (launch(FLOATS, "x[threadIdx.x - 1] = 1;", "x, y, 0"), ["wrapped round"]),
     "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], past"]),
     "off by one": (

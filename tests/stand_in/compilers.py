@@ -8,8 +8,8 @@ import ctypes
 import functools
 import hashlib
 import importlib
-import os
 import re
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def _note_of(cubin: bytes) -> Path:
 
 def _store(file: Path, data: bytes) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_suffix(f".{os.getpid()}")
+    partial = file.with_suffix(f".{threading.get_native_id()}")
     partial.write_bytes(data)
     partial.replace(file)
 

@@ -3,10 +3,10 @@
 import ctypes
 import functools
 import hashlib
-import os
 import struct
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,8 +78,8 @@ def build_once(key: object, soname: str, source: Callable[[], str], *flags: str)
     if not library.exists():
         import subprocess  # Only here, to keep the start of every child quick.
 
-        # Renaming a finished file lets processes race to build the same library.
-        partial = library.with_name(f"partial-{os.getpid()}")
+        # Renaming a finished file lets processes and threads race to build the same library.
+        partial = library.with_name(f"partial-{threading.get_native_id()}")
         command = ["cc", "-x", "c", "-", "-shared", "-fPIC", "-o", str(partial), *flags]
         command += ["-I", sysconfig.get_path("include"), f"-Wl,-soname,{soname}"]
         try:
