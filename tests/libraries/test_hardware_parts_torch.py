@@ -41,7 +41,9 @@ def test_a_kernel_that_takes_a_bad_value_is_reported_as_disagreeing(machine, chi
 @pytest.mark.unforked
 def test_the_copy_of_a_bad_batch_is_looked_for(machine, child_env, tmp_path):
     command = [sys.executable, TOOLS / "hardware.py", "kept-indices", "--quick"]
-    env = child_env(gpus=1, STAND_IN_FAULTS="vectorized_gather_kernel=710@20,indexSelect=710@20")
+    # Only the model's narrow table takes these kernels, and not the one that is timed.
+    faults = "_scatter_gather_elementwise_kernel=710@20,indexSelect=710@20"
+    env = child_env(gpus=1, STAND_IN_FAULTS=faults)
     subprocess.run([*command, "--output", tmp_path], env=env, check=True)
     report = (tmp_path / "report.md").read_text()
     assert "bad batch of step 20: yes" in report and report.count(" ms |") == 4, report

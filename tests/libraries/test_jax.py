@@ -160,7 +160,7 @@ def test_running_out_of_memory_leads_to_its_share(machine, monkeypatch):
         "raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')"
     )
     assert not hasattr(shell.fails(cell), "__notes__")  # on the CPU
-    # XLA does not run on the stand-in.
+    gm.stream("s", 0)  # starts CUDA in the place of XLA, which does not run on the stand-in
     monkeypatch.setattr("gpumagic.libraries.jax.has_started_on_cuda", lambda: True)
     (note,) = shell.fails(cell).__notes__
     assert "cuda:0 has " in note and "XLA_PYTHON_CLIENT_MEM_FRACTION" in note

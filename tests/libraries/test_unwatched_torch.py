@@ -36,7 +36,7 @@ def test_it_lies_between_two_watched_calls(shell, plant, header):
 def test_the_report_mentions_no_library_that_is_not_in_use(shell, plant):
     plant("nll_loss_backward", 700, at=1)
     shell.fails("train(net, loader)")
-    assert "It may be a backward pass" in str(gm.last_error())
+    assert "a backward pass, another PyTorch operation" in str(gm.last_error())
     assert ("CuPy" in str(gm.last_error())) == ("cupy" in sys.modules)
 
 

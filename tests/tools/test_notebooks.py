@@ -92,11 +92,11 @@ def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp,
     done = run_tool("simulate.py", "2", runner, QUICKSTART, env=child_env(gpus=0))
     assert done.returncode == 0, done.stderr
     before, _, rest = done.stdout.partition("In [1]")
-    cells, _, after = rest.partition("(That cell is meant to fail.)")
+    cells, _, after = rest.rpartition("(That cell is meant to fail.)")
     assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
     assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
-    assert "45969.7305 here, and 45969.7305 by NumPy" in cells and "in rescale, In[" in cells
-    assert "GPUs: 2" in cells and "cupy on cuda:0" in cells
+    assert "45969.7305 here, and 45969.7305 by NumPy" in cells and "in doubled, In[" in cells
+    assert "on cuda:1>" in cells and "cupy on cuda:0" in cells
     assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
 
 

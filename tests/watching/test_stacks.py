@@ -204,8 +204,9 @@ def test_a_marked_call_costs_four_driver_calls_and_no_wait(shell, machine, strea
     def calls(kernel):
         shell.ok(f"s = {stream}; s.use(); {kernel}(*G)")
         machine.calls.clear()
-        shell.ok(f"for _ in range(10): {kernel}(*G)")
-        return machine.calls.copy()
+        shell.variables["calls"] = machine.calls
+        shell.ok(f"for _ in range(10): {kernel}(*G)\nmade = calls.copy()")
+        return shell.variables["made"]
 
     extra = calls("ok") - calls("old_ok")
     assert extra.pop("cuCtxGetId") == 1  # for the whole cell, to notice a reset

@@ -34,7 +34,9 @@ def arrival_trial() -> Iterator[bool]:
     shell.run("batches = [(ids.clone(), labels) for ids, labels in batches * 3]")
     shell.attempt(f"batches[19][0][3, 17] = 100\n{torch_faults.TRAINING}")
     record = shell.variables["gpumagic"].last_error()
-    kept = None if record is None else record.indices
+    if record is None:
+        raise RuntimeError("the cell did not fail")
+    kept = record.indices
     yield kept is not None and kept.tolist() == shell.variables["batches"][19][0].tolist()
 
 
