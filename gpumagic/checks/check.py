@@ -66,14 +66,15 @@ class Description(Generic[Details]):
     @functools.cached_property
     def is_captured(self) -> bool:
         """Whether the call goes into a graph, so that nothing may be queued or waited for."""
-        return is_captured(self.stream)
+        return is_captured(self.stream.device, self.stream.handle)
 
 
-def is_captured(stream: Stream) -> bool:
+def is_captured(device: Device, handle: int) -> bool:
+    """Whether a graph capture is open on the stream with that handle."""
     try:
-        return bool(stream.handle) and driver.capturing(stream.handle)
+        return bool(handle) and driver.capturing(handle)
     except LaunchError:  # a new thread has no context yet, and binding one is slower
-        return backend_for(DeviceType.CUDA).is_capturing(stream)
+        return backend_for(DeviceType.CUDA).is_capturing(Stream("", device, handle))
 
 
 class Check(Generic[Details]):

@@ -151,8 +151,8 @@ class Seam(NamedTuple):
     locate: Callable[[Arguments, Keywords], Target | None]  # None lets the call pass
     describe: Callable[[Arguments, Keywords], Launch | Operands | None] | None = None
     bounds: Callable[[Arguments], str] | None = None  # such as `on a table of 100 rows`
-    # It also gets the GPU and the caller. A text says why no copy can be kept, if one is of use.
-    note: Callable[[Arguments, Keywords, int, FrameType | None], Note | str] | None = None
+    # It also gets the caller. A text says why no copy can be kept, if one is of use.
+    note: Callable[[Arguments, Keywords, FrameType | None], Note | str] | None = None
 
 
 # Wraps a function, so that its calls are watched.

@@ -73,11 +73,13 @@ _lock = threading.Lock()
 def queue(note: Note, site: Site, marks: StreamMarks) -> Copy | str:
     """Queues the copy on the call's stream, which is not being captured, or says why not."""
     global _ring
-    gpu, size = marks.device.ordinal, sum(each.size for each in note.spans)
+    gpu, size = marks.device.ordinal, 0
+    for span in note.spans:
+        if span.gpu not in (-1, gpu):
+            return "they are on another GPU"
+        size += span.size
     if size > RING_BYTES:
         return f"they take {size / 2**20:,.1f} MiB, and at most 1 MiB is kept"
-    if any(each.gpu not in (-1, gpu) for each in note.spans):
-        return "they are on another GPU"
     with _lock:
         if _ring is None:
             try:

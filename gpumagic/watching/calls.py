@@ -200,10 +200,10 @@ class _WatchedCall:
         assert self._seam.note is not None and site.call is not None
         try:
             if session.keep_indices:
-                note = self._seam.note(self._args, self._kwargs, marks.device.ordinal, self._caller)
+                note = self._seam.note(self._args, self._kwargs, self._caller)
                 if isinstance(note, str):
                     found = note
-                elif not note.spans or (marks.handle and is_captured(self._stream())):
+                elif not note.spans or is_captured(marks.device, marks.handle):
                     return
                 elif isinstance(copy := kept.queue(note, site, marks), str):
                     found = copy

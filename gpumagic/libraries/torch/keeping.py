@@ -41,9 +41,25 @@ def running_modules(frame: FrameType | None) -> list[Any]:
     running = []
     while frame is not None:
         if frame.f_code.co_name == "_call_impl":
-            running.append(frame.f_locals.get("self"))
+            module = frame.f_locals.get("self")
+            if isinstance(module, sys.modules["torch"].nn.Module):
+                running.append(module)
         frame = frame.f_back
-    return [each for each in running if isinstance(each, sys.modules["torch"].nn.Module)]
+    return running
+
+
+def _kept(value: Any, spans: list[Span]) -> _Tensor:
+    """Returns the layout of some indices, and adds their memory to the spans."""
+    shape, strides, count = value.shape, value.stride(), value.numel()
+    if not count:
+        return _Tensor(shape, value.dtype, 0)
+    if not value.is_contiguous():
+        count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    spans.append(Span(value.data_ptr(), count * value.itemsize, value.get_device()))
+    base = value._base if len(shape) > 1 and shape[1] == 1 else None
+    whole = base is not None and base.is_contiguous() and base.numel() == math.prod(shape)
+    base_shape = base.shape if base is not None and whole else None
+    return _Tensor(shape, value.dtype, 0, strides, len(spans) - 1, base_shape)
 
 
 def _judge(
@@ -67,48 +83,44 @@ def _judge(
 
 def noter(
     operation: str, name: str, parameters: list[str]
-) -> Callable[[Arguments, Keywords, int, FrameType | None], Note | str] | None:
+) -> Callable[[Arguments, Keywords, FrameType | None], Note | str] | None:
     """Returns the function that notes a call, or says why it cannot. None if it takes no index."""
     if _KEPT.isdisjoint(parameters) or operation == "binary_cross_entropy":
         return None
     torch = sys.modules["torch"]
     tensor, plainly, masks = torch.Tensor, torch._C.DisableTorchFunction, (torch.bool, torch.uint8)
+    backward_pass = torch._C._current_graph_task_id
 
-    def note(args: Arguments, kwargs: Keywords, gpu: int, caller: FrameType | None) -> Note | str:
-        if torch._C._current_graph_task_id() != -1:
+    def note(args: Arguments, kwargs: Keywords, caller: FrameType | None) -> Note | str:
+        if backward_pass() != -1:
             return ""  # the forward pass has had the same indices
         spans: list[Span] = []
-
-        def kept(value: Any) -> _Tensor:
-            shape, strides, count = value.shape, value.stride(), value.numel()
-            if not count:
-                return _Tensor(shape, value.dtype, 0)
-            if not value.is_contiguous():
-                count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-            spans.append(Span(value.data_ptr(), count * value.itemsize, value.get_device()))
-            base = value._base if shape[1:2] == (1,) else None
-            whole = base is not None and base.is_contiguous() and base.numel() == math.prod(shape)
-            base_shape = base.shape if base is not None and whole else None
-            return _Tensor(shape, value.dtype, 0, strides, len(spans) - 1, base_shape)
-
-        arguments = dict(zip(parameters, args[1:], strict=False), **kwargs)
+        keys, values = parameters, [*args[1:]]
+        if kwargs:
+            keys, values = [*keys[: len(values)], *kwargs], [*values, *kwargs.values()]
         try:
             with plainly():
-                for key, value in arguments.items():
-                    if isinstance(value, tensor):
-                        is_kept = key in _KEPT
-                        arguments[key] = (
-                            kept(value) if is_kept else _Tensor(value.shape, value.dtype, id(value))
-                        )
-                    elif key == "indices":
+                for at, value in enumerate(values):
+                    if not isinstance(value, tensor):
+                        if keys[at] != "indices":
+                            continue
                         if all(each is None or each.dtype in masks for each in value):
                             return ""
-                        arguments[key] = [each if each is None else kept(each) for each in value]
+                        values[at] = [
+                            None if each is None else _kept(each, spans) for each in value
+                        ]
+                    elif keys[at] in _KEPT:
+                        values[at] = _kept(value, spans)
+                    else:
+                        values[at] = _Tensor(value.shape, value.dtype, id(value))
         except RuntimeError:
             return "they are not in a plain dense tensor"
-        modules: list[Callable[[], Any]] = list(map(weakref.ref, running_modules(caller)))
-        return Note(
-            spans, lambda copies: _judge(Operands(operation, name, arguments), modules, copies)
-        )
+        modules: list[Callable[[], Any]] = [*map(weakref.ref, running_modules(caller))]
+
+        def judge(copies: list[bytes]) -> BadValue | None:
+            arguments = dict(zip(keys, values, strict=False))
+            return _judge(Operands(operation, name, arguments), modules, copies)
+
+        return Note(spans, judge)
 
     return note
