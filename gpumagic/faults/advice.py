@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from ..backends.cuda import driver
 from ..core import codes
-from ..core.device import Device
 from ..libraries.registry import LIBRARIES
 from ..libraries.seams import Problem
 from ..marks.sites import Site
@@ -62,13 +61,11 @@ def _calls(site: Site | None) -> list[tuple[str, bool]]:
     return [place[:2] for place in site.shared.places.values()]
 
 
-def use_check(
-    site: Site | None, code: int | None, is_explained: bool, device: Device | None, has_batch: bool
-) -> str:
+def use_check(site: Site | None, code: int | None, is_explained: bool, has_batch: bool) -> str:
     """Returns the advice to use --check, where that would have refused the call."""
     if session.checks:
         return ""
-    how = next_run("--check", device)
+    how = next_run("--check")
     if has_batch:
         held = "" if session.isolated or session.namespace else " In an except block,"
         return (

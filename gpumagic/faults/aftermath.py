@@ -1,5 +1,6 @@
 """What an error has left of CUDA: the GPUs that are dead or alive, and the variables lost."""
 
+import re
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from ..session import session
 from . import history
 
 _MOST_LOST_NAMES = 12
+_EXCLUDED = re.compile(r"\s+(--trace|--async|--after[\s=]+\S+|#.*)")  # beside --step or --trace
 _SAVING = "note: torch.save of a GPU tensor would fail now, and spoil the file that it saves to"
 
 # The GPUs that got a context after a fatal fault, and are taken to have died of that fault.
@@ -61,14 +63,17 @@ def unusable(gpus: Gpus) -> str:
     )
 
 
-def next_run(flag: str, device: Device | None = None) -> str:
+def next_run(flag: str) -> str:
     """Returns the words for how to run with a flag from here, after a fatal fault."""
     if not session.namespace:
         return f"gpumagic run {flag}"
-    if flag == "--check" and not session.guards:  # which leaves the device as it is
+    if session.isolated:
+        return flag
+    if flag == "--check":  # the setting leaves the device alone, and holds under any header
         return "After the restart, %config GPUMagic.check = True"
-    where = f" {device.index}" if device else ""
-    return flag if session.isolated else f"After the restart, %device{where} {flag}"
+    # A cell's own header wins over %device, so the flag goes into the one that is in force.
+    header = _EXCLUDED.sub("", session.header or "%device").strip()
+    return f"After the restart, {header} {flag}"
 
 
 def losses(gpus: Gpus) -> list[str]:

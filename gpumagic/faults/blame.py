@@ -95,6 +95,9 @@ def between(before: Site | None, after: Site) -> Finding:
 def without_a_guard(dead: Collection[Device]) -> Finding:
     """Returns the finding for a fault outside any guard, while no watched call was running."""
     finding = Finding(unwatched.between(dead), unwatched.notes())
+    if finding.messages:  # those calls bound only the work on their own streams
+        beside = suspects.beside([(each.device, each.handle) for each in all_marks()], dead)
+        _doubt(finding, [name for kind in beside for name in kind])
     if unwatched.can_be_stepped():
         finding.notes.append(use_step())
     return finding

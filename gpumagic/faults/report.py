@@ -177,7 +177,9 @@ def _record(error: BaseException) -> ErrorRecord | None:
     met = _met_in(error, site) if sticky else []
     cause = advice.assert_cause(site, asserts) if code == codes.ASSERT else advice.limit(site)
     cause = fix or cause
-    remedy = advice.use_check(site, code, bool(cause), device, indices is not None)
+    remedy = advice.use_check(site, code, bool(cause), indices is not None)
+    if remedy and site and site.call:  # one next step is enough, and that is the cheaper
+        finding.notes = [note for note in finding.notes if note != blame.use_step()]
     if not remedy and sticky and not any(map(_is_help, finding.notes)):
         remedy = advice.use_isolate(site)
     notes = [

@@ -73,12 +73,14 @@ class Cells:
             raise
         if not request.check:  # a cell's own header wins
             hooks.turn_checks(self.default_header, False)
+        session.header = line
         return CellGuard(self._shell, request, frame.f_code)
 
     def implicit(self) -> contextlib.AbstractContextManager[None]:
         """Returns the guard of a cell that has no header."""
         code = sys._getframe(1).f_code
         if self.default_header.request is not None:
+            session.header = self.default_header.describe()
             return CellGuard(self._shell, self.default_header.request, code)
         return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
 
@@ -169,4 +171,6 @@ class Cells:
         self._running.value = None
         if pending.exists():
             pending.retire()
+        else:
+            session.header = None
         self.default_header.after_cell()

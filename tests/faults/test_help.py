@@ -20,7 +20,7 @@ for i in range(2_000):
 BESIDE = "side = cp.cuda.Stream(non_blocking=True)\nok(*G)\nwith side: old_bad(*G)\nok(*G)"
 CASES = {
     "--trace": (MANY + WAIT, "while running kernel fault_700\n"),
-    "--step": (f"%%device 0\n{BESIDE}", "caused by In[3], line 3"),
+    "--step": (BESIDE, r"caused by In\[\d\], line \d: with side"),
 }
 
 
@@ -29,15 +29,45 @@ def first_report(env, cell):
         return notebook.run(cell).traceback
 
 
-@pytest.mark.parametrize("flag", CASES)
-def test_a_finer_flag_names_the_cause_after_the_restart(child_env, flag):
-    cell, named = CASES[flag]
-    report = first_report(child_env(), cell)
-    assert named not in report
-    header = re.search(f"help: after the restart, (%device {flag})", report)[1]
-    with extension_loaded(child_env(), KERNELS) as notebook:
+def run_under(env, header, cell):
+    with extension_loaded(env, KERNELS) as notebook:
+        if header.startswith("%%"):
+            return notebook.run(f"{header}\n{cell}").traceback + notebook.run("%gpu sync").traceback
         assert notebook.run(header).ok
-        assert named in notebook.run(cell.removeprefix("%%device 0\n")).traceback
+        return notebook.run(f"\n{cell}").traceback
+
+
+@pytest.mark.parametrize(
+    ("flag", "header", "advised"),
+    [
+        ("--trace", "pass", "%device --trace"),
+        ("--step", "%device 0 --stream s", "%device 0 --stream s --step"),
+        ("--step", "%%device 0 --trace  # mine", "%%device 0 --step"),
+        ("--trace", "%%device --stream s --async --after none", "%%device --stream s --trace"),
+    ],
+)
+def test_a_finer_flag_names_the_cause_after_the_restart(child_env, flag, header, advised):
+    cell, named = CASES[flag]
+    report = run_under(child_env(), header, cell)
+    assert not re.search(named, report)
+    assert f"help: after the restart, {advised} " in report
+    assert re.search(named, run_under(child_env(), advised, cell))
+
+
+def test_the_advice_to_check_holds_for_a_cell_with_its_own_header(child_env):
+    cell = """%%device 0 --stream s
+side = cp.cuda.Stream(non_blocking=True)
+code = 'extern "C" __global__ void far(float* x) { x[1LL << 34] = 1; }'
+cp.RawKernel(code, "far")((1,), (1,), (cp.zeros(1, "f"),))"""
+    report = first_report(child_env(), cell)
+    assert report.count("help:") == 1
+    with extension_loaded(child_env(), KERNELS) as notebook:
+        notebook.run(re.search("After the restart, (.*) names", report)[1])
+        assert notebook.run(cell).ename == "BoundsError"
+
+
+def test_a_fault_between_two_calls_may_be_another_streams(child_env):
+    assert "suspects without marks: the stream in side" in first_report(child_env(), BESIDE + WAIT)
 
 
 def test_a_script_is_told_a_command(child_env, tmp_path):

@@ -39,7 +39,7 @@ def test_a_bad_token_has_its_value_position_and_module(
         "in forward, model.py, line 7: h = self.tok(ids)",
     ]
     assert record.indices.tolist() == shell.variables["loader"][20][0].tolist()
-    advice = "%device 0 --check" if header else "%config GPUMagic.check = True"
+    advice = "%config GPUMagic.check = True"
     assert advice in record.notes[-1] and "spoil the file" in str(record)
     assert pickle.loads(pickle.dumps(record)) == record and json.dumps(gm.status().to_dict())
 
