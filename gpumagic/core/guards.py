@@ -226,6 +226,8 @@ class MultiStreamGuard(Guard):
 
     def __init__(self, streams: Iterable[Stream]) -> None:
         super().__init__()
+        if not isinstance(streams, Iterable):
+            raise UsageError(f"A MultiStreamGuard takes a list of streams, not {streams!r}.")
         self._streams = [_checked(stream) for stream in streams]
         if len({stream.device.type for stream in self._streams}) > 1:
             raise UsageError("A MultiStreamGuard's streams must all be of one device type.")

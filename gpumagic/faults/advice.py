@@ -8,11 +8,11 @@ from ..libraries.registry import LIBRARIES
 from ..libraries.seams import Problem
 from ..marks.sites import Site
 from ..session import session
-from .aftermath import Gpus, losses, next_run, still_usable
+from .aftermath import Gpus, after_import, losses, next_run, still_usable
 
 ISOLATED = "note: the cell was isolated, so no variable has changed."
 _CAUGHT_INSIDE = (700, codes.ASSERT, 716, 717, 719)  # bad accesses, and a trap
-_ISOLATE = ". After the restart, --isolate survives a retry"
+_ISOLATE = ". After the restart, a retry under %%device --isolate loses nothing"
 
 
 def lacking(part: str, failure: Exception) -> str:
@@ -67,10 +67,9 @@ def use_check(site: Site | None, code: int | None, is_explained: bool, has_batch
         return ""
     how = next_run("--check")
     if has_batch:
+        batch = f"{after_import()}gpumagic.last_error().indices holds that batch"
         held = "" if session.isolated or session.namespace else " In an except block,"
-        return (
-            f"\nhelp:{held} gpumagic.last_error().indices holds that batch. {how} keeps CUDA alive"
-        )
+        return f"\nhelp:{held} {batch}. {how} keeps CUDA alive"
     if code == codes.ASSERT and is_explained and not all(kernel for _, kernel in _calls(site)):
         return f". {how} names it, and CUDA survives"
     found = _problem(site)

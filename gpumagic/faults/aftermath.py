@@ -76,6 +76,11 @@ def next_run(flag: str) -> str:
     return f"After the restart, {header} {flag}"
 
 
+def after_import() -> str:
+    """Returns the words that a notebook needs before a call of gpumagic, if it lacks the name."""
+    return "import gpumagic; " if session.namespace and "gpumagic" not in session.namespace else ""
+
+
 def losses(gpus: Gpus) -> list[str]:
     """Returns the note on what a fatal fault has cost."""
     alive = {device.ordinal for device in gpus.alive}

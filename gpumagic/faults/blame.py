@@ -36,7 +36,11 @@ def _help(flag: str, does: str) -> str:
 
 
 def use_step() -> str:
-    what = "PyTorch operation" if unwatched.can_be_stepped() else "statement and call"
+    what = (
+        "PyTorch operation"
+        if unwatched.can_be_stepped()
+        else "top-level statement and watched call"
+    )
     return _help("--step", f"waits after each {what}, and so names the cause")
 
 
@@ -146,7 +150,7 @@ def _from_step(
     finding.stream = None if others.streams else finding.stream
     _doubt(finding, others.threads)
     if not site.kernel:
-        finding.notes += unwatched.notes()
+        finding.notes += unwatched.notes(bool(site.annotations))
     return finding
 
 
@@ -183,7 +187,7 @@ def _from_marks(
     is_unwatched = not (calls or (site and (site.kernel or site.blurred)))
     if is_unwatched := is_unwatched and _has_marks(unfinished):
         finding.messages[:0] = unwatched.between(dead)
-        finding.notes += unwatched.notes()
+        finding.notes += unwatched.notes(bool(site and site.annotations))
     if around is not None and around.stepping:
         return finding
     if site is None or others or (is_unwatched and unwatched.can_be_stepped()):

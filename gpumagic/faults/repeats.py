@@ -32,7 +32,9 @@ class Quiet:
     def __call__(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        ends_the_program = sys._getframe().f_back is None and not sys.is_finalizing()
+        # A destructor at exit has no caller either, but its traceback begins in Cython.
+        in_cython = traceback is not None and traceback.tb_frame.f_code.co_filename.endswith(".pyx")
+        ends_the_program = sys._getframe().f_back is None and not (in_cython or sys.is_finalizing())
         if ends_the_program or not is_repeat(error):
             self.hook(kind, error, traceback)
 

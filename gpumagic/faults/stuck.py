@@ -1,4 +1,4 @@
-"""The notice for a Ctrl-C that cannot get through, since a call is blocked behind a hung kernel.
+"""The notices for a Ctrl-C that leaves GPU work running, or that a blocked call keeps out.
 
 Python handles a signal only between bytecodes, but writes its number to the wake-up descriptor at
 once. A thread reads it there.
@@ -13,6 +13,7 @@ import threading
 import time
 from types import FrameType
 
+from ..core.device import DeviceType
 from ..core.notices import say
 from ..marks import sources, stacks, stream_marks
 from ..marks.sites import Site
@@ -68,7 +69,7 @@ def _main_frame() -> FrameType | None:
 
 def _position() -> tuple[object, ...]:
     frame = _main_frame()
-    return session.cell, id(frame), frame and frame.f_lasti
+    return session.cell, frame and frame.f_code, frame and frame.f_lasti
 
 
 def _unfinished() -> list[tuple[StreamMarks, Site]]:
@@ -88,6 +89,20 @@ def _notice(work: list[tuple[StreamMarks, Site]]) -> str:
         if not stacks.is_installed(each[0].co_filename)
     ]
     where = "".join(f" {sources.describe(sources.locate(*each))}" for each in own[:1])
+    head = (
+        f"Ctrl-C cannot break the call{where}\nIt may be waiting for the GPU, which is still busy:"
+    )
+    return _about(head, work)
+
+
+def say_what_goes_on() -> None:
+    """Names the marked work that is still on a GPU, after Ctrl-C has broken a wait for it."""
+    work = [each for each in _unfinished() if each[0].device.type is DeviceType.CUDA]
+    if work := [(marks, site) for marks, site in work if marks.queued()]:
+        say(_about("the wait has ended, but the GPU is still running:", work))
+
+
+def _about(head: str, work: list[tuple[StreamMarks, Site]]) -> str:
     lines = []
     for marks, site in work:
         known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
@@ -98,8 +113,7 @@ def _notice(work: list[tuple[StreamMarks, Site]]) -> str:
         how = "with %config GPUMagic.check = True, Ctrl-C stops it and names its loop"
     return "\n".join(
         [
-            f"Ctrl-C cannot break the call{where}",
-            "It may be waiting for the GPU, which is still busy:",
+            head,
             *(f"  {line}" for line in lines),
             "If that work never ends, only a restart of the Jupyter kernel stops it.",
             f"Next time, {how}.",

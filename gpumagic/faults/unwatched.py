@@ -11,12 +11,9 @@ from ..marks.sites import Site
 from ..marks.stream_marks import all_marks
 from ..session import session
 from . import narration
+from .aftermath import after_import
 
 _MOST_STREAMS = 3
-_WRAP = (
-    "help: to tell such calls apart, wrap them in gpumagic.launch(), or, under a guard, in "
-    "gpumagic.annotate()"
-)
 
 
 def call(site: Site) -> str:
@@ -64,10 +61,14 @@ def helps() -> list[str]:
     return [f"help: {each.help}" for each in _in_use() if each.help]
 
 
-def notes() -> list[str]:
+def notes(is_annotated: bool = False) -> list[str]:
     """Returns the notes on what such work may be, for the libraries that are in use."""
     kinds = list(dict.fromkeys(kind for each in _in_use() for kind in each.kinds))
     kinds += [] if can_be_stepped() else ["a C++ extension", "compiled code"]
     listed = f"{', '.join(kinds[:-1])} or {kinds[-1]}"
     lines = [f"note: no watched call was running. It may be {listed}", *helps()]
-    return lines if can_be_stepped() else [*lines, _WRAP]
+    wrap = (
+        f"help: to tell such calls apart, {after_import()}wrap them in gpumagic.launch(), or, "
+        'under a guard, in `with gpumagic.annotate("text"):`'
+    )
+    return lines if can_be_stepped() or is_annotated else [*lines, wrap]

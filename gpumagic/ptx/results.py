@@ -104,7 +104,7 @@ class Instrumented:
 
     def fault(self, record: bytes) -> Fault | None:
         """Returns what a record says, or None if every thread was well."""
-        *words, count, first, _ = struct.unpack(f"<{WORDS}QdQQ", record)
+        *words, count, first, _ = struct.unpack(f"<{WORDS + 3}Q", record)
         if not count:
             return None
         mask = (1 << PAYLOAD_BITS) - 1
@@ -119,5 +119,4 @@ class Instrumented:
             path, call = divmod(path, 1 << self.call_bits)
             lines += self.calls[call - 1] if call else ()
         earliest = self.places[~first % (1 << PLACE_BITS) - 1]
-        thread = (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS
-        return Fault(place, lines, thread, int(count), value, earliest)
+        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value, earliest)

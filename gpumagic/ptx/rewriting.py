@@ -17,7 +17,6 @@ from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Va
 from .tracing import Local, Origin, Pointer, Tracer, call_of
 
 _TURNS_PER_POLL = 1024
-_ONE = "0d3FF0000000000000"
 _BUILT_IN = ("vprintf", "__assertfail", "malloc", "free")
 _STATE = ".reg .b64 %gm_slot; .reg .b32 %gm_low, %gm_high, %gm_place, %gm_path, %gm_turns;"
 # A call hands the state over in the kernel's local memory, whose address is a last parameter.
@@ -88,8 +87,9 @@ def _write_record() -> str:
             "cvt.u64.u32 %gm_wide, %gm_word; or.b64 %gm_wide, %gm_wide, %gm_thread; "
             f"red.global.max.u64 [{RECORD}+{8 * word}], %gm_wide;"
         )
-    # For an integer sum or a 32-bit maximum, the assembler would add code to combine a warp's.
-    code.append(f"red.global.add.f64 [{RECORD}+{results.COUNT_OFFSET}], {_ONE};")
+    # For a constant 1, or a 32-bit maximum, the assembler would add code to combine a warp's.
+    code.append("min.u32 %gm_word, %gm_place, 1; cvt.u64.u32 %gm_wide, %gm_word;")
+    code.append(f"red.global.add.u64 [{RECORD}+{results.COUNT_OFFSET}], %gm_wide;")
     code.append(
         f"not.b32 %gm_word, %gm_place; and.b32 %gm_word, %gm_word, {(1 << PLACE_BITS) - 1};"
     )

@@ -56,6 +56,8 @@ class device:
         trace: bool = False,
         step: bool = False,
     ) -> None:
+        if inspect.isroutine(device) or inspect.isclass(device):
+            raise UsageError("As a decorator, device needs its parentheses, as in @device(0).")
         self._request = Request(
             _several(device), _several(stream), priority, trace, step, check=check
         )

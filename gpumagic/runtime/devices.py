@@ -58,6 +58,7 @@ def _placed(wanted: str, word: str) -> Choice:
 
 
 def _substitute(missing: object, host: Device) -> Choice:
+    missing = "GPU" if missing == Device(DeviceType.CUDA) else missing
     text = f'there is no {missing}, so its work runs on {host} (fallback = "cpu").'
     say_once(("fallback", host), text)
     return Choice(host, substitute=True)

@@ -9,7 +9,7 @@ from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError, UsageError, reporting, shorten
 from ..core.stream import Stream
-from ..faults import blame, report
+from ..faults import blame, report, stuck
 from ..libraries import recognise
 from ..libraries.seams import Kind, Seam
 from ..marks import tracker, waiting
@@ -105,7 +105,11 @@ def launch_check() -> None:
 
 def synchronize() -> None:
     """Waits for all work on the current device, and raises its failure. Ctrl-C breaks the wait."""
-    _Wait().run(_wait_for_device)
+    try:
+        _Wait().run(_wait_for_device)
+    except KeyboardInterrupt:
+        stuck.say_what_goes_on()
+        raise
 
 
 def _wait_for_device() -> None:

@@ -1,7 +1,9 @@
 """Runs on the timeline for cells with no header, from the marks of their watched calls."""
 
+import functools
+import threading
 import time
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..faults import history
 from ..marks import stream_marks
@@ -10,35 +12,73 @@ from ..session import session
 from . import activity, pending
 from .activity import Run
 
-_open: dict[StreamMarks, Run] = {}  # of the running cell
+_MOST_RUNS = 6  # for one cell on one stream, so that a loop crowds out no other cell
+_LONGEST_GAP = 0.5  # seconds of idleness that one run may span
 
 
-class _Mark(NamedTuple):
+@dataclass(eq=False)
+class _Follower:
+    """One run, which ends when its stream has passed the last mark of its calls."""
+
     marks: StreamMarks
-    number: int
+    run: Run
+    count: int  # of its cell's runs on that stream, with this one
+    last: int | None = None  # that mark's number, once the cell can add no more calls
 
-    def done(self) -> bool:
-        return self.marks.has_passed(self.number) or self.marks.device in stream_marks.dead
+    def has_passed(self, number: int) -> bool:
+        return self.marks.has_passed(number) or self.marks.device in stream_marks.dead
+
+    def note_start(self) -> None:
+        self.run.start = self.run.start or time.time()
+
+    def end_if_idle(self) -> bool:
+        """Ends the run if its marks have arrived, and returns whether it has ended."""
+        marks, run = self.marks, self.run
+        with _lock:
+            is_open = self.last is None and (marks.calls or marks.shared_calls)
+            last = marks.next_number() - 1 if self.last is None else self.last
+            if run.end is None and not is_open and self.has_passed(last):
+                failed = any(each.sticky and each.cell == run.cell for each in history.errors())
+                if failed and not marks.has_passed(last):
+                    run.stopped_by = activity.FAILED
+                run.finish()
+            return run.end is not None
+
+
+_newest: dict[StreamMarks, _Follower] = {}  # of the running cell
+_lock = threading.RLock()
 
 
 def begin(marks: StreamMarks) -> None:
-    """Starts the cell's run on a stream, unless it has one. A call's first mark has been queued."""
-    if marks not in _open and session.cell is not None:
-        first = _Mark(marks, marks.next_number() - 1)
-        run = _open[marks] = activity.begin(session.cell, ((marks.device, marks.handle),))
-        if not first.done():
-            run.start = None
-            pending.when(first.done, lambda: setattr(run, "start", run.start or time.time()))
+    """Makes a call part of a run of its cell. The mark before that call has been queued."""
+    if session.cell is None:
+        return
+    first = marks.next_number() - 1
+    with _lock:
+        for other in _newest.values():  # so that work in turn is never drawn side by side
+            if other.marks is not marks:
+                other.end_if_idle()
+        own = _newest.get(marks)
+        if own and own.run.end is None:
+            return
+        if own and (own.count == _MOST_RUNS or _has_just_ended(own.run)):
+            own.run.end = None
+        else:
+            run = activity.begin(session.cell, ((marks.device, marks.handle),))
+            own = _newest[marks] = _Follower(marks, run, own.count + 1 if own else 1)
+            run.start = run.start if own.has_passed(first) else None
+    if own.run.start is None:
+        pending.when(functools.partial(own.has_passed, first), own.note_start)
+    pending.when(own.end_if_idle, lambda: None)
+
+
+def _has_just_ended(run: Run) -> bool:
+    return activity.runs[-1] is run and time.time() - (run.end or 0) < _LONGEST_GAP
 
 
 def end_all() -> None:
-    """Makes each of the cell's runs end when its last mark arrives."""
-    while _open:
-        marks, run = _open.popitem()
-
-        def finish(run: Run = run) -> None:
-            if any(each.sticky and each.cell == run.cell for each in history.errors()):
-                run.stopped_by = activity.FAILED
-            run.finish()
-
-        pending.when(_Mark(marks, marks.next_number() - 1).done, finish)
+    """Keeps later cells' marks out of this cell's runs."""
+    with _lock:
+        while _newest:
+            marks, follower = _newest.popitem()
+            follower.last = marks.next_number() - 1

@@ -15,7 +15,7 @@ from ..core.errors import LaunchError, reporting
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import history, output, report
+from ..faults import blame, history, output, report
 from ..marks import waiting
 from ..marks.sites import Site
 from ..marks.stream_marks import all_marks, marks_of
@@ -268,7 +268,9 @@ class Scope(Guard):
         pending.add(left)
         sites = [marks_of(stream).queued() for stream in self.streams] if self.is_cell else []
         if busy := next((site.with_lines() for site in sites if site and not site.is_older), None):
-            say(f"{busy.place()} is still running. Later guarded cells will wait for it.")
+            inside = blame.at_site(busy, "queued", None).messages[:-1]
+            head = f"{busy.place()} is still running. Later guarded cells will wait for it."
+            say("\n  ".join([head, *inside]))
 
     def wait(self, report_repeat: bool = True) -> None:
         """Waits for the block's work so far, interruptibly, and raises its failure."""

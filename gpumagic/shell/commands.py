@@ -7,7 +7,7 @@ from collections.abc import Callable
 from IPython.display import display
 
 from ..core.errors import UsageError
-from ..faults import history, report
+from ..faults import history, report, stuck
 from ..memory import holders, listing
 from ..monitor.reading import status
 from ..monitor.views import ErrorView
@@ -19,6 +19,14 @@ def _panel() -> None:
     from ..panel.dashboard import Dashboard
 
     display(Dashboard())
+
+
+def _sync() -> None:
+    try:
+        pending.finish_all()
+    except KeyboardInterrupt:
+        stuck.say_what_goes_on()
+        raise
 
 
 def _error() -> None:
@@ -44,7 +52,7 @@ def _doctor(check: bool = False) -> None:
 COMMANDS: dict[str, Callable[[], object]] = {
     "": lambda: display(status()),
     "panel": _panel,
-    "sync": pending.finish_all,
+    "sync": _sync,
     "error": _error,
     "error clear": _clear_error,
     "memory": lambda: print(listing.table(holders.census(session.namespace))),

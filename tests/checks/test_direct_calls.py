@@ -69,6 +69,15 @@ def test_a_kernel_that_cannot_be_watched_is_named_once(shell, capsys):
     assert capsys.readouterr().err.count("--check cannot see direct calls of old.") == 1
 
 
+@pytest.mark.parametrize("line", ["import early", "from early import run"])
+def test_so_is_one_in_a_file(shell, capsys, tmp_path, monkeypatch, line):
+    source = "import cupy\nold = cupy._core.RawKernel('', 'k')\ndef run(): pass"
+    (tmp_path / "early.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    shell.ok(f"{line}\n%config GPUMagic.check = True")
+    assert "--check cannot see direct calls of early.old." in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

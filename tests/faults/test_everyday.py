@@ -86,6 +86,20 @@ def test_ctrl_c_names_the_stuck_line_while_a_c_call_still_blocks(child_env):
     assert said.splitlines()[0].endswith("ctypes.CDLL(None).sleep(4)")
 
 
+@pytest.mark.unforked
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("cell", ["{}\n%gpu sync", "{}\ngm.synchronize()", "%%device 0\n{}"])
+def test_ctrl_c_in_a_wait_names_the_kernel_that_goes_on(child_env, cell):
+    setup = "import threading\ndef work(): kernels.spin(60_000)(*G)"
+    timer = "threading.Timer(0.5, print, ['waiting'], {'flush': True}).start()"
+    with extension_loaded(child_env(early=True), KERNELS + setup) as notebook:
+        notebook.start(cell.format(f"work(); {timer}"))
+        notebook.wait_for("waiting")
+        notebook.interrupt()
+        said = notebook.finish().stderr
+    assert "while running kernel spin_60000" in said and "in work, In[1]" in said
+
+
 def test_an_earlier_wakeup_descriptor_still_gets_signals_and_is_put_back(cp):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

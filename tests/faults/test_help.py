@@ -86,7 +86,7 @@ def test_a_script_is_told_a_command(child_env, tmp_path):
 
 def test_isolate_is_advised_for_a_placed_call_that_check_cannot_look_into(child_env):
     cell = "import gpumagic\ngpumagic.launch(lambda: kernels.unwatched(bad)(*G))"
-    assert "--isolate survives a retry" in first_report(child_env(), cell + WAIT)
+    assert "a retry under %%device --isolate" in first_report(child_env(), cell + WAIT)
 
 
 def test_check_is_advised_and_isolate_survives_the_retry_too(child_env):
@@ -100,7 +100,7 @@ def test_check_is_advised_and_isolate_survives_the_retry_too(child_env):
 
 def test_launch_tells_unwatched_calls_apart(child_env):
     body = "def work():\n    {}old_ok{}*G)\n    {}old_bad{}*G)\nwork()" + WAIT
-    assert "wrap them in gpumagic.launch()" in first_report(
+    assert "apart, wrap them in gpumagic.launch()" in first_report(
         child_env(), body.format(*["", "("] * 2)
     )
     wrapped = body.format(*["gpumagic.launch(", ", "] * 2)

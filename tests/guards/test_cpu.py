@@ -163,6 +163,10 @@ def test_device_decorates_functions_and_coroutines():
     assert asyncio.run(later()) == gm.Device("cpu:4")
     with pytest.raises(ValueError, match="generator"):
         gm.device("cpu")(lambda: (yield))
+    with pytest.raises(ValueError, match="needs its parentheses"):
+        gm.device(lambda: None)
+    with pytest.raises(ValueError, match="a list of streams"):
+        gm.MultiStreamGuard(gm.stream("s", "cpu"))
 
 
 def test_under_the_fallback_a_launch_waits_and_only_its_failure_is_deferred(monkeypatch, capsys):

@@ -8,7 +8,8 @@ import pytest
 import gpumagic
 from gpumagic.core.polling import poll
 from gpumagic.monitor import timeline
-from gpumagic.runtime import pending
+from gpumagic.runtime import marked_runs, pending
+from gpumagic.session import session
 from shells import KERNELS, Shell
 
 A, B = "%%device 0 --stream a --async", "%%device 0 --stream b --async"
@@ -42,6 +43,16 @@ def test_cells_that_ran_in_turn_do_not_overlap(shell, cells):
         shell.ok(cell)
     (_, first), (_, second) = bars()
     assert first.start < first.end <= second.start <= second.end
+
+
+def test_with_no_header_work_in_turn_is_drawn_in_turn_and_ends_with_its_marks(shell, monkeypatch):
+    monkeypatch.setattr(session, "on_unguarded_call", marked_runs.begin)  # as a panel does
+    shell.variables["has_ended"] = lambda: poll(lambda: all(bar.end for _, bar in bars()))
+    shell.ok("a, b = cp.cuda.Stream(), cp.cuda.Stream()")
+    shell.ok("for s in a, b, a:\n    with s: slow(*G); slow(*G)\n    s.synchronize()\nhas_ended()")
+    (one, first), (other, second), (again, third) = bars()
+    assert one == again != other
+    assert first.start < first.end <= second.start < second.end <= third.start < third.end
 
 
 def test_cells_that_ran_at_once_overlap(shell):

@@ -90,7 +90,7 @@ def test_demo_stops_at_a_failed_launch_that_is_not_tagged(child_env, tmp_path):
 def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp, child_env):
     runner = ROOT / "tools" / "run_notebook.py"
     done = run_tool("simulate.py", "2", runner, QUICKSTART, env=child_env(gpus=0))
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     before, _, rest = done.stdout.partition("In [1]")
     cells, _, after = rest.rpartition("(That cell is meant to fail.)")
     assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))

@@ -113,7 +113,7 @@ def test_unwatched_work_is_not_charged_to_the_calls_around_it(shell, surfacing, 
     assert (record.kernel, record.stack, record.lines) == (None, (), (2, 2) if header else None)
     assert record.messages[1] == "after kernel noop, in step, In[2], line 2: ok(*G)"
     assert "while running" not in str(record) and "PyTorch" not in str(record)
-    assert all(words in str(record) for words in ("C++ extension", "launch()", "annotate()"))
+    assert all(words in str(record) for words in ("C++ extension", "launch()", "annotate("))
 
 
 def test_the_advice_to_wrap_an_unwatched_call_names_it(shell, surfacing):

@@ -10,6 +10,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ...core.errors import drop_own_frames
@@ -59,9 +60,22 @@ def is_watched(kernel: object) -> bool:
     return isinstance(type(kernel), _InPlaceOfItsBase)
 
 
+def _variables() -> dict[str, object]:
+    """Returns the notebook's variables, and those of the user's own modules that they come from."""
+    found = dict(session.namespace)
+    seen = {id(session.namespace)}
+    for value in list(found.values()):
+        if type(value) in (ModuleType, FunctionType):
+            scope = vars(value) if type(value) is ModuleType else value.__globals__
+            if id(scope) not in seen and "-packages" not in str(scope.get("__file__")):
+                seen.add(id(scope))
+                found |= {f"{scope.get('__name__')}.{name}": v for name, v in list(scope.items())}
+    return found
+
+
 def name_unwatched() -> None:
     """Gives a notice of the variables that hold kernels of CuPy's own class."""
-    kinds = {name: type(value) for name, value in list(session.namespace.items())}
+    kinds = {name: type(value) for name, value in _variables().items()}
     own = [name for name, kind in kinds.items() if kind.__name__ in _KERNELS and name[:1] != "_"]
     if names := [name for name in own if kinds[name].__module__.startswith("cupy.")]:
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
