@@ -11,6 +11,7 @@ from ..core import codes
 from ..core.device import Device
 from ..core.errors import LaunchError
 from ..core.notices import say_once
+from ..core.sizes import MOST_STATIC_SHARED
 from ..libraries.seams import Kind, Launch, Problem
 from ..marks import sources
 from .check import Check, Occasion
@@ -34,7 +35,10 @@ class Limits(Check[Launch]):
         call, name = self.call, self.call.details.name
         if call.occasion is Occasion.LAUNCH and not call.details.is_raw:
             return False  # its library has words of its own for a wrong launch
-        if (found := problem(call.details, call.device)) is None:
+        found = problem(call.details, call.device)
+        if found is None and call.occasion is Occasion.REFUSED and call.details.sizes:
+            found = _static_memory_problem(_Compiled(call.details, call.device))
+        if found is None:
             if call.occasion is Occasion.CHECK and (odd := call.details.oddity()):
                 self._say(odd, "It is launched all the same.")
             return False
@@ -158,6 +162,18 @@ def _threads_problem(compiled: _Compiled, block: Any, device: Device) -> Problem
             is_limit=True,
         )
     return None
+
+
+def _static_memory_problem(compiled: _Compiled) -> Problem | None:
+    """Returns a likely reason for a launch that the driver has refused. The assembler allows it."""
+    if (size := compiled.attribute("SHARED_SIZE_BYTES") or 0) <= MOST_STATIC_SHARED:
+        return None
+    return Problem(
+        f"it declares {size:,} bytes of shared memory, "
+        f"but a block may declare {MOST_STATIC_SHARED:,}",
+        "Make its shared arrays smaller, or use dynamic shared memory.",
+        is_limit=True,
+    )
 
 
 def _shared_memory_problem(compiled: _Compiled, size: Any, device: Device) -> Problem | None:

@@ -1,6 +1,8 @@
-"""Numbers of bytes, in words."""
+"""Numbers of bytes: in words, and the limit that all GPUs share."""
 
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+
+MOST_STATIC_SHARED = 48 * 1024  # bytes that a kernel may declare. More must be dynamic
 
 
 def size_text(size: int, of: int | None = None) -> str:

@@ -7,6 +7,7 @@ from .. import ptx
 from ..backends.cuda import detect, inventory, nvml, packages
 from ..core import codes
 from ..core.device import Device
+from ..core.sizes import MOST_STATIC_SHARED
 from ..libraries import recognise
 from ..session import session
 from . import mixed_devices
@@ -46,8 +47,9 @@ def _too_much_shared(error: BaseException) -> list[str]:
     size, most = int(found[2], 0), int(found[3], 0)
     return [
         f"note: kernel {ptx.demangled(found[1])} declares {size:,} bytes of shared memory, but a "
-        f"block may have {most:,}.",
-        "help: make its shared arrays smaller, such as one tile for each block",
+        f"block may declare {min(most, MOST_STATIC_SHARED):,}.",
+        "help: make its shared arrays smaller, such as one tile for each block"
+        + f". Only dynamic shared memory can be raised, to {most:,}" * (most > MOST_STATIC_SHARED),
     ]
 
 

@@ -7,12 +7,16 @@ from types import FrameType
 from typing import Any
 
 from ..libraries import recognise
-from ..libraries.torch import placement
+from ..libraries.torch import explaining, placement
 from ..marks import sources, stacks
 from ..memory.walk import Search
 from ..session import session
 
 _MOST_OBJECTS = 20_000
+_REPLICA_HELP = (
+    "help: DataParallel needs the whole model on its first GPU. transformers' Trainer wraps a "
+    "model in it when it sees several GPUs, unless the model has a device map"
+)
 _SPLIT_HELP = (
     "help: where the model passes from one GPU to the next, move the tensor along with .to(), or "
     "else put the whole model on one GPU"
@@ -30,7 +34,14 @@ def notes(error: BaseException) -> list[str]:
         read = "".join(each.partition("#")[0] + " " for each in source)
         lines.append((frame, line, re.sub(r"^[\w\s,]+=(?!=)", "", read)))  # not what it assigns
     met = next(filter(None, (_tensors_that_met(*each) for each in reversed(lines))), None)
-    if split := _split_model([frame for frame, *_ in lines]):
+    selves: list[Any] = list(filter(_is_model, (frame.f_locals.get("self") for frame, *_ in lines)))
+    models = [each for each in {id(m): m for m in selves}.values() if not _replicates(each)]
+    if met and (path := explaining.path_of(models[::-1])) and "." in path:
+        met += f", inside {path}"
+    wrapped = [each.module for each in selves if _replicates(each)]
+    if split := _split_model(wrapped):
+        return [split, _REPLICA_HELP]
+    if split := _split_model(models):
         return [*filter(None, [met]), split, _SPLIT_HELP]
     found, strays = [], []
     for frame, line, text in lines:
@@ -64,14 +75,18 @@ def _tensors_that_met(frame: FrameType, line: int, text: str) -> str | None:
     return _note(frame, line, {name: each for name, each in tensors.items() if each})
 
 
-def _split_model(frames: list[FrameType]) -> str | None:
-    for model in (frame.f_locals.get("self") for frame in frames):
-        if recognise.kind_of_holder(model) == "model" and type(model).__name__ != "DataParallel":
-            gpus = [each for each in _devices(model) if each != "cpu"]
-            if len(gpus) > 1:
-                return (
-                    f"note: the model, a {type(model).__name__}, is split over {' and '.join(gpus)}"
-                )
+def _is_model(value: object) -> bool:
+    return recognise.kind_of_holder(value) == "model"
+
+
+def _replicates(model: object) -> bool:
+    return type(model).__name__ == "DataParallel"
+
+
+def _split_model(models: list[Any]) -> str | None:
+    for model in models:
+        if len(gpus := [each for each in _devices(model) if each != "cpu"]) > 1:
+            return f"note: the model, a {type(model).__name__}, is split over {' and '.join(gpus)}"
     return None
 
 

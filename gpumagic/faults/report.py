@@ -195,7 +195,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
         tailored += optional(
             "list of memory",
-            lambda: listing.notes(holders.census(session.namespace, error), on_gpu, str(error)),
+            lambda: listing.notes(holders.census(session.namespace, error), on_gpu, error),
         )
     if any(map(_is_help, tailored)):  # it replaces the code's own
         notes = [line for line in notes if not _is_help(line)]

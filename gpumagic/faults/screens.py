@@ -10,6 +10,9 @@ from ..libraries.error_text import NO_CODE
 from ..marks import captures
 from . import history, report
 
+# Raised in a handler, these are its own bugs, and need their traceback.
+_BUGS = (NameError, AttributeError, TypeError, LookupError, ImportError)
+
 shown: set[float] = set()  # the fatal errors that have had their screen, by their times
 
 
@@ -77,6 +80,9 @@ def in_place_of_traceback(error: BaseException, name: str | None = None) -> str 
     fault, last = fatal[-1]
     first = next((record for _, record in fatal if not report.repeats_earlier(record)), last)
     shown.add(first.time)
+    if fault is not error and error.__cause__ is None and isinstance(error, _BUGS):
+        error.add_note(f"gpumagic: this came while a GPU fault was being handled: {first}")
+        return None
     others = [note for note in getattr(error, "__notes__", ()) if note != str(last)]
     if fault is not error:
         name = None

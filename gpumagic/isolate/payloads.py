@@ -2,7 +2,7 @@
 
 import linecache
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
@@ -10,14 +10,13 @@ from ..libraries import recognise
 from ..libraries.arrays import Layout
 from ..libraries.torch import schedulers
 from ..session import session
-from . import functions, layouts, own_files, pickling, spans, views
+from . import exceptions, functions, layouts, own_files, pickling, spans, views
 from .arena import Arena
 from .changes import Change, fields_of
 from .spans import Block, Span
 
 ERROR = "<error>"  # the name of the error that a cell has ended with
 _CHANGES = "<changes>"
-_CAUSES = ("__cause__", "__context__")
 
 
 class Payload(NamedTuple):
@@ -46,11 +45,13 @@ class Packing:
 
     def __init__(self, namespace: dict[str, Any], known: Mapping[int, int] | None = None) -> None:
         self._namespace, self._is_input = namespace, known is None
+        self._known = known or {}
         self.packer = pickling.Packer(namespace, known)
         self.names: list[str] = []
         self._losses: dict[str, list[str]] = {}  # the variables, by what their arrays lose
         self.caches: list[str] = []  # the functions whose lru_cache stays behind
         self._owners: list[str] = []  # the variable that brought each array
+        self._dicts: dict[str, int] = {}  # the ids of the variables that are new dicts over there
         self._done = 0, 0, 0
         self._modules: set[types.ModuleType] = set()
 
@@ -65,6 +66,8 @@ class Packing:
         ):
             self._losses.setdefault(loss, []).append(name)
         self._note_caches([value])
+        if type(value) is dict and name.isidentifier() and id(value) not in self._known:
+            self._dicts[name] = id(value)
 
     def add_rest(self, made: Sequence[Change] = ()) -> None:
         """Adds what pickles leave out. That may bring functions, which may need more variables."""
@@ -91,10 +94,8 @@ class Packing:
         # The cell's own error has been shown with its causes, which are not to be reported here.
         while packer.errors and ERROR not in self.names:
             error = packer.errors.pop()
-            if causes := {name: each for name in _CAUSES if (each := getattr(error, name))}:
-                # Setting a cause sets this too, so it comes last.
-                causes["__suppress_context__"] = error.__suppress_context__
-                yield Change(error, "fields", self._travelling(causes))
+            if fields := exceptions.left_out(error):
+                yield Change(error, "fields", self._travelling(fields))
         if self._is_input:
             yield from self.state_of(
                 own_files.reached_from(packer.modules[modules:], self._modules)
@@ -113,12 +114,17 @@ class Packing:
     def _travelling(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if not pickling.why_not(v, self._namespace)}
 
-    def notices(self, verb: str) -> list[str]:
+    def notices(self, verb: str, known: Collection[object] = ()) -> list[str]:
+        """Says what the variables lose. They may be views of the `known`, which are not sent."""
         losses, packer = dict(self._losses), self.packer
-        arrays = zip(self._owners, packer.layouts, strict=False) if packer.buffers else ()
-        for name, layout in arrays:
-            if name.isidentifier() and views.is_inside(layout, packer.buffers):
-                losses[views.LINK] = list(dict.fromkeys([*losses.get(views.LINK, ()), name]))
+        buffers = [*packer.buffers, *filter(None, map(views.memory_of, known))]
+        arrays = zip(self._owners, packer.layouts, strict=False) if buffers else ()
+        linked = [name for name, layout in arrays if views.is_inside(layout, buffers)]
+        if self._dicts:
+            shared = views.attribute_dicts([*packer.objects().values(), *known])
+            linked += [name for name, key in self._dicts.items() if key in shared]
+        if linked := list(filter(str.isidentifier, linked)):
+            losses[views.LINK] = list(dict.fromkeys([*losses.get(views.LINK, ()), *linked]))
         return [f"{', '.join(names)} {verb} without {what}." for what, names in losses.items()]
 
     def new_spans(self, borrowed: Sequence[Span] = ()) -> list[Span]:

@@ -2,6 +2,7 @@
 
 import copyreg
 import ctypes
+import dataclasses
 import hashlib
 import importlib
 import io
@@ -25,7 +26,7 @@ from ..libraries.torch import schedulers
 from ..marks import sources
 from ..runtime import references, streams
 from ..session import session
-from . import functions, views
+from . import exceptions, functions, views
 from .layouts import layout_of
 
 _NAMESPACE, _KNOWN, _ARRAY = "n", "k", "a"
@@ -44,6 +45,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._known = known or {}
         self._positions: dict[int, int] = {}
         self._cells: dict[int, functions.EmptyCell] = {}
+        self._metadata: set[int] = set()
         self.arrays: list[Any] = []
         self.layouts: list[Layout] = []
         self.modules: list[types.ModuleType] = []  # also those of functions and classes
@@ -86,7 +88,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return f"{_ARRAY}{self._positions[key]}"
 
     def _note_view(self, value: Any) -> None:
-        if memory := views.memory_of(value):
+        if type(value) is dataclasses.Field:  # its proxy is there to freeze a dict, not to share it
+            self._metadata.add(id(value.metadata))
+        elif id(value) in self._metadata:
+            return
+        elif memory := views.memory_of(value):
             self.buffers.append(memory)
         elif not numpy.is_rebuilt(value) and (lost := views.lost_by_pickle(value)):
             self.lost.append(lost)
@@ -94,10 +100,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         is_definition = issubclass(kind, type) or kind is types.FunctionType
-        if is_definition and self._namespace.get(name := value.__qualname__) is value:
+        if is_definition and (name := self._name_for_pickle(value)):
             self.own_names.add(name)
         if issubclass(kind, BaseException):
             self.errors.append(value)
+            self.lost += [views.TRACEBACK] * (value.__traceback__ is not None)
+            if kind not in copyreg.dispatch_table and (own := exceptions.reduce(value)):
+                return own
         if kind is memoryview:
             return views.reduce(value)
         if kind is types.FunctionType and value.__globals__ is self._namespace:
@@ -133,11 +142,21 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is NotImplemented and not is_definition and _answers_any_name(kind):
             parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return *parts, *[None] * (5 - len(parts)), _set_attributes
-        if isinstance(value, type) and reduced is not NotImplemented and "__slots__" in vars(value):
-            for part in reduced[1]:  # or the copy of the class would have a __dict__ instead
+        if isinstance(value, type) and reduced is not NotImplemented:
+            for part in reduced[1]:
                 if isinstance(part, dict) and "__module__" in part:
-                    part["__slots__"] = vars(value)["__slots__"]
+                    part["__qualname__"] = value.__qualname__  # which cloudpickle cuts short
+                    if "__slots__" in vars(value):  # or the copy would have a __dict__ instead
+                        part["__slots__"] = vars(value)["__slots__"]
         return reduced
+
+    def _name_for_pickle(self, definition: Any) -> str | None:
+        """Returns the variable through which a pickle would find a class or a function."""
+        name, *inner = definition.__qualname__.split(".")
+        found = self._namespace.get(name)
+        for each in inner:
+            found = vars(found).get(each) if isinstance(found, type) else None
+        return name if found is definition else None
 
     def globals_used(self, since: int) -> set[str]:
         used = {n for f in self.functions[since:] for n in references.names_in(f.__code__)}

@@ -126,7 +126,7 @@ class Inputs:
             changed=self._changed(written[: len(borrowed)], box),
             deleted=[n for n in self._contents.variables if n in before and n not in namespace],
             imported=[name for name in job.imports if name in sys.modules],
-            notices=notices + packing.notices("came back"),
+            notices=notices + packing.notices("came back", self._known.objects.values()),
             files=edit_times(vars(each)["__file__"] for each in own_files.all_modules()),
             process_state=job.process_state.since(),
         )

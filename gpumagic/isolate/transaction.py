@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -45,6 +46,7 @@ _OTHER_HASHES = (
     "text has other hashes in the isolated worker, so a set of it comes in another order there. "
     "Use sorted(), or start Jupyter with PYTHONHASHSEED set."
 )
+_UNPICKLED = re.compile(r"Can't get attribute '(\w+)[\w.]*' on <module '__main__'")
 _IMPORTED = "<imported>"
 _one_at_a_time = threading.Lock()  # subshells share the worker
 
@@ -219,6 +221,10 @@ class _Transaction:
         lines = list(failure.traceback)
         if lines and ISOLATED not in "".join(lines):
             lines.append(ISOLATED)
+        if (unsent := _UNPICKLED.search(str(failure.stand_by))) and self._has(unsent[1]):
+            lines.append(
+                f"help: the worker gets only what the cell names. Add a line with just {unsent[1]}"
+            )
         if isinstance(error, LaunchError):
             error.sticky = False
         if failure.record is not None:

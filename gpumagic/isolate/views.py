@@ -2,14 +2,17 @@
 
 import array
 import collections
+import contextlib
 import ctypes
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from ..libraries.arrays import Layout
 from ..libraries.library import lineage
 
 LINK = "the link to the object that it is a view of"
+TRACEBACK = "an exception's traceback"
 FILE = "the link to its file, which gets no write while the cell runs"
 
 _MAPPINGS: list[Any] = [{}, collections.OrderedDict()]
@@ -69,9 +72,20 @@ def lost_by_pickle(value: Any) -> str | None:
         return None if value.base is None else LINK
     if "torch.Tensor" in kinds:
         return None if value._base is None else LINK
-    if isinstance(value, (bytes, *_OWNERS)) or "numpy.generic" in kinds:
+    if "numpy.generic" in kinds:  # a record is a view of its array
+        return None if value.base is None else LINK
+    if isinstance(value, (bytes, *_OWNERS)):
         return None
     return LINK if kind in _OF_A_MAPPING or _has_buffer(value) else None
+
+
+def attribute_dicts(objects: Iterable[Any]) -> set[int]:
+    """Returns the ids of the instances' own dicts, whose link to them a pickle does not keep."""
+    found = set()
+    for each in objects:
+        with contextlib.suppress(AttributeError):
+            found.add(id(object.__getattribute__(each, "__dict__")))
+    return found
 
 
 def memory_of(value: Any) -> range | None:

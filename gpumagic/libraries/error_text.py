@@ -7,8 +7,8 @@ from ..core import codes
 # For cuBLAS and its kin, which report a status of their own also when the context is dead.
 NO_CODE = 0
 _OWN_STATUS = r"\bCU(?:(?:BLAS|DNN|SOLVER|SPARSE|RAND)_STATUS|FFT)_[A-Z]|^CUDA (?:driver )?error: "
-_ABOUT_CUDA = re.compile(r"CUDA|\bcuda[A-Z ]|\bcu[A-Z]\w+ failed")
-_NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|out_of_memory: CUDA")
+_ABOUT_CUDA = re.compile(r"CUDA|RMM failure|\bcuda[A-Z ]|\bcu[A-Z]\w+ failed")
+_NO_MEMORY = re.compile(r"cudaErrorMemoryAllocation|out_of_memory: (CUDA|RMM)")
 # Those for which a report can say more than the words do.
 _EXPLAINED = (codes.OUT_OF_MEMORY, codes.PTX_TOO_NEW, codes.NO_BINARY)
 
@@ -36,7 +36,7 @@ def code_in_any_words(error: BaseException) -> int | None:
     Words prove no death, so those of a fatal fault give NO_CODE, and the GPU is asked.
     """
     text = " ".join(each for each in error.args if isinstance(each, str))
-    if not _ABOUT_CUDA.search(text):
+    if isinstance(error, AssertionError) or not _ABOUT_CUDA.search(text):  # a test may quote them
         return None
     found = codes.mentioned_in(text) | ({codes.OUT_OF_MEMORY} if _NO_MEMORY.search(text) else set())
     if found & codes.FATAL or re.search(_OWN_STATUS, text):
@@ -46,3 +46,8 @@ def code_in_any_words(error: BaseException) -> int | None:
 
 def own_status(error: BaseException) -> int | None:
     return NO_CODE if re.search(_OWN_STATUS, _text(error)) else None
+
+
+def too_much_shared(error: BaseException) -> str | None:
+    """Returns the mistake "shared" if the assembler has refused a kernel's shared memory."""
+    return "shared" if "uses too much shared data" in str(error) else None

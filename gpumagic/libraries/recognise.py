@@ -82,10 +82,15 @@ def is_gpu_array(value: object) -> bool:
         return known
     if _from_class(kind, _ARRAY_PROTOCOL) is not None:
         return True
-    attributes = _from_class(kind, "__dict__")
-    if type(attributes) is not types.GetSetDescriptorType or issubclass(kind, type):
-        return False
-    return dict.__contains__(attributes.__get__(value), _ARRAY_PROTOCOL)
+    return dict.__contains__(attributes(value), _ARRAY_PROTOCOL)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Returns an instance's own dict, or an empty one if reading it could run code."""
+    kind: type = type(value)
+    getter = _from_class(kind, "__dict__")
+    is_plain = type(getter) is types.GetSetDescriptorType and not issubclass(kind, type)
+    return getter.__get__(value) if is_plain else {}
 
 
 def is_stream(value: object) -> bool:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from .tokens import Token, pair_brackets
 
-# PyTorch's, and the helper of NVIDIA's samples.
+# PyTorch's, and the helpers of NVIDIA's samples.
 KNOWN_CHECKS = {
     "C10_CUDA_KERNEL_LAUNCH_CHECK",
     "TORCH_CUDA_KERNEL_LAUNCH_CHECK",
     "getLastCudaError",
+    "__getLastCudaError",
+    "printLastCudaError",
 }
 LAST_ERROR = {"cudaGetLastError", "cudaPeekAtLastError"}
 LAUNCH_FUNCTIONS = {

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 from ..libraries import recognise
 from ..libraries.arrays import Buffer
 from . import kept_by_ipython, pools
+from .kept_by_ipython import TRACEBACK
 from .walk import Search, users_variables
 
 GRAPH = "the autograd graph behind "
 PINNED = "free, but in one block with "
+OLDER = f", kept by {TRACEBACK}"
 _LOCAL = "<local> "  # and its position, until it is known to be worth a name
 _MOST_ALIASES = 6
-_ONE_BLOCK = 512  # bytes
+FEW = 4  # arrays, as in one batch's tuple
+_COLLECTIONS = (list, tuple, dict, collections.deque)
 _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
 
@@ -44,8 +47,10 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     shell = kept_by_ipython.current_shell()
     search, rest = Search(namespace), Search(namespace)
     variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
-    errors = kept_by_ipython.last_exception(), raising
-    frames = [value for error in errors for value in kept_by_ipython.locals_of(error)]
+    # The new error's frames come first, since an older one's may use up the search.
+    errors, frames = (raising, kept_by_ipython.last_exception()), kept_by_ipython.locals_of(raising)
+    new = {f"{_LOCAL}{at}" for at in range(len(frames))}
+    frames += kept_by_ipython.locals_of(errors[1])
     behind = [
         *kept_by_ipython.outputs(shell),
         *((f"{_LOCAL}{at}", value) for at, value in enumerate(frames)),
@@ -58,28 +63,27 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     unseen, unseen_graphs = _buffers(rest, behind, in_turn=True)
 
     @functools.cache
-    def behind_local(name: str, root: int) -> str:
-        """Returns the label of an autograd graph, by its local's name if it is a scalar's."""
-        # A scalar with a graph may be a running total, and so is worth its name.
-        scalar = next((v for v in frames if id(v) == root and _is_scalar(v)), None)
-        local = scalar is not None and kept_by_ipython.name_of_local(errors, scalar)
-        return (
-            GRAPH + local
-            if local
-            else kept_by_ipython.TRACEBACK
-            if name.startswith(_LOCAL)
-            else name
-        )
+    def graph_label(name: str) -> str:
+        if not name.startswith(_LOCAL):
+            return name
+        local = kept_by_ipython.name_of_local(errors, frames[int(name.removeprefix(_LOCAL))])
+        return GRAPH + local if local else TRACEBACK
 
-    rows = {
-        b: (behind_local(n[0], id(root)), True, False) for b, (root, n) in unseen_graphs.items()
-    }
+    def dated(label: str, name: str) -> str:
+        is_older = name.startswith(_LOCAL) and name not in new and label != TRACEBACK
+        return label + OLDER * is_older
+
+    rows = {b: (dated(graph_label(n[0]), n[0]), True, False) for b, (_, n) in unseen_graphs.items()}
     local_labels = _local_labels(
         {b: v for b, v in unseen.items() if b not in owned}, frames, errors
     )
-    rows |= {b: (local_labels.get(n[0], n[0]), True, False) for b, (_, n) in unseen.items()}
+    rows |= {
+        b: (dated(local_labels.get(n[0], n[0]), n[0]), True, False) for b, (_, n) in unseen.items()
+    }
     rows |= {b: (GRAPH + names[0], False, False) for b, (_, names) in graphs.items()}
-    rows |= {b: (label, False, True) for b, label in _labels(owned, dict(variables)).items()}
+    labels = _labels(owned, dict(variables))
+    labels |= _gathered(labels, dict(variables))
+    rows |= {b: (label, False, True) for b, label in labels.items()}
 
     sizes: collections.Counter[tuple[str, int, bool, bool]] = collections.Counter()
     live: collections.Counter[int] = collections.Counter()
@@ -131,7 +135,7 @@ def _local_labels(
         what = f"{len(arrays):,} arrays" if arrays[1:] else f"shape {tuple(arrays[0][1].shape)}"
         if any(type(array).__name__ == "Parameter" for _, array in arrays):
             what = "a model"
-        labels[key] = f"{name} ({what})" if name else kept_by_ipython.TRACEBACK
+        labels[key] = f"{name} ({what})" if name else TRACEBACK
     return labels
 
 
@@ -162,11 +166,6 @@ def _buffers(
     return held, saved
 
 
-def _is_scalar(array: Any) -> bool:
-    buffer = recognise.of(array).buffer(array)
-    return buffer is not None and buffer.size <= _ONE_BLOCK
-
-
 def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
     """Labels each buffer with its holders' names, and its part of a model or an optimizer."""
     kinds = {name: recognise.kind_of_holder(value) for name, value in variables.items()}
@@ -188,6 +187,29 @@ def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
             else label
         )
     return labels
+
+
+def _gathered(labels: dict[Buffer, str], variables: dict[str, Any]) -> dict[Buffer, str]:
+    """Labels large collections in variables or their attributes, as `model.outputs (40 arrays)`."""
+    found: dict[Buffer, str] = {}
+    counts = collections.Counter(labels.values())
+    for name in (name for name in variables.keys() & counts if counts[name] > FEW):
+        for path, value in _collections_in(name, variables[name]):
+            arrays = Search({}).find([(path, value)], recognise.is_gpu_array)
+            buffers = {recognise.of(array).buffer(array) for _, array in arrays}
+            own = [each for each in buffers if each and labels.get(each) == name]
+            if len(own) > FEW and sum(each.size for each in own) >= _WORTH_A_ROW:
+                found |= dict.fromkeys(own, f"{path} ({len(own):,} arrays)")
+    return found
+
+
+def _collections_in(name: str, value: object) -> list[tuple[str, object]]:
+    if issubclass(type(value), _COLLECTIONS):
+        return [(name, value)]
+    public = ((k, v) for k, v in recognise.attributes(value).items() if str(k).isidentifier())
+    return [
+        (f"{name}.{k}", v) for k, v in public if k[0] != "_" and issubclass(type(v), _COLLECTIONS)
+    ]
 
 
 def _outermost(buffers: list[Buffer]) -> list[Buffer]:

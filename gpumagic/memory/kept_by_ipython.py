@@ -51,8 +51,19 @@ def _frames(error: BaseException | None) -> list[FrameType]:
 def locals_of(error: BaseException | None) -> list[object]:
     """Returns the objects that the error's frames hold, and the errors of its chain."""
     # It avoids `f_locals`, whose dict would keep them alive.
-    held = [value for frame in _frames(error) for value in gc.get_referents(frame)]
-    return [*held, *chain(error)]
+    held = [(frame, value) for frame in _frames(error) for value in gc.get_referents(frame)]
+    held.sort(key=lambda pair: _may_be_locals(*pair))  # so that a local is found by itself first
+    return [*(value for _, value in held), *chain(error)]
+
+
+def _may_be_locals(frame: FrameType, value: object) -> bool:
+    """Whether the value may be the `f_locals` that drawing a traceback has left on the frame."""
+    code = frame.f_code
+    return type(value) is dict and value.keys() <= {
+        *code.co_varnames,
+        *code.co_cellvars,
+        *code.co_freevars,
+    }
 
 
 def name_of_local(errors: Iterable[BaseException | None], value: object) -> str | None:

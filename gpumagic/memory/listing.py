@@ -3,12 +3,13 @@
 import re
 
 from ..core.sizes import size_text
+from ..libraries import recognise
 from . import whole_gpu
-from .holders import GRAPH, PINNED, Census, Holder
+from .holders import FEW, GRAPH, OLDER, PINNED, Census, Holder
 
 _MOST_ROWS = 25
 _MOST_IN_A_REPORT = 5
-_FEW = 4  # arrays, as in one batch's tuple
+_TEMPORARIES = "the failed call's temporaries"
 _UNTRACED = "not traced to a variable"
 # By the words in the library's own message.
 _LIMITS = {
@@ -64,13 +65,19 @@ def _sized(holder: Holder) -> str:
     return f"{holder.name}{', at least' * holder.name.startswith(GRAPH)} {size_text(holder.size)}"
 
 
-def notes(found: Census, device: int | None, message: str) -> list[str]:
+def notes(found: Census, device: int | None, error: BaseException) -> list[str]:
     """Returns an out-of-memory report's notes: the account, the holders, and help that fits."""
-    accounts = whole_gpu.accounts()
+    accounts, message = whole_gpu.accounts(), str(error)
     if device is None and accounts:  # the library did not say, so the fullest in use
         in_use = [gpu for gpu, each in accounts.items() if each.own] or list(accounts)
         device = min(in_use, key=lambda gpu: accounts[gpu].free)
-    holders = [holder for holder in found.holders if device in (None, holder.device)]
+    # A pool empties its cache before it gives up, so what is there now was freed by the exception.
+    cache = f"{recognise.of(error).name}'s cache"
+    holders = [
+        holder._replace(name=_TEMPORARIES, releasable=False) if holder.name == cache else holder
+        for holder in found.holders
+        if device in (None, holder.device)
+    ]
     holders += [
         Holder(_UNTRACED, size, gpu, False)
         for gpu, size in found.unexplained.items()
@@ -121,17 +128,29 @@ def _beyond_the_pools(pooled: int, gpu: int, accounts: dict[int, whole_gpu.Accou
 
 
 def _for_the_largest(name: str) -> list[str]:
+    if name.endswith(OLDER):
+        return []  # `%gpu free` is all that it takes
     if name.startswith(GRAPH):
         return [
-            "if that adds up many steps' losses, add loss.detach() or loss.item(). If it is one "
-            "step's, use fewer samples, or torch.no_grad()"
+            "if that gathers many steps' results, keep loss.detach() or loss.item(), or evaluate "
+            "under torch.no_grad(). If it is one step's, use fewer samples"
         ]
     if name.startswith(PINNED):
         pin = name.removeprefix(PINNED)
         return [f"a block goes back only when it is empty. Delete {pin}, and run %gpu free"]
-    if local := re.fullmatch(r"(\w+ in \S+) \((?:([\d,]+) arrays|shape .*)\)", name):
-        gather = "move each to the CPU as it is made, or keep only what you need of it"
-        if local[2] and int(local[2].replace(",", "")) > _FEW:
+    if " in evaluation_loop (" in name:
+        return [
+            "transformers' Trainer gathers every batch's result on the GPU. Give it "
+            "TrainingArguments(eval_accumulation_steps=1), or preprocess_logits_for_metrics"
+        ]
+    gather = "move each to the CPU as it is made, or keep only what you need of it"
+    if name == _TEMPORARIES:
+        return [
+            f"if that call gathers results, as in a comprehension, {gather}. "
+            "If not, use a smaller batch"
+        ]
+    if local := re.fullmatch(r"([\w.]+(?: in \S+)?) \((?:([\d,]+) arrays|shape .*)\)", name):
+        if local[2] and int(local[2].replace(",", "")) > FEW:
             return [f"{local[1]} gathers arrays on the GPU: {gather}"]
         return [
             f"if {local[1]} gathers every batch's result, {gather}. If it is one batch's, use a "

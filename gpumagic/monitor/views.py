@@ -44,6 +44,10 @@ class ErrorView:
         return _html_root(_error_html(self._words, self._restart))
 
 
+def date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+
 def status_text(words: StatusWords) -> str:
     parts = [
         f"Current device: {words['device']}",
@@ -59,7 +63,7 @@ def status_text(words: StatusWords) -> str:
 
 def status_html(words: StatusWords, taken: float | None = None) -> str:
     """Returns the status as HTML. It outlives its cell, so it says when it was `taken`."""
-    as_of = time.strftime(", as of %Y-%m-%d %H:%M:%S %Z", time.localtime(taken)) if taken else ""
+    as_of = f", as of {date(taken)}" if taken else ""
     rows = _process_rows(words)
     processes = _html_table(rows)
     if len(rows) > _MOST_UNFOLDED:
@@ -84,7 +88,7 @@ def frozen_html(
 ) -> str:
     """The status, with the timeline, the earlier errors, and what the last buttons did."""
     return _html_root(
-        *map(_html_line, [f"Frozen at {clock(now)}", *outcomes]),
+        *map(_html_line, [f"Frozen at {date(now)}", *outcomes]),
         status_html(words),
         _html_fold(f"Earlier errors ({len(earlier)})", "".join(map(_error_html, earlier))),
         _html_fold("Timeline", _html_table(_bar_rows(words, bars, now))),

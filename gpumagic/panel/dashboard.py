@@ -44,6 +44,10 @@ def _ends(bars: list[list[Any]]) -> list[float | None]:
     return [end for *_, end, _stopped_by in bars]
 
 
+def _dated_text(status: snapshot.Status) -> str:
+    return f"{status!r}\n\nAs of {views.date(status.time or time.time())}."
+
+
 def _is_batch_run() -> bool:
     """Whether the cell is run by nbconvert or its kin, which take no input.
 
@@ -182,7 +186,7 @@ class Dashboard(anywidget.AnyWidget):
         bars, earlier = timeline.bars(status.streams), frames.earlier_errors()
         outcomes = [each["text"] for each in self._outcomes if each["press"] in after]
         html = views.frozen_html(describe(status), bars, earlier, now, outcomes)
-        self._frozen = {"text/plain": repr(status), "text/html": html}
+        self._frozen = {"text/plain": _dated_text(status), "text/html": html}
         if self._displayed:
             update_display(self._frozen, display_id=self._display_id, raw=True)
         self._set(**frames.take())
@@ -204,7 +208,10 @@ class Dashboard(anywidget.AnyWidget):
         if self._frozen is not None:
             return self._frozen, {}
         status = self._status()
-        data: dict[str, Any] = {"text/plain": repr(status), "text/html": status._repr_html_()}
+        data: dict[str, Any] = {
+            "text/plain": _dated_text(status),
+            "text/html": status._repr_html_(),
+        }
         if self.comm is None or _is_batch_run():
             return data, {}
         live, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})

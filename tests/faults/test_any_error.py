@@ -77,6 +77,7 @@ def test_a_forked_child_is_not_asked(shell, machine):
 CAUSES = {
     "fork": ("RuntimeError('Cannot re-initialize CUDA in forked subprocess')", "started in In[2]"),
     "too new": ("cp.cuda.driver.CUDADriverError(222)", "the driver reads PTX up to CUDA"),
+    "RMM's pool": ("MemoryError('std::bad_alloc: out_of_memory: RMM failure at:')", "cuda:0 has "),
     "RMM": (
         "MemoryError('std::bad_alloc: out_of_memory: CUDA error at: /rmm/resource.hpp:62')",
         "cuda:0 has ",
@@ -96,3 +97,15 @@ def test_an_everyday_error_is_explained_through_whatever_wraps_it(shell, cause, 
     told = notes(shell.fails(wrapping.format(cause)))
     assert told.count(said) == 1, told
     assert gm.last_error() is None or not gm.last_error().sticky
+
+
+def test_an_assertion_that_quotes_cuda_gets_no_report(shell):
+    assert not notes(shell.fails("assert False, 'expected CUDA out of memory in the log'"))
+
+
+def test_too_much_shared_memory_in_cuda_c_gets_the_limit(shell):
+    code = 'extern "C" __global__ void k(int* x) { __shared__ int s[80000]; s[*x] = 1; *x = s[1]; }'
+    told = notes(shell.fails(f"cp.RawKernel({code!r}, 'k')((1,), (1,), (cp.zeros(1, 'i'),))"))
+    assert (
+        "kernel k declares 320,000 bytes of shared memory, but a block may declare 49,152" in told
+    )

@@ -17,6 +17,10 @@ LOUD = [
     ("b = np.array(['a', 'b'], np.dtypes.StringDType()); v = b[1:]", "v[0] = 'c'; b[1]"),
     ("v = np.memmap('file', mode='w+', shape=8)", "v[0] = 1; v.flush()"),
     ("b = bytearray(8); v = memoryview(b)[2:]", "v[0] = 1; b[2]"),
+    ("b = bytearray(8)", "v = np.frombuffer(b)"),
+    ("b = np.zeros(2, [('x', 'i4')]); v = b[0]", "v['x'] = 5"),
+    ("b = types.SimpleNamespace(); v = vars(b)", "v['x'] = 1; hasattr(b, 'x')"),
+    ("b = types.SimpleNamespace()", "v = vars(b)"),
 ]
 # And what then holds.
 EXACT = [
@@ -25,9 +29,22 @@ EXACT = [
     ("v = np.frombuffer(b := bytearray(8), 'u1')", "v[0] = 7", "b[0] == 7"),
     (
         "e = KeyError(); e.__cause__ = OSError(3)",
-        "r = e.__cause__.args\ntry: raise ValueError from e\nexcept ValueError as new: f = new",
+        "r = e.__cause__.args\n"
+        "try: raise ValueError from e\nexcept ValueError as new: f = new.with_traceback(None)",
         "r == (3,) and f.__cause__ is e",
     ),
+    (
+        "class E(OSError):\n  def __init__(s, n, m): super().__init__(n, f'bad {m}')\ne = E(2, 3)",
+        "r = str(e); f = E(4, 5)",
+        "r == '[Errno 2] bad 3' and (f.errno, f.strerror) == (4, 'bad 5')",
+    ),
+    ("e = AttributeError(name='foo', obj=1)", "r = e.name, e.obj", "r == ('foo', 1)"),
+    (
+        "from dataclasses import dataclass, field\n@dataclass\nclass D: x: int = 1\nd = D()",
+        "@dataclass\nclass Q: y: int = field(default=d.x, metadata={'a': 1})",
+        "Q().y == 1",
+    ),
+    ("class O:\n  class I: pass\ni = O.I()", "r = pickle.dumps(i)", "type(pickle.loads(r)) is O.I"),
     ("class C: pass\nc = C()", "r = pickle.dumps(c)", "type(pickle.loads(r)) is C"),
     (
         "class N:\n  def __getattr__(self, name): return None\nn = N(); n.a = [1]",
@@ -53,3 +70,13 @@ def test_what_can_travel_exactly_does_so_in_silence(child_env):
             result = notebook.run(f"%%device cpu --isolate\n{cell}")
             assert result.ok and not result.stderr, (before, result.text)
             assert notebook.eval(f"bool({holds})"), before
+
+
+def test_a_lost_traceback_is_named_and_so_is_a_class_that_only_a_pickle_needs(child_env):
+    with extension_loaded(
+        child_env(gpus=0), f"{SETUP}\nclass C: pass\nb = pickle.dumps(C())"
+    ) as nb:
+        kept = nb.run("%%device cpu --isolate\ntry: 1 / 0\nexcept Exception as e: v = e")
+        assert "v came back without an exception's traceback" in kept.stderr
+        assert "Add a line with just C" in nb.run("%%device cpu --isolate\npickle.loads(b)").text
+        assert nb.run("%%device cpu --isolate\nC\npickle.loads(b)").ok

@@ -232,6 +232,48 @@ def test_what_an_evaluation_gathers_is_named(shell, small, gather, what, advice)
     assert f"holders: {what}" in report and f"help: {advice}" in report, report
 
 
+GATHERING = {
+    "preds = []\nwhile True: preds.append(new(20))": ("preds (20 arrays)", "preds gathers arrays"),
+    "net = nn.Module(); net.outputs = []\nwhile True: net.outputs.append(new(20))": (
+        "net.outputs (20 arrays)",
+        "net.outputs gathers arrays",
+    ),
+    "def f(w, kept):\n  while True: kept.append(w.exp().sum())\n"
+    "f(new(20, requires_grad=True), [])": (
+        "the autograd graph behind kept in f",
+        "torch.no_grad()",
+    ),
+    "torch.cat([new(20) for _ in range(99)])": ("the failed call's temporaries", "a comprehension"),
+    "def evaluation_loop(kept):\n  while True: kept.append(new(20))\nevaluation_loop([])": (
+        "kept in evaluation_loop",
+        "eval_accumulation_steps",
+    ),
+}
+
+
+@pytest.mark.parametrize("cell", GATHERING, ids=[name for name, _ in GATHERING.values()])
+def test_other_ways_of_gathering_are_named_with_advice_that_fits(shell, small, cell):
+    holder, advice = GATHERING[cell]
+    report = notes(shell.fails(cell))
+    assert f"holders: {holder}" in report and advice in report, report
+
+
+def test_a_huge_older_traceback_does_not_hide_the_new_ones_locals(shell, small):
+    shell.fails(
+        "def old():\n  many = [[[] for _ in range(500)] for _ in range(500)]\n  1 / 0\nold()"
+    )
+    report = notes(shell.fails("def f():\n  kept = []\n  while True: kept.append(new(20))\nf()"))
+    assert "holders: kept in f (20 arrays) " in report
+
+
+def test_a_local_keeps_its_name_once_the_traceback_has_been_drawn(shell, small, capsys):
+    shell.ipython.InteractiveTB.set_mode("Verbose")
+    shell.fails("def f():\n  kept = []\n  while True: kept.append(new(20))\nf()")
+    capsys.readouterr()
+    shell.ok("%gpu memory")
+    assert "kept in f (20 arrays)" in capsys.readouterr().out
+
+
 def test_a_request_beyond_the_whole_gpu_can_never_fit(shell, small):
     report = notes(shell.fails("x = new(10)\nnew(2048)"))
     assert "for 2.0 GiB, which can never fit in the 400.0 MiB" in report and "delete" not in report
@@ -259,3 +301,6 @@ def test_a_split_model_is_called_so_with_the_tensors_that_met(shell):
     report = notes(shell.fails("trainer.train()"))
     assert "input is on cuda:0, self.weight on cuda:1" in report and "trainer" not in report
     assert "a Sequential, is split over cuda:0 and cuda:1" in report
+    assert "inside Sequential.1 (Linear)" in report
+    report = notes(shell.fails("nn.DataParallel(net, [0, 1])(torch.ones(2, 4).cuda())"))
+    assert "a Sequential, is split" in report and "DataParallel needs the whole model" in report

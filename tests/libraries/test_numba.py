@@ -149,16 +149,18 @@ def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):
     assert "the rest of this process 90.0 MiB" in str(gm.last_error())
 
 
-def test_too_much_shared_memory_gets_the_kernel_its_bytes_and_the_limit(shell):
+@pytest.mark.parametrize("floats", [80_000, 20_000], ids=["at assembly", "at launch"])
+def test_too_much_shared_memory_gets_the_kernel_its_bytes_and_the_limit(shell, floats):
     @cuda.jit
     def big(x):
-        tile = cuda.shared.array(80_000, "float32")
+        tile = cuda.shared.array(floats, "float32")
         tile[cuda.threadIdx.x] = 1
         x[0] = tile[int(x[1])]
 
     shell.variables["kernel"] = big
     (note,) = shell.fails("kernel[1, 1](cp.ones(2, 'f'))").__notes__
-    assert "kernel big declares 320,000 bytes of shared memory, but a block may have " in note
+    assert "kernel big" in note
+    assert f"declares {4 * floats:,} bytes of shared memory, but a block may declare 49,152" in note
 
 
 @pytest.mark.unforked

@@ -107,6 +107,7 @@ def test_exactly_the_unchecked_launches_are_found(body, newline):
     [
         ("cudaLaunchKernel(k, g, b, args);", 1),
         ('k<<<1, 1>>>(); getLastCudaError("k failed");', 0),
+        ('k<<<1, 1>>>(); printLastCudaError("k failed");', 0),
         ("(void)cudaLaunchCooperativeKernel(k, g, b, args);", 1),
         ("auto e = cudaLaunchKernel(k, g, b, args);", 1),
         ("auto e = cudaLaunchKernel(k, g, b, args); CHECK(e);", 0),

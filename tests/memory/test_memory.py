@@ -97,7 +97,7 @@ def test_free_releases_every_hidden_holder_in_a_real_kernel(child_env):
         notebook.run("new(2);")
         listed = notebook.run("%gpu memory").stdout
         assert f"16.0 MiB  cuda:0  Out[{shown}]  (no variable)" in listed
-        assert "32.0 MiB  cuda:0  the last traceback  (no variable)" in listed
+        assert "batch in step (shape (33554432,)), kept by the last traceback  (no var" in listed
         freed = notebook.run("%gpu free").stdout
         assert "came back; this notebook holds 1.0 MiB. %debug has lost its frames" in freed
         assert notebook.eval(f"cp.get_default_memory_pool().total_bytes(), Out[{number}]") == (

@@ -28,7 +28,8 @@ def test_a_retry_is_told_of_the_last_traceback(shell, header):
     shell.ok("x = new(1)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")
     report = report_of(shell, f"{header}train(45)")
-    assert "the largest holders: the last traceback 60.0 MiB; x 1.0 MiB" in report
+    assert "holders: a in train (shape (62914560,)), kept by the last traceback 60.0 MiB" in report
+    assert report.count("help:") == 1
     assert "cuda:0 has 100.0 MiB: variables 1.0 MiB; held unseen 60.0 MiB; free 39.0 MiB" in report
     assert "help: %gpu free releases the 60.0 MiB" in report
     shell.ok("%gpu free")

@@ -247,7 +247,7 @@ def test_a_notebook_gets_the_widget_with_a_static_table_until_unloading(child_en
         (bundle,) = notebook.run("%%device cpu --stream work\n%gpu panel").displays
         assert bundle[WIDGET_VIEW]["model_id"]
         assert "<table" in bundle["text/html"]
-        assert "work" in bundle["text/plain"]
+        assert "work" in bundle["text/plain"] and "\nAs of 2" in bundle["text/plain"]
         nested = notebook.run("import ipywidgets\ndisplay(ipywidgets.VBox([gpumagic.Dashboard()]))")
         assert WIDGET_VIEW in nested.displays[0]
         assert notebook.eval(threads).count("gpumagic-panel") == 1

@@ -115,6 +115,12 @@ def test_an_error_that_wraps_the_fault_shows_the_report(notebook):
     assert lines[-1] == "note: it came out as ValueError: no luck"
 
 
+def test_a_bug_in_the_handler_keeps_its_traceback(notebook):
+    text = notebook.run("try:\n    train(bad)\nexcept Exception:\n    pirnt('no luck')").text
+    above, below = text.split("NameError: name 'pirnt' is not defined")
+    assert "Traceback" in above and "while running kernel fault_700" in below
+
+
 def test_a_redirection_around_the_first_call_ends_with_its_block(notebook):
     notebook.run("import contextlib, io, os, time")
     notebook.run("with contextlib.redirect_stderr(io.StringIO()) as kept: ok(*G)")

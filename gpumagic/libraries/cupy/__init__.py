@@ -100,6 +100,9 @@ class CuPy(Library):
                 notes.append(f"note: {text}, in {file}, line {line}")
         return notes[:_MOST_COMPILE_ERRORS]
 
+    def mistake(self, error: Any) -> str | None:
+        return error_text.too_much_shared(error)
+
     def is_gpu_array(self, value: Any) -> bool | None:
         return bool(lineage(value) & {"cupy._ndarray_base", "cupy.MemoryPointer"}) or None
 

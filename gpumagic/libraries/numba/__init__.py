@@ -123,7 +123,7 @@ class Numba(Library):
         return error_text.code_by_name(error) if "cuda.CUDAError" in kinds else None
 
     def mistake(self, error: Any) -> str | None:
-        return "shared" if "uses too much shared data" in str(error) else None
+        return error_text.too_much_shared(error)
 
     def is_handle(self, value: Any) -> bool:
         return "numba.DeviceNDArrayBase" in lineage(value)

@@ -27,6 +27,7 @@ _BLOCK = 512  # its allocator rounds sizes up to this many bytes
 _MOST_NODES = 500_000
 _MISTAKES = {
     "devices": r"tensors to be on the same device|on the same device as the indexed"
+    r"|module must have its parameters and buffers on device"
     r"|Input type \(torch\.(cuda\..* \(torch\.[A-Z]|[A-Z].* \(torch\.cuda)",
     "fork": r"(?s)CUDA in forked subprocess|in DataLoader worker.*initialization error",
 }

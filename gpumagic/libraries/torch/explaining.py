@@ -89,7 +89,7 @@ def described(found: Violation, operation: str, running: list[Any], table: int) 
     first = int(bad.flatten().byte().argmax())
     position = tuple(int(n) for n in _unravelled(first, bad.shape))
     value = found.values[position].item()
-    path = _path(running)
+    path = path_of(running)
     owns = bool(running) and id(dict(running[0]._parameters.items()).get("weight")) == table
     inside = f", in {path}" if path else ""
     headline, noun, fix = _WORDS[each.kind]
@@ -162,7 +162,7 @@ def _special_fix(each: Range, values: Any, value: float, table: str) -> str | No
     return None
 
 
-def _path(running: list[Any]) -> str:
+def path_of(running: list[Any]) -> str:
     """Returns the innermost running module's path, such as `Net.tok (Embedding)`."""
     for root in reversed(running):
         for name, module in root.named_modules():
