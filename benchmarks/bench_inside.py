@@ -3,6 +3,7 @@
 import statistics
 import struct
 import tempfile
+import warnings
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -37,6 +38,7 @@ def _instructions(text: str, entry: str) -> int:
 def launch_each(library: str) -> list[tuple[float, int, float]]:
     """Returns each typical kernel's added seconds, its added driver calls, and its growth."""
     gpumagic.watch()
+    warnings.filterwarnings("ignore", ".*Grid size")  # Numba's, for these small launches
     machine, typical = import_module("stand_in").machine, import_module("typical")
     instrument, texts, rows = ptx.instrument, [], []
 
