@@ -46,7 +46,7 @@ class Session:
         # While a panel is open, it gets the stream's marks before each call outside a guard.
         self.on_unguarded_call: Callable[[Any], object] | None = None
         self.cell: int | None = None  # the newest that is running, on any thread
-        self.header: str | None = None  # of the running cell, or of an --async one that is pending
+        self.headers: dict[int | None, str] = {}  # of the newest cells that ran under one
         self.cuda_started: str | None = None  # when, such as "in In[3]"
         self.cell_files: dict[str, int] = {}  # for cells that the shell's history lacks
         # Called around each whole cell. They stay empty until a GPU is in use.

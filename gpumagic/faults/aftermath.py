@@ -71,9 +71,14 @@ def next_run(flag: str) -> str:
         return flag
     if flag == "--check":  # the setting leaves the device alone, and holds under any header
         return "After the restart, %config GPUMagic.check = True"
-    # A cell's own header wins over %device, so the flag goes into the one that is in force.
-    header = _EXCLUDED.sub("", session.header or "%device").strip()
-    return f"After the restart, {header} {flag}"
+    return f"After the restart, %device {flag}"
+
+
+def for_cell(note: str, cell: int | None) -> str:
+    """Moves an advised flag into the cell's header, which would win over a new `%device`."""
+    if cell is None or session.isolated or (header := session.headers.get(cell)) is None:
+        return note
+    return note.replace("restart, %device --", f"restart, {_EXCLUDED.sub('', header).strip()} --")
 
 
 def after_import() -> str:

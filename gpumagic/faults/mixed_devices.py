@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from ..libraries import recognise
+from ..libraries.library import lineage
 from ..libraries.torch import explaining, placement
 from ..marks import sources, stacks
 from ..memory.walk import Search
@@ -39,8 +40,8 @@ def notes(error: BaseException) -> list[str]:
     if met and (path := explaining.path_of(models[::-1])) and "." in path:
         met += f", inside {path}"
     wrapped = [each.module for each in selves if _replicates(each)]
-    if split := _split_model(wrapped):
-        return [split, _REPLICA_HELP]
+    if wrapped and "must have its parameters" in str(error):
+        return [*filter(None, [_split_model(wrapped)]), _REPLICA_HELP]
     if split := _split_model(models):
         return [*filter(None, [met]), split, _SPLIT_HELP]
     found, strays = [], []
@@ -80,7 +81,7 @@ def _is_model(value: object) -> bool:
 
 
 def _replicates(model: object) -> bool:
-    return type(model).__name__ == "DataParallel"
+    return "torch.DataParallel" in lineage(model)
 
 
 def _split_model(models: list[Any]) -> str | None:

@@ -31,7 +31,7 @@ from . import (
     unwatched,
 )
 from .advice import ISOLATED, optional
-from .aftermath import Gpus, born_dead, losses, probe, unusable
+from .aftermath import Gpus, born_dead, for_cell, losses, probe, unusable
 from .blame import Finding
 from .history import ErrorRecord
 
@@ -188,7 +188,7 @@ def _record(error: BaseException) -> ErrorRecord | None:
         *asserts,
         *log,
         *advice.closing(code, sticky, gpus, cause, remedy),
-        *finding.notes,
+        *(for_cell(note, _cell_to_run_again(site)) for note in finding.notes),
     ]
     tailored = optional("hint", lambda: hints.of_code(code, device))
     if code == codes.OUT_OF_MEMORY and not sticky and session.namespace and not session.isolated:
@@ -223,6 +223,13 @@ def _record(error: BaseException) -> ErrorRecord | None:
     return record
 
 
+def _cell_to_run_again(site: Site | None) -> int | None:
+    """Returns the cell that queued the fault, or else the running one if it is guarded on a GPU."""
+    if site is not None and not site.is_older:
+        return site.cell
+    return session.running.cell if session.guards else None
+
+
 def _is_help(line: str) -> bool:
     return line.startswith("help:")
 
@@ -235,11 +242,11 @@ def _if_full(error: BaseException) -> int | None:
 
 
 def record_unmet_death() -> None:
-    """Records a fatal fault, if there is a new one, and keeps its report for `take_unmet`."""
+    """Records a fatal fault that no call has reported, and keeps its report for `take_unmet`."""
     global _unmet
     with _lock:
-        known, waiting = history.fatal(), _unmet
-        record_unseen_death()
+        known, waiting = history.fatal(), take_unmet()
+        _ask_each_gpu()
         found = history.fatal()
         _unmet = found if found and not (known and known.time == found.time) else waiting
 
@@ -252,9 +259,7 @@ def take_unmet() -> ErrorRecord | None:
     return record
 
 
-def record_unseen_death() -> None:
-    """Records a fatal fault that the user's code has caught, or that nothing has met yet."""
-    take_unmet()  # the caller is about to show it
+def _ask_each_gpu() -> None:
     if history.fatal() is not None:
         probe()  # so that a context which that fault has reached since is not taken for a new one
     for device in (cuda := backend_for(DeviceType.CUDA)).in_use():

@@ -111,14 +111,11 @@ def _about(head: str, work: list[tuple[StreamMarks, Site]]) -> str:
     how = "under %%device --isolate, Ctrl-C stops it"
     if all(each and each.can_look_inside for each in calls):
         how = "with %config GPUMagic.check = True, Ctrl-C stops it and names its loop"
-    return "\n".join(
-        [
-            head,
-            *(f"  {line}" for line in lines),
-            "If that work never ends, only a restart of the Jupyter kernel stops it.",
-            f"Next time, {how}.",
-        ]
-    )
+    advice = [
+        "If that work never ends, only a restart of the Jupyter kernel stops it.",
+        f"Next time, {how}.",
+    ]
+    return "\n".join([head, *(f"  {line}" for line in lines), *advice * bool(session.namespace)])
 
 
 def listen() -> None:

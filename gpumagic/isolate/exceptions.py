@@ -1,8 +1,12 @@
 """Exceptions in variables, which plain pickles get wrong."""
 
+import contextlib
+import types
 from typing import Any
 
 _CAUSES = ("__cause__", "__context__")
+_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
+_SET_APART = {(AttributeError, "obj")}  # by `left_out`, if it can travel
 
 
 def _is_python(kind: type, method: str) -> bool:
@@ -15,23 +19,30 @@ def reduce(error: BaseException) -> tuple[Any, ...] | None:
     A pickle would call that with `args`, which are often not what it takes.
     """
     kind = type(error)
-    pickles_itself = _is_python(kind, "__reduce__") or _is_python(kind, "__reduce_ex__")
-    if pickles_itself or not _is_python(kind, "__init__"):
+    pickles_itself = any(_is_python(kind, name) for name in _PICKLING)
+    if pickles_itself or not _is_python(kind, "__init__") or _builtin_base(kind) is None:
         return None
-    parts = error.__reduce__()
-    return _rebuilt, (kind, parts[1]), *parts[2:]
+    members = {}
+    for each in kind.__mro__:
+        for name, member in vars(each).items():
+            if type(member) is types.MemberDescriptorType and (each, name) not in _SET_APART:
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    # To a builtin, None is no value: an OSError would print it as its file.
+                    if (value := member.__get__(error)) is not None or "__slots__" in vars(each):
+                        members[name] = value
+    return _empty, (kind,), {**vars(error), "args": error.args, **members}
 
 
-def _rebuilt(kind: type, args: tuple[Any, ...]) -> Any:
-    base: Any = next(
-        each
-        for each in kind.__mro__
-        if issubclass(each, BaseException)
-        and not (_is_python(each, "__init__") or _is_python(each, "__new__"))
-    )
-    error = base.__new__(kind, *args)
-    base.__init__(error, *args)
-    return error
+def _builtin_base(kind: type) -> Any:
+    """Returns the builtin class whose `__new__` makes an empty one, if no C code hides state."""
+    bases = [each for each in kind.__mro__ if issubclass(each, BaseException)]
+    in_c = [each for each in bases if type(vars(each).get("__new__")) is types.BuiltinFunctionType]
+    is_plain = all(each.__module__ == "builtins" for each in in_c)
+    return in_c[0] if is_plain and not issubclass(kind, BaseExceptionGroup) else None
+
+
+def _empty(kind: type) -> Any:
+    return _builtin_base(kind).__new__(kind)
 
 
 def left_out(error: BaseException) -> dict[str, Any]:

@@ -113,6 +113,10 @@ class Library:
     def pool_use(self, index: int) -> PoolUse | None:
         """Returns what its pool holds on a GPU, whose context is current, as for `release`."""
 
+    def has_emptied_cache(self, error: Any) -> bool:
+        """Whether its pool has raised the error, which it does only after giving its cache back."""
+        return False
+
     def release(self, index: int) -> None:
         """Gives its cache back to the driver."""
 

@@ -71,13 +71,14 @@ class StreamMarks:
                 self._tidy_at = min(len(self._marks) + _TIDY_EVERY, MOST_MARKS_IN_FLIGHT)
                 if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
                     return False
-            number = self._last = (self._last + 1) % _WRAP
+            number = (self._last + 1) % _WRAP
             try:
                 if not self._counter.write(number, may_be_capturing):
                     return False
             except LaunchError:
                 # CUDA is dead, and a mark that never arrives says just that.
                 self.first_refused = self.first_refused or site
+            self._last = number  # only now, since a number that is never written never arrives
             self._marks.append((number, site))
             self._unmarked = self.shared_calls = None
             return True

@@ -206,7 +206,11 @@ def _gathered(labels: dict[Buffer, str], variables: dict[str, Any]) -> dict[Buff
 def _collections_in(name: str, value: object) -> list[tuple[str, object]]:
     if issubclass(type(value), _COLLECTIONS):
         return [(name, value)]
-    public = ((k, v) for k, v in recognise.attributes(value).items() if str(k).isidentifier())
+    public = (
+        (k, v)
+        for k, v in recognise.attributes(value).items()
+        if type(k) is str and k.isidentifier()
+    )
     return [
         (f"{name}.{k}", v) for k, v in public if k[0] != "_" and issubclass(type(v), _COLLECTIONS)
     ]

@@ -59,11 +59,8 @@ def locals_of(error: BaseException | None) -> list[object]:
 def _may_be_locals(frame: FrameType, value: object) -> bool:
     """Whether the value may be the `f_locals` that drawing a traceback has left on the frame."""
     code = frame.f_code
-    return type(value) is dict and value.keys() <= {
-        *code.co_varnames,
-        *code.co_cellvars,
-        *code.co_freevars,
-    }
+    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return type(value) is dict and all(type(key) is str and key in names for key in list(value))
 
 
 def name_of_local(errors: Iterable[BaseException | None], value: object) -> str | None:

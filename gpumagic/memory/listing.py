@@ -71,8 +71,9 @@ def notes(found: Census, device: int | None, error: BaseException) -> list[str]:
     if device is None and accounts:  # the library did not say, so the fullest in use
         in_use = [gpu for gpu, each in accounts.items() if each.own] or list(accounts)
         device = min(in_use, key=lambda gpu: accounts[gpu].free)
-    # A pool empties its cache before it gives up, so what is there now was freed by the exception.
-    cache = f"{recognise.of(error).name}'s cache"
+    # What is in a cache that was emptied first has been freed by the exception itself.
+    library = recognise.of(error)
+    cache = f"{library.name}'s cache" if library.has_emptied_cache(error) else None
     holders = [
         holder._replace(name=_TEMPORARIES, releasable=False) if holder.name == cache else holder
         for holder in found.holders

@@ -14,7 +14,7 @@ def status(cluster: Any = None) -> Status:
 
     With an ipyparallel client as `cluster`, the same for each of its engines.
     """
-    report.record_unseen_death()
+    report.record_unmet_death()
     activity.publish()
     if cluster is None:
         return take()

@@ -3,8 +3,9 @@
 import functools
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ..core import resets
 from ..faults import history
 from ..marks import stream_marks
 from ..marks.stream_marks import StreamMarks
@@ -24,9 +25,12 @@ class _Follower:
     run: Run
     count: int  # of its cell's runs on that stream, with this one
     last: int | None = None  # that mark's number, once the cell can add no more calls
+    since: int = field(default_factory=resets.now)
 
     def has_passed(self, number: int) -> bool:
-        return self.marks.has_passed(number) or self.marks.device in stream_marks.dead
+        marks = self.marks
+        is_over = marks.device in stream_marks.dead or resets.since(marks.device.index, self.since)
+        return is_over or marks.has_passed(number)
 
     def note_start(self) -> None:
         self.run.start = self.run.start or time.time()
@@ -62,7 +66,7 @@ def begin(marks: StreamMarks) -> None:
         if own and own.run.end is None:
             return
         if own and (own.count == _MOST_RUNS or _has_just_ended(own.run)):
-            own.run.end = None
+            own.run.end, own.since = None, resets.now()
         else:
             run = activity.begin(session.cell, ((marks.device, marks.handle),))
             own = _newest[marks] = _Follower(marks, run, own.count + 1 if own else 1)

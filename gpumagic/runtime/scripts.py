@@ -79,7 +79,8 @@ def _report_caught() -> None:
     """Prints the report of a fatal fault that the program has caught, or has never met."""
     if session.shell is None and detect.started_here():
         with bugs.contained("a fault may have gone unreported"):
-            report.record_unseen_death()
+            report.record_unmet_death()
+            report.take_unmet()
             if (record := history.fatal()) and record.time not in screens.shown:
                 screens.shown.add(record.time)
                 print(f"gpumagic: this process had a fatal GPU fault: {record}", file=sys.stderr)

@@ -26,6 +26,7 @@ from .default_header import DefaultHeader
 from .statements import ONLY_LAUNCHES
 
 _WIDEST_VALUE = 40
+_MOST_HEADERS = 100
 _MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
 
 
@@ -42,6 +43,12 @@ def _as_written(file: str, first: int, last: int, code: str) -> str:
             return text
     semicolon = ";" if "".join(lines).rstrip().endswith(";") else ""
     return "#\n" * (first - 1) + code + semicolon
+
+
+def _note_header(text: str) -> None:
+    session.headers[session.running.cell] = text
+    if len(session.headers) > _MOST_HEADERS:
+        session.headers.pop(next(iter(session.headers)), None)
 
 
 class _Running(threading.local):
@@ -73,14 +80,14 @@ class Cells:
             raise
         if not request.check:  # a cell's own header wins
             hooks.turn_checks(self.default_header, False)
-        session.header = line
+        _note_header(line)
         return CellGuard(self._shell, request, frame.f_code)
 
     def implicit(self) -> contextlib.AbstractContextManager[None]:
         """Returns the guard of a cell that has no header."""
         code = sys._getframe(1).f_code
         if self.default_header.request is not None:
-            session.header = self.default_header.describe()
+            _note_header(self.default_header.describe())
             return CellGuard(self._shell, self.default_header.request, code)
         return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
 
@@ -171,6 +178,4 @@ class Cells:
         self._running.value = None
         if pending.exists():
             pending.retire()
-        else:
-            session.header = None
         self.default_header.after_cell()

@@ -71,5 +71,7 @@ def run(line: str) -> None:
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
     pending.retire()  # so that a fault of an --async cell shows
     if command == "error":
-        report.record_unseen_death()
+        report.record_unmet_death()
     COMMANDS[command]()
+    if command in ("", "error", "panel"):  # these have shown it
+        report.take_unmet()

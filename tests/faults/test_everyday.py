@@ -129,3 +129,10 @@ def test_a_call_that_meets_it_later_still_gets_the_whole_report(shell, machine, 
     shell.fails("cp.cuda.Device().synchronize()")
     shown = "".join(capsys.readouterr())
     assert shown.count("while running kernel fault_700") == 1 and "noticed later" in shown
+
+
+def test_a_status_that_is_not_shown_leaves_that_notice(shell, machine, capsys):
+    machine.early = True
+    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
+    shell.ok("s = gm.status()")
+    assert "earlier work on the GPU has failed" in capsys.readouterr().err

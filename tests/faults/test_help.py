@@ -54,6 +54,14 @@ def test_a_finer_flag_names_the_cause_after_the_restart(child_env, flag, header,
     assert re.search(named, run_under(child_env(), advised, cell))
 
 
+@pytest.mark.parametrize("header", ["", "%%device 0 --stream a --async\n"])
+def test_the_advised_header_is_that_of_the_cell_to_blame(child_env, header):
+    with extension_loaded(child_env(), KERNELS) as notebook:
+        assert notebook.run(header + MANY).ok
+        report = notebook.run(f"%%device cpu{WAIT}").text
+    assert f"restart, {header.replace('--async', '').strip() or '%device'} --trace" in report
+
+
 def test_the_advice_to_check_holds_for_a_cell_with_its_own_header(child_env):
     cell = """%%device 0 --stream s
 side = cp.cuda.Stream(non_blocking=True)

@@ -38,6 +38,21 @@ EXACT = [
         "r = str(e); f = E(4, 5)",
         "r == '[Errno 2] bad 3' and (f.errno, f.strerror) == (4, 'bad 5')",
     ),
+    (
+        "try: np.zeros(3).sum(axis=2)\nexcept Exception as new: e = new.with_traceback(None)",
+        "r = str(e); f = type(e)(5, 1)",
+        "r == str(e) and f.axis == 5",
+    ),
+    (
+        "class X(SystemExit):\n  def __init__(s, m): super().__init__(m); s.code = 3\ne = X('m')",
+        "r = e.code, e.args; f = X('n')",
+        "r == (3, ('m',)) and (f.code, f.args) == (3, ('n',))",
+    ),
+    (
+        "class S(KeyError):\n  __slots__ = 'a', 'b'\n  def __init__(s): s.a = None\ne = S()",
+        "r = e.a, hasattr(e, 'b'); e.b = [e]",
+        "r == (None, False) and e.b[0] is e",
+    ),
     ("e = AttributeError(name='foo', obj=1)", "r = e.name, e.obj", "r == ('foo', 1)"),
     (
         "from dataclasses import dataclass, field\n@dataclass\nclass D: x: int = 1\nd = D()",
@@ -80,3 +95,12 @@ def test_a_lost_traceback_is_named_and_so_is_a_class_that_only_a_pickle_needs(ch
         assert "v came back without an exception's traceback" in kept.stderr
         assert "Add a line with just C" in nb.run("%%device cpu --isolate\npickle.loads(b)").text
         assert nb.run("%%device cpu --isolate\nC\npickle.loads(b)").ok
+
+
+def test_an_uncaught_exception_with_slots_is_shown_as_in_a_plain_cell(child_env):
+    with extension_loaded(child_env(gpus=0), SETUP) as notebook:
+        plain, isolated = (
+            notebook.run(f"{header}np.zeros(3).sum(axis=2)").errors[0]
+            for header in ("", "%%device cpu --isolate\n")
+        )
+    assert (isolated["ename"], isolated["evalue"]) == (plain["ename"], plain["evalue"])

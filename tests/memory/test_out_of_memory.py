@@ -124,3 +124,22 @@ def test_auto_prefers_an_idle_gpu_to_one_that_is_a_little_emptier(machine, less,
         gpu.others = {1: (less + gpu.index) * MIB}
     with gm.device("auto"):
         assert gm.current_device().index == chosen
+
+
+def test_a_cache_that_starves_a_call_outside_the_pool_is_to_be_freed(shell):
+    shell.ok("a = new(80); del a")
+    report = report_of(shell, "cp.cuda.runtime.malloc(50 * 2**20)")
+    assert "holders: CuPy's cache 80.0 MiB" in report and "%gpu free releases the 80.0" in report
+
+
+def test_odd_keys_are_neither_hashed_nor_taken_for_names(shell, capsys):
+    shell.ok(
+        "class Key:\n    def __hash__(self): print('hashed'); return 1\n"
+        "b = Key(); b.outs = [new(1) for _ in range(9)]; vars(b)[None] = []\n"
+        "def f(odd): 1 / 0"
+    )
+    shell.fails("f({Key(): 1})")
+    capsys.readouterr()
+    shell.ok("%gpu memory")
+    listed = capsys.readouterr().out
+    assert "b.outs (9 arrays)" in listed and "hashed" not in listed

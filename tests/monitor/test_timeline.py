@@ -8,7 +8,7 @@ import pytest
 import gpumagic
 from gpumagic.core.polling import poll
 from gpumagic.monitor import timeline
-from gpumagic.runtime import marked_runs, pending
+from gpumagic.runtime import activity, marked_runs, pending
 from gpumagic.session import session
 from shells import KERNELS, Shell
 
@@ -53,6 +53,20 @@ def test_with_no_header_work_in_turn_is_drawn_in_turn_and_ends_with_its_marks(sh
     (one, first), (other, second), (again, third) = bars()
     assert one == again != other
     assert first.start < first.end <= second.start < second.end <= third.start < third.end
+
+
+@pytest.mark.parametrize(
+    "then", ["s.begin_capture(); ok(*G); g = s.end_capture()", "driver.cuDevicePrimaryCtxReset(0)"]
+)
+def test_with_no_header_a_bar_ends_despite_a_capture_or_a_reset(shell, monkeypatch, then):
+    monkeypatch.setattr(session, "on_unguarded_call", marked_runs.begin)
+    shell.ok("from cuda.bindings import driver\ns = cp.cuda.Stream(non_blocking=True); s.use()")
+    shell.ok(f"slow(*G); {then}")
+    marked_runs.end_all()
+    gpumagic.synchronize() if "capture" in then else gpumagic.status()
+    (run,) = activity.runs
+    poll(lambda: run.end is not None)
+    assert run.start <= run.end
 
 
 def test_cells_that_ran_at_once_overlap(shell):

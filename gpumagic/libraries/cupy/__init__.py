@@ -118,6 +118,9 @@ class CuPy(Library):
         pools = _pools()
         return PoolUse(sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools))
 
+    def has_emptied_cache(self, error: Any) -> bool:
+        return "cupy.OutOfMemoryError" in lineage(error) and len(_pools()) == 1
+
     def release(self, index: int) -> None:
         if plans := sys.modules.get("cupy.fft._cache"):
             plans.get_plan_cache().clear()  # FFT plans keep work areas in the pool

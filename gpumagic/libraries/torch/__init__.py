@@ -182,6 +182,9 @@ class PyTorch(Library):
         cached = reserved["current"] - live["current"]
         return PoolUse(live["current"], cached, stuck["current"], live["peak"])
 
+    def has_emptied_cache(self, error: Any) -> bool:
+        return "torch.OutOfMemoryError" in lineage(error)
+
     def release(self, index: int) -> None:
         if (use := self.pool_use(index)) and use.cached:
             sys.modules["torch"].cuda.empty_cache()
