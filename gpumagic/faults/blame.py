@@ -15,6 +15,7 @@ from .aftermath import next_run
 
 _OLDER = "before {} had started on the GPU: the fault is older"
 _LINES_PER_STREAM = 3  # of one call's stack. Calls that share a mark are all listed
+_MOST_SUSPECTS = 8
 _NONE_MISSING = "no mark is missing, so the marks cannot place it"
 
 Unfinished = list[tuple[StreamMarks, Site]]
@@ -53,7 +54,9 @@ def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
     if place := site.describe():
         messages.append(f"{verb} by {place}")
     notes = []
-    if site.shared and site.shared.first:
+    if site.shared and site.shared.is_timed:
+        notes.append(_help("--step", "gives timed calls a mark of their own too"))
+    elif site.shared and site.shared.first:
         notes.append(_help("--trace", "gives every call a mark of its own"))
     return Finding(messages, notes, site, on.device if on else None, _name(on) if on else None)
 
@@ -101,7 +104,8 @@ def without_a_guard(dead: Collection[Device]) -> Finding:
     finding = Finding(unwatched.between(dead), unwatched.notes())
     if finding.messages:  # those calls bound only the work on their own streams
         beside = suspects.beside([(each.device, each.handle) for each in all_marks()], dead)
-        _doubt(finding, [name for kind in beside for name in kind])
+        others = [f"another thread on {_where(each)}" for each in all_marks() if each.shared]
+        _doubt(finding, [*others, *(name for kind in beside for name in kind)])
     if unwatched.can_be_stepped():
         finding.notes.append(use_step())
     return finding
@@ -190,6 +194,8 @@ def _from_marks(
         finding.notes += unwatched.notes(bool(site and site.annotations))
     if around is not None and around.stepping:
         return finding
+    if site and site.shared and site.shared.is_timed:
+        return finding  # which advises --step already
     if site is None or others or (is_unwatched and unwatched.can_be_stepped()):
         finding.notes.append(use_step())
     elif site.is_block() and site.cell and around is not None and not site.shared:
@@ -218,6 +224,8 @@ def _running(started: Unfinished) -> Finding:
 def _doubt(finding: Finding, others: list[str]) -> None:
     if not others:
         return
+    if (spare := len(others) - _MOST_SUSPECTS) > 1:
+        others = [*others[:_MOST_SUSPECTS], f"and {spare:,} more"]
     lead = "suspects without marks"
     if finding.site:
         lead = "that was running, but work without marks is a suspect too"

@@ -60,6 +60,10 @@ def unfolded(record: ErrorRecord) -> list[str]:
 def shared_calls(shared: SharedCalls) -> list[str]:
     which = f"calls {shared.first:,}-{shared.last:,}" if shared.first else "several threads' calls"
     lines = [f"while running one of {which}, which share a mark, or work among or after them:"]
+    if shared.first and shared.first == shared.last:
+        lines = [
+            f"while running call {shared.first:,}, which has no mark of its own, or later work:"
+        ]
     for name, is_kernel, stack in list(shared.places.values()):
         where = "".join(f", {sources.describe(sources.locate(*each))}" for each in stack)
         lines.append(f"  {called(name, is_kernel)}{where}")

@@ -346,12 +346,12 @@ def _met_in(error: BaseException, site: Site | None) -> list[str]:
         shown = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
         displayed = shown == "IPython.core.formatters"
         return [f"note: noticed while a value was displayed{more}"] if displayed else []
-    if site and site.stack[:1] == (met[-1],):
+    if site and site.stack[:1] == (met[-1],) and site.cell in (None, session.running.cell):
         return [f"note: noticed there too{more}"]
     outermost = met[0][0]
     file = outermost.co_filename  # under %run it is a script's
     is_top_level = outermost.co_name.startswith("<") and (file[0] == "<" or sources.is_cell(file))
-    in_cell = session.running.cell if is_top_level else None
+    in_cell = session.running.cell if is_top_level and not stacks.runs_a_file() else None
     where = sources.describe(sources.locate(*met[-1], in_cell, file))
     return [f"note: noticed later, {where}{more}"]
 

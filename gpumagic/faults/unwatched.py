@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ..core.device import Device
 from ..libraries.registry import LIBRARIES
 from ..libraries.seams import Unwatched
-from ..marks import sources, stacks
+from ..marks import captures, sources, stacks
 from ..marks.sites import Site
 from ..marks.stream_marks import all_marks
 from ..session import session
@@ -64,6 +64,7 @@ def helps() -> list[str]:
 def notes(is_annotated: bool = False) -> list[str]:
     """Returns the notes on what such work may be, for the libraries that are in use."""
     kinds = list(dict.fromkeys(kind for each in _in_use() for kind in each.kinds))
+    kinds += ["a graph's replay"] * captures.possible(None)
     kinds += [] if can_be_stepped() else ["a C++ extension", "compiled code"]
     listed = f"{', '.join(kinds[:-1])} or {kinds[-1]}"
     lines = [f"note: no watched call was running. It may be {listed}", *helps()]

@@ -30,7 +30,7 @@ class Call:
     bounds: str = ""  # such as `on a table of 100 rows`
     number: int = 0  # among its stack's calls in this cell
     by_line: bool = False  # the number counts the innermost line's calls, from any stack
-    thread: str | None = None
+    thread: str | None = None  # as in a Walk
     findings: Sequence[object] = ()  # that its checks have left for a report
     can_look_inside: bool = False  # --check would launch an instrumented copy
     not_kept: str = ""  # why there is no copy of its indices
@@ -49,6 +49,7 @@ class SharedCalls:
     first: int = 0  # among all the cell's calls; 0 if they were not counted
     last: int = 0
     can_look_inside: bool = False  # true of any of them
+    is_timed: bool = False  # a timer is among the callers of one of them
     # Each one's name, whether it is a kernel, and its innermost frame.
     places: dict[object, tuple[str, bool, Stack]] = field(default_factory=dict)
 
@@ -102,7 +103,7 @@ class Site(NamedTuple):
         """Returns a text such as `In[7], line 3`."""
         where = f"In[{self.cell}]" if self.cell is not None else stacks.short_path(self.file)
         if self.call and self.call.thread and self.lines is None:
-            return f'thread "{self.call.thread}"' + (f", during {where}" if where else "")
+            return self.call.thread + (f", during {where}" if where else "")
         if self.lines is None:
             return where
         first, last = self.lines

@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import dis
 import functools
 import linecache
 import os
@@ -18,7 +19,8 @@ from . import stacks
 KERNEL_SOURCE = "<kernel source>"  # the file of CUDA C that no cell or file was found to hold
 _WIDEST = 100
 _EDITED = "<the file has been edited since it was loaded>"
-_TIMED = ("<timed exec", "<timed eval")
+_COMPILED_AS = {"time": ("<timed exec", "<timed eval"), "prun": ("<string>",)}  # by cell magic
+_LAYOUT_ONLY = ("NOP", "EXTENDED_ARG")  # instructions that depend on how lines are broken
 _BODY = "<body of In["  # begins the name that the lines under a cell magic have here
 _HEADER = re.compile(r"(?:\s*\n)*%%(\w+).*\n(?:\s*\n)*")
 _TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
@@ -74,7 +76,8 @@ def locate(code: CodeType, line: int, running: int | None = None, its_file: str 
     if cell is None and (found := _under_magic(code, running)):
         cell, file, above = found
         return Line(name, file, line + above, text_of(file, line + above), cell)
-    text = _EDITED if _is_edited(code) else text_of(file, line)
+    moved = _line_now(code, line) if _is_edited(code) else line
+    line, text = (moved, text_of(file, moved)) if moved else (line, _EDITED)
     return Line(name, file, line, text, running if running and file == its_file else cell)
 
 
@@ -109,6 +112,29 @@ def _is_edited(code: CodeType) -> bool:
     return is_new and not _comes_from(code, "".join(lines_of(file)))
 
 
+def _line_now(code: CodeType, line: int) -> int | None:
+    """Returns where a line is in an edited file, if its function still does just the same there.
+
+    `%autoreload` compiles a changed function apart, with line numbers of its own.
+    """
+
+    def essence(each: CodeType) -> tuple[object, ...]:
+        constants = [c for c in each.co_consts[1:] if not isinstance(c, CodeType)]
+        instructions = [(i.opname, i.arg) for i in steps(each) if i.opcode not in dis.hasjrel]
+        return each.co_name, each.co_names, each.co_varnames, constants, instructions
+
+    def steps(each: CodeType) -> list[dis.Instruction]:
+        return [i for i in dis.get_instructions(each) if i.opname not in _LAYOUT_ONLY]
+
+    text, own = "".join(lines_of(code.co_filename)), essence(code)
+    twins = [each for each in _compiled(text) if each.co_name == own[0] and essence(each) == own]
+    if len(twins) != 1:
+        return None
+    pairs = zip(steps(code), steps(twins[0]), strict=False)
+    places = ((old.positions, new.positions) for old, new in pairs)
+    return next((new.lineno for old, new in places if old and new and old.lineno == line), None)
+
+
 def is_cell(file: str) -> bool:
     return linecache.cache.get(file, ())[1:2] == (None,)  # IPython gives it no time of change
 
@@ -124,13 +150,15 @@ def _magic_cells() -> Iterator[tuple[int, str, int, str]]:
 
 
 def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | None:
-    """Finds code that %%time or %%capture ran: its cell, a name for that, and its lines' offset."""
-    timed = code.co_filename.startswith(_TIMED)
+    """Finds code that a cell magic ran: its cell, a name for that, and its lines' offset."""
+    timed = next((m for m, names in _COMPILED_AS.items() if code.co_filename.startswith(names)), "")
     if session.shell is None or session.isolated or not (timed or is_cell(code.co_filename)):
         return None
     own = "".join(linecache.getlines(code.co_filename)).strip()
     for number, magic, above, body in _magic_cells():
-        text = session.shell.transform_cell(body) if timed == (magic == "time") else ""
+        text = (
+            session.shell.transform_cell(body) if timed == magic * (magic in _COMPILED_AS) else ""
+        )
         if not timed:
             is_it = text.strip() == own
         elif code.co_name == "<module>":  # %%time compiles its last line apart from the others

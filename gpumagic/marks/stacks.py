@@ -18,7 +18,8 @@ Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The packages whose frames say nothing about the user's program.
 PLUMBING = frozenset(
-    {"gpumagic", "IPython", "asyncio", "cProfile", "contextlib", "importlib", "runpy", "threading"}
+    {"gpumagic", "IPython", "ipykernel"}
+    | {"asyncio", "cProfile", "contextlib", "importlib", "runpy", "threading"}
 )
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}
 _TIMERS = {"cupyx.profiler._time", "triton.testing"}
@@ -41,12 +42,13 @@ class Walk(NamedTuple):
     stack: Stack
     in_cell: bool  # its last frame is the running cell's own
     timed: bool  # a timer such as timeit is among the callers
-    thread: str | None = None  # its name, if it is neither the main thread nor working for another
+    thread: str | None = None  # such as `thread "w"`, if neither a cell nor a script led to it
 
 
 def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bool = True) -> Walk:
     """Returns the stack from a frame out to the cell or the thread's start, without `hidden`."""
     stack, timed, module, namespace = [], False, None, session.namespace
+    depth, task = 0, None  # of the outermost cell so far, and of an asyncio task's start
     while frame is not None:
         code, scope = frame.f_code, frame.f_globals
         module = scope.get("__name__")
@@ -55,12 +57,20 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
         if packages[module] not in hidden:
             stack.append((code, frame.f_lineno))
             if scope is namespace and code.co_name[0] == "<" and _is_cell(code):
-                return Walk(tuple(stack), True, timed)
-        elif module == "gpumagic.run" or (module == "asyncio.events" and namespace):
-            break  # where a script's stack begins, or a task's in a notebook
+                if not runs_a_file():
+                    return Walk(tuple(stack), True, timed)
+                depth = len(stack)
+        elif module == "gpumagic.run":
+            break  # where a script's stack begins
+        elif module == "asyncio.events" and namespace and task is None:
+            task = len(stack)
         frame = frame.f_back
+    if depth:
+        return Walk(tuple(stack[:depth]), True, timed)
+    if task is not None and module != "threading":  # the frames below are the kernel's own loop
+        return Walk(tuple(stack[:task]), False, timed, "an asyncio task or callback")
     if module == "threading":
-        return Walk(tuple(stack), False, timed, threading.current_thread().name)
+        return Walk(tuple(stack), False, timed, f'thread "{threading.current_thread().name}"')
     if follow and threading.get_ident() != threading.main_thread().ident:
         # A library's own thread works for the one that waits for it, as autograd's does.
         waiting = [f for f in sys._current_frames().values() if f.f_code.co_name in WAITS]
@@ -68,6 +78,12 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
             outer = walk(waiting[0], WAITS[waiting[0].f_code.co_name], follow=False)
             return outer._replace(stack=(*stack, *outer.stack), thread=None)
     return Walk(tuple(stack), False, timed)
+
+
+def runs_a_file() -> bool:
+    """Whether the running cell is running a file's cells, as `%run job.ipynb` does."""
+    result = session.shell and session.shell.displayhook.exec_result
+    return bool(result and result.info.silent and session.running.cell)
 
 
 def _is_cell(code: CodeType) -> bool:

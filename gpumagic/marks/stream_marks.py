@@ -48,6 +48,7 @@ class StreamMarks:
         self.kept = False  # a named stream's marks are never dropped
         self.first_refused: Site | None = None  # CUDA was dead when this site ended
         self.shared = False  # two threads have marked it at once, since it was last idle
+        self.thread: int | None = None  # that of this cell's latest watched call
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
         self._counter: Counter = backend_for(stream.device.type).open_counter(stream)
@@ -63,25 +64,28 @@ class StreamMarks:
     def mark(self, site: Site, may_be_capturing: bool = True) -> bool:
         """Queues a mark behind the site's work. Failing that, the next mark covers it."""
         with self._lock:
-            if self._unmarked is not None and self._unmarked is not site:
-                site = self._unmarked.merged(site)
-            self._unmarked = site
-            if len(self._marks) >= self._tidy_at:
-                self._drop_arrived()
-                self._tidy_at = min(len(self._marks) + _TIDY_EVERY, MOST_MARKS_IN_FLIGHT)
-                if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
-                    return False
-            number = (self._last + 1) % _WRAP
-            try:
-                if not self._counter.write(number, may_be_capturing):
-                    return False
-            except LaunchError:
-                # CUDA is dead, and a mark that never arrives says just that.
-                self.first_refused = self.first_refused or site
-            self._last = number  # only now, since a number that is never written never arrives
-            self._marks.append((number, site))
-            self._unmarked = self.shared_calls = None
-            return True
+            return self._mark(site, may_be_capturing)
+
+    def _mark(self, site: Site, may_be_capturing: bool = True) -> bool:
+        if self._unmarked is not None and self._unmarked is not site:
+            site = self._unmarked.merged(site)
+        self._unmarked = site
+        if len(self._marks) >= self._tidy_at:
+            self._drop_arrived()
+            self._tidy_at = min(len(self._marks) + _TIDY_EVERY, MOST_MARKS_IN_FLIGHT)
+            if len(self._marks) >= MOST_MARKS_IN_FLIGHT:
+                return False
+        number = (self._last + 1) % _WRAP
+        try:
+            if not self._counter.write(number, may_be_capturing):
+                return False
+        except LaunchError:
+            # CUDA is dead, and a mark that never arrives says just that.
+            self.first_refused = self.first_refused or site
+        self._last = number  # only now, since a number that is never written never arrives
+        self._marks.append((number, site))
+        self._unmarked = self.shared_calls = None
+        return True
 
     def statement(self) -> Site | None:
         """Returns the site that a guard has open on the stream."""
@@ -91,22 +95,34 @@ class StreamMarks:
                 site = open_site if site is None else site.merged(open_site)
         return site
 
-    def mark_other_work(self, may_be_capturing: bool = True) -> bool:
+    def mark_other_work(self) -> bool:
         """Sets what was queued so far apart from a watched call."""
+        with self._lock:
+            return self._mark_other_work()
+
+    def _mark_other_work(self, may_be_capturing: bool = True) -> bool:
         if self.calls:
-            return self.mark(self._overlapping())
-        return self.mark((self.writers and self.statement()) or UNWATCHED, may_be_capturing)
+            return self._mark(self._overlapping())
+        return self._mark((self.writers and self.statement()) or UNWATCHED, may_be_capturing)
 
     def begin_call(self, site: Site, may_be_capturing: bool = True) -> None:
         """Queues the mark before a call. If the stream takes none just now, the call gets none."""
-        if self.mark_other_work(may_be_capturing):
-            self.calls.append(site)
+        with self._lock:  # so that the open calls change only at a mark
+            if self._mark_other_work(may_be_capturing):
+                self.calls.append(site)
 
     def end_call(self, site: Site) -> None:
         """Queues the mark behind a call, unless it has one or is to get none."""
-        if site in self.calls:
-            self.mark(site if len(self.calls) == 1 else self._overlapping(), may_be_capturing=False)
-            self.calls.remove(site)
+        with self._lock:
+            if site in self.calls:
+                ended = site if len(self.calls) == 1 else self._overlapping()
+                self._mark(ended, may_be_capturing=False)
+                self.calls.remove(site)
+
+    def note_thread(self, thread: int, is_beyond_budget: bool) -> None:
+        """Notes another thread's turn. Calls that share a mark may land between any two."""
+        self.shared |= is_beyond_budget and self.thread is not None
+        self.thread = thread
 
     def abandon_call(self, site: Site, may_have_launched: bool) -> None:
         """Ends a call that has raised, without a mark."""
@@ -155,8 +171,13 @@ class StreamMarks:
         return next((site for site in sites[::-1] if site.call or site.shared), self._ended_call)
 
     def next_number(self) -> int:
-        """Returns the number that the next mark will have."""
-        return self._last + 1
+        """Returns the number of the first mark that comes after all that is queued by now."""
+        with self._lock:
+            return self._last + 1
+
+    def last_number(self) -> int:
+        """Returns the number of the newest mark. It never waits for the lock."""
+        return self._last
 
     def has_passed(self, number: int) -> bool:
         """Whether the stream has got as far as the mark with that number."""
@@ -272,6 +293,13 @@ def forget_calls() -> None:
     for marks in all_marks():
         marks._marks.clear()
         marks._ended_call = marks._unmarked = marks.shared_calls = None
+
+
+def forget_threads() -> None:
+    """Starts afresh, for a new cell, on each stream that has no work left."""
+    for marks in all_marks():
+        if not marks.busy:
+            marks.thread, marks.shared = None, False
 
 
 def all_marks() -> list[StreamMarks]:

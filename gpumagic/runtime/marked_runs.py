@@ -40,7 +40,7 @@ class _Follower:
         marks, run = self.marks, self.run
         with _lock:
             is_open = self.last is None and (marks.calls or marks.shared_calls)
-            last = marks.next_number() - 1 if self.last is None else self.last
+            last = marks.last_number() if self.last is None else self.last
             if run.end is None and not is_open and self.has_passed(last):
                 failed = any(each.sticky and each.cell == run.cell for each in history.errors())
                 if failed and not marks.has_passed(last):
@@ -57,7 +57,7 @@ def begin(marks: StreamMarks) -> None:
     """Makes a call part of a run of its cell. The mark before that call has been queued."""
     if session.cell is None:
         return
-    first = marks.next_number() - 1
+    first = marks.last_number()
     with _lock:
         for other in _newest.values():  # so that work in turn is never drawn side by side
             if other.marks is not marks:
@@ -85,4 +85,4 @@ def end_all() -> None:
     with _lock:
         while _newest:
             marks, follower = _newest.popitem()
-            follower.last = marks.next_number() - 1
+            follower.last = marks.last_number()

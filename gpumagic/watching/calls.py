@@ -7,6 +7,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -124,6 +125,7 @@ class _WatchedCall:
             return None
         if not _budget.calls:  # once for each cell, since asking would cost every mark a call
             readiness.notice_resets()
+            stream_marks.forget_threads()
         self._name, index, handle, self._owner = target
         if index is None:
             index = backend_for(DeviceType.CUDA).get_device().ordinal
@@ -132,6 +134,9 @@ class _WatchedCall:
             frame: FrameType | None = sys._getframe(3)  # so no frame of ours is made an object
         except ValueError:  # on a library's own thread
             frame = None
+        # A library's own thread has no caller, and works only while another waits for it.
+        if frame is not None and self._marks.thread != (thread := get_ident()):
+            self._marks.note_thread(thread, bool(_budget.next_mark or self._marks.shared_calls))
         self._caller, hidden, packages = frame, self._hidden, stacks.packages
         while frame is not None and packages[frame.f_globals.get("__name__")] in hidden:
             frame = frame.f_back
@@ -252,6 +257,7 @@ class _WatchedCall:
             if place not in shared.places:
                 stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
                 shared.places[place] = self._name, self._seam.kind is _KERNEL, stack
+                shared.is_timed |= bool(place.timed_until)
                 shared.can_look_inside |= place.can_look_inside
 
     def end(self) -> None:

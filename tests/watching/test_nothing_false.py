@@ -1,6 +1,7 @@
 """A report quotes the right text, and blames nothing that is over or was corrected."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -9,6 +10,7 @@ import gpumagic as gm
 from gpumagic.marks import stream_marks
 from gpumagic.watching import budget, calls
 from interrupts import Interrupter, changes, state
+from notebook import extension_loaded
 from shells import KERNELS, Shell
 
 SYNC = "cp.cuda.Device().synchronize()"
@@ -85,7 +87,7 @@ def test_an_edited_file_is_not_quoted_wrongly(shell, tmp_path, monkeypatch, relo
     assert gm.last_error().messages[2] == f"in run, steps.py, line 2: {wanted}"
 
 
-@pytest.mark.parametrize("magic", ["%%time", "%%capture", "%%capture\n%%time"])
+@pytest.mark.parametrize("magic", ["%%time", "%%capture", "%%capture\n%%time", "%%prun -q"])
 @pytest.mark.parametrize("guard", ["", "%%device 0\n"])
 def test_lines_under_cell_magics_are_the_cells_own(shell, magic, guard):
     above = magic.count("%%")
@@ -105,3 +107,81 @@ def test_a_line_of_a_script_under_run_is_not_given_to_the_cell(shell, tmp_path, 
     (tmp_path / "job.py").write_text(f"{KERNELS}bad(*G)\n{SYNC}")
     shell.run("%run job.py")
     assert f"at job.py, line 6: {SYNC}" in str(gm.last_error())
+
+
+THREADS = """\
+import threading
+def work(kernel):
+    for _ in range(300): kernel(*G)
+threads = [threading.Thread(target=work, args=[each]) for each in (ok, bad)]
+for each in threads: each.start()
+for each in threads: each.join()"""
+
+
+def test_with_two_threads_each_launch_lies_before_a_mark_that_names_it(shell, machine, monkeypatch):
+    named, writes, launches = {}, [], []
+    call = machine.call
+
+    def noting(name, body):
+        return call(name, lambda: (name == "cuStreamWriteValue32" and writes.append(1), body())[1])
+
+    monkeypatch.setattr(machine, "call", noting)
+    monkeypatch.setattr(
+        machine, "launch", lambda name, *rest: launches.append((name, len(writes) + 1))
+    )
+    monkeypatch.setattr(stream_marks.StreamMarks, "_drop_arrived", lambda self: None)
+    sys.setswitchinterval(1e-6)
+    shell.ok(THREADS)
+    for number, site in stream_marks.on_gpu(0, 0)._marks:
+        named[number] = [p[0] for p in site.shared.places] if site.shared else [site.kernel]
+    assert len(launches) == 600 and all(name in named[number] for name, number in launches)
+
+
+def test_beyond_the_budget_another_thread_on_the_stream_is_a_suspect(shell, monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_CALLS", 1)
+    shell.fails(f"{THREADS}\n{SYNC}")
+    assert 'another thread on stream "default"' in str(gm.last_error())
+
+
+def test_a_function_that_autoreload_has_patched_gets_its_line(shell, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    file = tmp_path / "patched.py"
+    file.write_text("# one\n\n\ndef run(kernel, G):\n    kernel(*G)\n")
+    shell.ok("%load_ext autoreload\n%autoreload 2\nimport patched")
+    shell.ok("pass")
+    file.write_text("# one\n\n\ndef run(kernel, G):\n    n = 1\n\n    kernel(*G)\n")
+    os.utime(file, (time.time() + 5,) * 2)
+    shell.fails(f"patched.run(bad, G)\n{SYNC}")
+    assert gm.last_error().messages[2] == "in run, patched.py, line 7: kernel(*G)"
+
+
+def test_a_file_of_cells_under_run_is_not_given_to_the_cell(shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.ipy").write_text(f"a = 1\nb = 2\nbad(*G)\n{SYNC}")
+    shell.run("%run job.ipy")
+    text = str(gm.last_error())
+    assert "queued by In[2], line 1: %run job.ipy" in text and "In[2], line 4" not in text
+
+
+@pytest.mark.unforked
+@pytest.mark.gpus(1)
+def test_a_task_is_not_blamed_on_the_cell_that_defines_it(child_env):
+    with extension_loaded(child_env(), f"{KERNELS}import asyncio") as notebook:
+        notebook.run("async def work(): bad(*G)")
+        report = notebook.run(f"await asyncio.create_task(work())\n{SYNC}").text
+    assert "in work, In[2], line 1" in report
+    assert "queued by an asyncio task or callback, during In[3]" in report
+
+
+def test_a_timed_call_is_told_of_step_which_gives_it_a_mark(shell):
+    shell.fails(f"%timeit -n1 -r1 bad(*G)\n{SYNC}")
+    text = str(gm.last_error())
+    assert "call 1, which has no mark of its own" in text
+    assert text.count("--step") == 1 and "--trace" not in text
+
+
+def test_a_stream_for_each_launch_gives_a_report_of_bounded_width(shell, monkeypatch):
+    monkeypatch.setattr(budget, "EXACT_CALLS", 1)
+    loop = "kept = [cp.cuda.Stream() for _ in range(200)]\nfor s in kept: ok(*G, stream=s)"
+    shell.fails(f"{loop}\nbad(*G)\n{SYNC}")
+    assert max(map(len, gm.last_error().notes)) < 600

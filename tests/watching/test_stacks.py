@@ -234,4 +234,7 @@ def test_a_cell_under_time_keeps_its_lines_and_its_functions(shell, surfacing):
 def test_a_launch_in_an_asyncio_task_names_its_cell(shell, surfacing):
     shell.ok("import asyncio\nasync def job():\n    bad(*G)")
     shell.fails(f"asyncio.run(job())\n{SYNC}")
-    assert gm.last_error().messages[2] == "queued by In[2], line 3: bad(*G)"
+    assert gm.last_error().messages[2:4] == [
+        "in job, In[2], line 3: bad(*G)",
+        "queued by In[3], line 1: asyncio.run(job())",
+    ]
