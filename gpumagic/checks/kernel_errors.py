@@ -24,6 +24,8 @@ _SPACES = {"shared": "a shared array", "const": "a constant array", "global": "a
 _ACCESSED = re.compile(
     r"(\w+)\s*(?:\[|->)|(?:(?:^|[-+=,;({]|return)\s*\*|(?:load|store|ldg|atomic\w*)\()[\s(&]*(\w+)"
 )
+# An array that is declared, or assigned to as in p[i] = 0. Only its index is read.
+_NOT_READ = re.compile(r"__shared__[^;]*;|\w+(\[[^\[\]]*\])\s*=(?!=)")
 
 
 class _Verdict(NamedTuple):
@@ -105,7 +107,9 @@ def _kernel_lines(
     name = re.compile(rf"\b{re.escape(target.name)}\b")
 
     def accesses_it(lines: list[Line]) -> bool:
-        return any(name.search(each.text) for each in lines)
+        is_read = fault.place.event is Event.READ
+        texts = (_NOT_READ.sub(r"\1", each.text) if is_read else each.text for each in lines)
+        return any(map(name.search, texts))
 
     known = {each.name for each in kernel.arrays} | set(map(demangled, plan.code.variables))
     indexed = {"".join(found) for each in lines for found in _ACCESSED.findall(each.text)}

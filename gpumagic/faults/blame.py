@@ -144,7 +144,7 @@ def _from_step(
         finding = at_site(site, "queued" if threads else "caused", around.call_stream)
         _doubt(finding, threads)
         return finding
-    if any(each.call and each.call is not site.call and marks.queued() for marks, each in calls):
+    if any((each.shared or each.call is not site.call) and m.queued() for m, each in calls):
         return None  # another thread's, such as autograd's, which takes no steps
     others = suspects.beside([(s.device, s.handle) for s in around.streams], dead)
     # The wait proves the statement, but not which stream or GPU it used.

@@ -88,6 +88,16 @@ FAULTS = {
         launch(FLOATS, "for (int j = 0; j < n; j++)\nx[1] = x[1] / 3 + x[n];", "x, y, 100"),
         ["reads x[100]", ": x[1] = x[1] / 3 + x[n];"],
     ),
+    "moved out of a loop, to a line that fills the array": (
+        launch(
+            FLOATS,
+            "__shared__ float s[64]; int t = threadIdx.x; float sum = 0; s[t] = s[t + 32] = t;\n"
+            "__syncthreads(); for (int j = 0; j < n / 20; j++) sum = sum * 0.5f + s[t + n];\n"
+            "x[t] = sum;",
+            "x, y, 70",
+        ),
+        ["reads s[70]", "sum = sum * 0.5f + s[t + n];"],
+    ),
     "after another thread's": (
         launch(
             FLOATS,

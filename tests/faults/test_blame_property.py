@@ -77,6 +77,7 @@ def outcome(case):
     if case.spent:
         budget.EXACT_CALLS, budget._TIME_PER_MARK_TIME = 2, 1e9
     shell = Shell()
+    shell.ipython.history_manager.reset()
     shell.ipython.execution_count = 1
     shell.ok(SETUP + STREAMS * (not case.alone))
     next(cell for cell in case.cells if not shell.run(cell).success)
@@ -86,8 +87,11 @@ def outcome(case):
 def check(case, record):
     text, (cell, line) = str(record), case.culprit
     own = case.cells[cell - 2]
-    hedged, shared = "suspect" in text, "share a mark" in text
+    hedged, shared = "suspect" in text, "share a mark" in text or "no mark of its own" in text
     assert record.code == 700
+    cells = ["", SETUP, *case.cells]
+    for number, place, quoted in re.findall(r"In\[(\d+)\], line (\d+): ([^\n.]+)", text):
+        assert cells[int(number)].splitlines()[int(place) - 1].startswith(quoted[:6])
     # The guilty call is named or listed, or the report says that it does not know.
     unknown = hedged or any(words in text for words in DOES_NOT_KNOW)
     assert "fault_700" in text or not case.watched or unknown

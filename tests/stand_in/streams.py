@@ -90,7 +90,7 @@ class Scheduler:
         self.handles = itertools.count(0x100000, 0x40)
         # Each use of a stream or an event that was destroyed. A real driver may crash on it.
         self.undefined: list[str] = []
-        self._destroyed: set[int] = set()
+        self.destroyed: set[int] = set()
         self._devices = devices
         self._timeline = timeline
         self._thread = _Thread()
@@ -111,7 +111,7 @@ class Scheduler:
         return self._legacy.setdefault(device, Stream(0, device))
 
     def _invalid(self, kind: str, handle: int) -> Refusal:
-        if handle in self._destroyed:
+        if handle in self.destroyed:
             self.undefined.append(f"{kind} {handle:#x}")
         return Refusal(status.INVALID_HANDLE)
 
@@ -120,7 +120,7 @@ class Scheduler:
         for table in (self.streams, self.events):
             for handle in [key for key, each in table.items() if each.device == device]:
                 del table[handle]
-                self._destroyed.add(handle)
+                self.destroyed.add(handle)
         self._busy = {key: each for key, each in self._busy.items() if key.device != device}
         self._captures = {key: each for key, each in self._captures.items() if key.device != device}
 
@@ -137,7 +137,7 @@ class Scheduler:
         self._captures.pop(self.stream(handle), None)
         if not self.streams.pop(handle, None):
             raise Refusal(status.INVALID_HANDLE)
-        self._destroyed.add(handle)
+        self.destroyed.add(handle)
 
     def submit(self, handle: int, work: Work, after: Iterable[Step] = ()) -> Step | Capture:
         """Queue `work` and return its last step, or return the capture that took it instead."""
@@ -229,7 +229,7 @@ class Scheduler:
     def destroy_event(self, handle: int) -> None:
         self.event(handle)
         del self.events[handle]
-        self._destroyed.add(handle)
+        self.destroyed.add(handle)
 
     def record(self, handle: int, stream: int) -> None:
         event = self.event(handle)

@@ -55,6 +55,7 @@ def census(shell, machine):
     forget_cells(shell.ipython)
     if machine is not None:
         machine.launches.clear()
+        machine.scheduler.destroyed.clear()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     gc.collect()
     return {

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 
 import pytest
@@ -141,6 +142,17 @@ def test_beyond_the_budget_another_thread_on_the_stream_is_a_suspect(shell, monk
     monkeypatch.setattr(budget, "EXACT_CALLS", 1)
     shell.fails(f"{THREADS}\n{SYNC}")
     assert 'another thread on stream "default"' in str(gm.last_error())
+
+
+def test_under_step_overlapping_calls_are_not_taken_for_unwatched_work(shell, monkeypatch):
+    both, begin = threading.Barrier(2, timeout=30), stream_marks.StreamMarks.begin_call
+    monkeypatch.setattr(
+        stream_marks.StreamMarks, "begin_call", lambda *a, **k: (begin(*a, **k), both.wait())
+    )
+    shell.ok("from concurrent.futures import ThreadPoolExecutor\ndef work(kernel): kernel(*G)")
+    shell.fails("%%device 0 --step\nlist(ThreadPoolExecutor(2).map(work, [ok, bad]))")
+    text = str(gm.last_error())
+    assert "fault_700" in text and "no watched call" not in text
 
 
 def test_a_function_that_autoreload_has_patched_gets_its_line(shell, tmp_path, monkeypatch):
