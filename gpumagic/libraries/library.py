@@ -113,6 +113,9 @@ class Library:
     def pool_use(self, index: int) -> PoolUse | None:
         """Returns what its pool holds on a GPU, whose context is current, as for `release`."""
 
+    def requested(self, error: Any) -> int | None:
+        """Returns the bytes that it ran out of memory for, if its error's text does not say."""
+
     def has_emptied_cache(self, error: Any) -> bool:
         """Whether its pool has raised the error, which it does only after giving its cache back."""
         return False

@@ -19,9 +19,10 @@ Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 # The packages whose frames say nothing about the user's program.
 PLUMBING = frozenset(
     {"gpumagic", "IPython", "ipykernel"}
-    | {"asyncio", "cProfile", "contextlib", "importlib", "runpy", "threading"}
+    | {"asyncio", "cProfile", "contextlib", "importlib", "multiprocessing", "runpy", "threading"}
 )
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}
+_CHILD = "multiprocessing.process"
 _TIMERS = {"cupyx.profiler._time", "triton.testing"}
 
 
@@ -60,8 +61,8 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
                 if not runs_a_file():
                     return Walk(tuple(stack), True, timed)
                 depth = len(stack)
-        elif module == "gpumagic.run":
-            break  # where a script's stack begins
+        elif module == "gpumagic.run" or (module == _CHILD and code.co_name == "_bootstrap"):
+            break  # where a script's stack begins, or a child process's
         elif module == "asyncio.events" and namespace and task is None:
             task = len(stack)
         frame = frame.f_back

@@ -90,7 +90,7 @@ def notes(found: Census, device: int | None, error: BaseException) -> list[str]:
     if holders:
         listed = "; ".join(map(_sized, holders[:_MOST_IN_A_REPORT]))
         lines.append(f"note: the largest holders: {listed}")
-    if account and (asked := _requested(message)) > account.total:
+    if account and (asked := library.requested(error) or _requested(message)) > account.total:
         return [
             *lines,
             f"help: one request is for {size_text(asked)}, which can never fit in the "

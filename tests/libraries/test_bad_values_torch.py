@@ -150,3 +150,9 @@ def test_a_hint_fits_the_table(shell, name, values, hint):
     shell.ok(f"net = torch.nn.Sequential()\nnet.add_module({name!r}, torch.nn.Embedding(9, 4))")
     error = shell.fails(f"%%device 0 --check\nnet.cuda()(torch.tensor({values}).cuda())")
     assert hint in error.notes[-1] if hint else error.notes[-1] == "help: valid indices are 0 to 8"
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="it has only data_ptr()")
+def test_copy_on_write_indices_stay_so(shell):
+    shell.ok(f"{TENSORS}ids = torch._lazy_clone(base := on_gpu(1, 2))\nx.index_select(0, ids);")
+    assert torch._C._is_cow_tensor(shell.variables["ids"])

@@ -203,3 +203,15 @@ def test_it_holds_in_every_thread_while_it_is_on(machine):
     assert shell.ok("%%device 0\nrefused()") and refused_on_a_thread()
     shell.ok("%unload_ext gpumagic")
     assert not refused_on_a_thread()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_a_checks_wait_is_not_taken_for_the_programs_own():
+    table, good, bad = ones(4, 2), gpu([3]), gpu([4])
+    torch.cuda.set_sync_debug_mode("error")
+    with gm.device(0, check=True):
+        functional.embedding(good, table)
+        with pytest.raises(gm.BoundsError):
+            functional.embedding(bad, table)
+        with pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
+            good.cpu()

@@ -149,6 +149,12 @@ def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):
     assert "the rest of this process 90.0 MiB" in str(gm.last_error())
 
 
+def test_a_request_beyond_the_whole_gpu_can_never_fit(shell, machine):
+    machine.gpus[0].total = 100 * 2**20
+    shell.fails("cuda.device_array(2**30, 'b')")
+    assert "for 1.0 GiB, which can never fit in the 100.0 MiB" in str(gm.last_error())
+
+
 @pytest.mark.parametrize("floats", [80_000, 20_000], ids=["at assembly", "at launch"])
 def test_too_much_shared_memory_gets_the_kernel_its_bytes_and_the_limit(shell, floats):
     @cuda.jit

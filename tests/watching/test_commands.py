@@ -90,6 +90,7 @@ def test_a_child_of_multiprocessing_is_watched(
     (tmp_path / "a.py").write_text(CHILD.format(index))
     told = command(*RUN, *flags, python, "a.py", method).stderr
     assert told.count(said) == 1 and 'in process "worker"' in told, told
+    assert "queued by a.py, line 6: cupy.RawKernel(" in told, told
 
 
 @pytest.mark.parametrize(
@@ -122,4 +123,4 @@ def test_a_pools_worker_reports_its_own_fault_and_the_parent_has_none(cp, comman
     (tmp_path / "a.py").write_text(POOL)
     done = command(*RUN, "a.py")
     assert (done.returncode, done.stdout) == (0, "[1.] None\n"), done.stderr
-    assert done.stderr.count("in work, a.py, line 3") == 1 and "SpawnPoolWorker" in done.stderr
+    assert done.stderr.count("by a.py, line 3") == 1 and "SpawnPoolWorker" in done.stderr

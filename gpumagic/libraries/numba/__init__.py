@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -124,6 +125,12 @@ class Numba(Library):
 
     def mistake(self, error: Any) -> str | None:
         return error_text.too_much_shared(error)
+
+    def requested(self, error: Any) -> int | None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_name == "memalloc" and "bytesize" in frame.f_code.co_varnames:
+                return int(frame.f_locals.get("bytesize", 0))
+        return None
 
     def is_handle(self, value: Any) -> bool:
         return "numba.DeviceNDArrayBase" in lineage(value)

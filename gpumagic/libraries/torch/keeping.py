@@ -55,7 +55,9 @@ def _kept(value: Any, spans: list[Span]) -> _Tensor:
         return _Tensor(shape, value.dtype, 0)
     if not value.is_contiguous():
         count = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    spans.append(Span(value.data_ptr(), count * value.itemsize, value.get_device()))
+    # data_ptr() would make a copy-on-write tensor copy its memory.
+    address = getattr(value, "const_data_ptr", value.data_ptr)()
+    spans.append(Span(address, count * value.itemsize, value.get_device()))
     base = value._base if len(shape) > 1 and shape[1] == 1 else None
     whole = base is not None and base.is_contiguous() and base.numel() == math.prod(shape)
     base_shape = base.shape if base is not None and whole else None

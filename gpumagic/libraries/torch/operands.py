@@ -1,14 +1,29 @@
 """A call of a PyTorch operation, and whether its values need to be read."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from ...core.errors import BoundsError
 from ..seams import Operands
 from . import explaining, tensors
 from .keeping import running_modules
 from .operations import WAITS_FOR_BACKWARD
+
+
+@contextlib.contextmanager
+def _waits_allowed(native: Any) -> Iterator[None]:
+    """Suspends `torch.cuda.set_sync_debug_mode`, which is meant for the program's own waits."""
+    if not (mode := native._cuda_get_sync_debug_mode()):
+        yield
+        return
+    try:
+        native._cuda_set_sync_debug_mode(0)
+        yield
+    finally:
+        native._cuda_set_sync_debug_mode(mode)
 
 
 class TorchOperands(Operands):
@@ -24,7 +39,7 @@ class TorchOperands(Operands):
             ranges = tensors.ranges_of(self)
 
         def find_bad() -> BoundsError | None:
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), _waits_allowed(torch._C):
                 if not (found := tensors.first_violation(ranges)):
                     return None
                 table = id(self.arguments.get("weight", self.arguments.get("self")))
