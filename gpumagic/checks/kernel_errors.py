@@ -63,6 +63,10 @@ def error_of(
     error = verdict.kind(f"kernel {kernel.name} {verdict.what}", device=call.device)
     error.messages += _place(fault, kernel, call, lines, verdict)
     error.notes += _earlier(fault, plan, call, lines)
+    if verdict.kind is BoundsError and (count := len(set(fault.place.roots))) > 1:
+        error.notes.append(
+            f"note: its pointer may be to any of {count} arrays. This is the nearest"
+        )
     error.notes += [f"note: {verdict.note} {_USABLE}", f"help: {verdict.help}"]
     call.findings.append(KernelStack(lines))
     make_brief(error)

@@ -1,6 +1,6 @@
 """The test that goes before an access. It has no branch, so a warp stays together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from .accesses import Access
 from .results import NULL_BELOW, TABLE, Entry, Instrumented
@@ -8,8 +8,8 @@ from .syntax import Statement, Variable
 from .tracing import Local, Origin, Pointer, Root, base_and_offset
 
 REGISTERS = """\
-.reg .b64 %gm_address, %gm_start, %gm_room, %gm_offset, %gm_first, %gm_wide;
-.reg .b32 %gm_word, %gm_size;
+.reg .b64 %gm_address, %gm_start, %gm_room, %gm_offset, %gm_first, %gm_wide, %gm_gap, %gm_least;
+.reg .b32 %gm_word, %gm_size, %gm_nearest;
 .reg .pred %gm_bad, %gm_skip, %gm_go, %gm_if;"""
 
 
@@ -17,6 +17,11 @@ def space_of(root: Root) -> str:
     if isinstance(root, Pointer):
         return "global"
     return root.variable.space if isinstance(root, Local) else root.space
+
+
+def needs_choice(roots: Sequence[Root]) -> bool:
+    """Whether only the kernel can tell which root is nearest, as the host knows no variable's."""
+    return len(roots) > 1 and not all(isinstance(each, Pointer) for each in roots)
 
 
 def with_guard(operation: str, guard: str, operands: str) -> str:
@@ -60,6 +65,8 @@ class Tests:
         else:
             for position, root in enumerate(origin.roots):
                 self._test_bounds(root, access, origin.rounding, is_first=not position)
+                if needs_choice(origin.roots):
+                    self._keep_if_nearest(root, position, access)
         if access.width > 1:
             self._add("cvt.u32.u64 %gm_word, %gm_address;")
             self._add(f"and.b32 %gm_word, %gm_word, {access.width - 1};")
@@ -105,6 +112,20 @@ class Tests:
             self._add("add.s64 %gm_wide, %gm_wide, %gm_offset;")
             self._add("max.u64 %gm_offset, %gm_offset, %gm_wide;")
         self._add(with_guard("ge.u64", also, "%gm_bad, %gm_offset, %gm_room"))
+
+    def _keep_if_nearest(self, root: Root, position: int, access: Access) -> None:
+        """Leaves in `%gm_nearest` the position of the nearest root of those tested so far."""
+        self._add("sub.s64 %gm_offset, %gm_address, %gm_start;")
+        if access.is_narrow:
+            self._add("cvt.u32.u64 %gm_word, %gm_offset; cvt.s64.s32 %gm_offset, %gm_word;")
+        self._add("neg.s64 %gm_gap, %gm_offset; sub.s64 %gm_wide, %gm_offset, %gm_room;")
+        self._add("max.s64 %gm_gap, %gm_gap, %gm_wide;")
+        if not position:
+            self._add("mov.b64 %gm_least, %gm_gap; mov.u32 %gm_nearest, 0;")
+            return
+        value = "%gm_address" if isinstance(root, Pointer) else "%gm_offset"
+        self._add("setp.lt.s64 %gm_if, %gm_gap, %gm_least; min.s64 %gm_least, %gm_least, %gm_gap;")
+        self._add(f"@%gm_if mov.u32 %gm_nearest, {position}; @%gm_if mov.b64 %gm_first, {value};")
 
     def _load_row(self, entry: Entry) -> None:
         """Loads an array's start, and its room: how many offsets the access may begin at."""

@@ -46,6 +46,7 @@ class Place(NamedTuple):
     is_narrow: bool = False  # a fault's value has only 32 bits here
     guarded: bool = False
     around: tuple[Location, ...] = ()  # for an inner loop, the outermost one
+    nearest: Root | None = None  # of several roots, if the kernel itself has had to choose
     related: Callable[[], Iterable[tuple[Location, ...]]] = tuple  # see hoisting.py
 
 
@@ -70,14 +71,10 @@ class Fault(NamedTuple):
     @property
     def variable(self) -> Variable | None:
         """The shared, constant, global or local variable that was accessed."""
-        root = self.place.roots[0] if self.place.roots else None
-        return (
-            root.variable
-            if isinstance(root, Local)
-            else None
-            if isinstance(root, Pointer)
-            else root
-        )
+        root = self.place.nearest or next(iter(self.place.roots), None)
+        if isinstance(root, Local):
+            return root.variable
+        return None if isinstance(root, Pointer) else root
 
 
 @dataclass

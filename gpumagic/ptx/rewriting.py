@@ -210,6 +210,14 @@ class _Rewriter:
         elif value:
             self._add(f"@%gm_if mov.b64 {{%gm_low, %gm_high}}, {value};")
 
+    def _note_access(self, place: Place) -> None:
+        """Adds the code that keeps a bad access, under the root that its test found nearest."""
+        if not bounds.needs_choice(place.roots):
+            return self._note(place, "%gm_bad", "%gm_first")
+        for position, root in enumerate(place.roots):
+            self._add(bounds.with_guard("eq.u32", "%gm_bad", f"%gm_go, %gm_nearest, {position}"))
+            self._note(place._replace(nearest=root), "%gm_go", "%gm_first")
+
     def _statement(self, statement: Statement, position: int) -> None:
         guard = statement.guard and f"@{statement.guard}"
         if statement.loops_to is not None:
@@ -331,7 +339,7 @@ class _Rewriter:
                     guarded=bool(statement.guard or access.length),
                     related=functools.partial(hoisting.related_lines, statement, self._body),
                 )
-                self._note(place, "%gm_bad", "%gm_first")
+                self._note_access(place)
                 self._add(f"or.pred %gm_skip, %gm_bad, {'%gm_skip' if tested else '%gm_bad'};")
                 tested.append(access)
         operands = [self._in_place(each) for each in statement.operands]

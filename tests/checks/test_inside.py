@@ -150,8 +150,34 @@ FAULTS = {
     ),
     "either of two": (
         launch(FLOATS, "x[0] = (n % 2 ? x : y)[n];", "x, y, 100"),
-        ["reads y[100]"],
+        ["reads y[100]", "any of 2 arrays. This is the nearest"],
     ),
+    **{
+        f"{name}, of three that one function is given": (
+            launch(
+                FLOATS,
+                "__shared__ float s[8]; s[n] = 1; __syncthreads();\n"
+                f"*x = at(s, {by[0]}) + at(y, {by[1]}) + at(w, {by[2]});",
+                "x, y, 1",
+                before="__constant__ float w[4];\n"
+                "__device__ __noinline__ float at(const float* p, int i) { return p[i]; }",
+            ),
+            [f"reads {name}[{max(by)}], past the end"],
+        )
+        for name, by in {"s": (9, 1, 0), "y": (1, 101, 0), "w": (1, 0, 5)}.items()
+    },
+    **{
+        f"the shared array {name}, of two": (
+            launch(
+                FLOATS,
+                "__shared__ __align__(64) float a[8]; __shared__ __align__(64) float b[8];\n"
+                "int i = *x; a[i] = 1; b[i] = 2; __syncthreads(); *x = (n ? a : b)[i + 8];",
+                f"x, y, {int(name == 'a')}",
+            ),
+            [f"reads {name}[8], past the end"],
+        )
+        for name in "ab"
+    },
     "constant": (
         launch(FLOATS, "x[0] = weights[n];", "x, y, 4", before="__constant__ float weights[4];"),
         ["reads weights[4], past the end of its 4 elements"],
