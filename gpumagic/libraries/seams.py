@@ -76,6 +76,10 @@ class Launch:
         """Returns what may be wrong with a launch that is valid."""
         return None
 
+    def missing_version(self) -> str | None:
+        """Returns the version of its library that --check needs, if the loaded one is too old."""
+        return None
+
     def can_be_diverted(self) -> bool:
         """Whether its library would let a copy of the kernel take the kernel's place."""
         return False

@@ -26,8 +26,12 @@ class _NumbaLaunch(Launch):
     def names(self) -> Sequence[str]:
         return inspect.getfullargspec(self.kernel.py_func).args
 
+    def missing_version(self) -> str | None:
+        return None if self.can_be_diverted() else "Numba-CUDA 0.28 and cuda-core 0.6, or newer"
+
     def can_be_diverted(self) -> bool:
-        return hasattr(sys.modules["numba.cuda.dispatcher"], "launch")
+        kernel = getattr(sys.modules.get("cuda.core"), "Kernel", None)
+        return hasattr(sys.modules["numba.cuda.dispatcher"], "launch") and hasattr(kernel, "handle")
 
     def compiled(self, handle: Any) -> Any:
         """Returns the compiled kernel that has that handle of cuda.core's."""
