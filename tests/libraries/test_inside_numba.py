@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -92,3 +93,12 @@ def test_ctrl_c_stops_a_kernel_that_has_a_host_array(shell, monkeypatch):
     error = shell.fails("k[2, 32](np.zeros(2))")
     assert isinstance(error, KeyboardInterrupt) and "in k, In[2], line 3: while" in str(error)
     assert shell.run("k[2, 32](np.ones(2))").success and gm.last_error() is None
+
+
+def test_with_an_old_cuda_core_a_kernel_runs_as_it_is_after_one_notice(shell, monkeypatch, capsys):
+    monkeypatch.setattr(sys.modules["cuda.core"], "Kernel", object)  # no `handle`, as before 0.6
+    shell.ok("out, x = cp.zeros(2), cp.arange(4.0)\nshift[1, 2](out, x)")
+    assert shell.ok("shift[1, 2](out, x); out.tolist()") == [1, 2]
+    notices = capsys.readouterr().err
+    assert notices.count("gpumagic:") == 1 and "shift: that needs Numba-CUDA 0.28" in notices
+    assert isinstance(shell.fails("shift[1, 3](out, x)"), gm.BoundsError)

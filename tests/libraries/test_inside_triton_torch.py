@@ -81,3 +81,18 @@ def test_the_autotuner_times_the_original_after_one_checked_launch(machine, monk
     )
     assert len(reads) == 3 and sum(each.name == "add" for each in machine.launches) > 12
     assert isinstance(shell.fails("tuned(32, 128)[(1,)](x, 1, out, 100)"), gm.BoundsError)
+
+
+def test_with_an_old_triton_a_kernel_runs_as_it_is_after_one_notice(monkeypatch, capsys):
+    shell, compiled = Shell(SETUP), triton.compiler.CompiledKernel
+    launcher = compiled.run
+
+    class NotAProperty:
+        def __get__(self, kernel, owner):
+            return launcher.__get__(kernel, owner)
+
+    monkeypatch.setattr(compiled, "run", NotAProperty())  # as before 3.5
+    shell.ok("add[(1,)](x, 1, out, 64, 64)")
+    assert shell.ok("add[(1,)](x, 1, out, 64, 64); out.cpu().tolist()") == [2] * 64 + [0] * 36
+    notices = capsys.readouterr().err
+    assert notices.count("gpumagic:") == 1 and "add: that needs Triton 3.5" in notices
