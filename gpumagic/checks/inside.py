@@ -29,9 +29,11 @@ class Inside(Check[Launch]):
     _is_told = False
 
     def prepare(self) -> bool:
-        if version := self.call.details.missing_version():
+        if self.call.details.can_be_diverted():
+            return not self.call.is_captured
+        if version := self.call.details.needed_version:
             self._say_unchecked(f"that needs {version}")
-        return self.call.details.can_be_diverted() and not self.call.is_captured
+        return False
 
     def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
         try:

@@ -49,6 +49,7 @@ class Launch:
     values: Sequence[Any]
     sizes: Sizes | None = None
     is_raw: ClassVar[bool] = False  # True if its library hands it to the driver unchecked
+    needed_version: ClassVar[str] = ""  # of its library, if only an old one cannot be diverted
 
     def names(self) -> Sequence[str]:
         """Returns its parameters' names, as far as they are known."""
@@ -74,10 +75,6 @@ class Launch:
 
     def oddity(self) -> Problem | None:
         """Returns what may be wrong with a launch that is valid."""
-        return None
-
-    def missing_version(self) -> str | None:
-        """Returns the version of its library that --check needs, if the loaded one is too old."""
         return None
 
     def can_be_diverted(self) -> bool:

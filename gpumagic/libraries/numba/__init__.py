@@ -23,11 +23,10 @@ def _handle(stream: Any) -> int:
 class _NumbaLaunch(Launch):
     """A launch whose `kernel` is a dispatcher, or one of its compiled kernels."""
 
+    needed_version = "Numba-CUDA 0.28 and cuda-core 0.6, or newer"
+
     def names(self) -> Sequence[str]:
         return inspect.getfullargspec(self.kernel.py_func).args
-
-    def missing_version(self) -> str | None:
-        return None if self.can_be_diverted() else "Numba-CUDA 0.28 and cuda-core 0.6, or newer"
 
     def can_be_diverted(self) -> bool:
         kernel = getattr(sys.modules.get("cuda.core"), "Kernel", None)

@@ -13,8 +13,7 @@ _BEFORE_THE_VALUES = 4  # two records of metadata, and two hooks
 
 
 class _TritonLaunch(Launch):
-    def missing_version(self) -> str | None:
-        return None if self.can_be_diverted() else "Triton 3.5 or newer"
+    needed_version = "Triton 3.5 or newer"
 
     def can_be_diverted(self) -> bool:
         return isinstance(vars(sys.modules["triton"].compiler.CompiledKernel).get("run"), property)
