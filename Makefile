@@ -3,7 +3,7 @@
 # make test        run the tests; PYTEST_FLAGS=--gpu uses real hardware
 # make test-all    also on a stricter stand-in, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
 #                  JAX and CUDA 13 (a download of some GB)
-# make test-torch211  run the PyTorch tests on version 2.11 (another download of some GB)
+# make test-torch TORCH=2.11  run the PyTorch tests on that version (another download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
 # make stress      run the long form of the stress tests
 # make check       lint, formatting, types and import layers
@@ -20,6 +20,8 @@ BUILD ?=
 # How many GPUs to simulate for demo and lab, even where there is a real one.
 STAND_IN ?=
 NOTEBOOK ?= notebooks/quickstart.ipynb
+# The version for test-torch, as MAJOR.MINOR.
+TORCH ?= 2.11
 
 TOOLS := .venvs/test/bin
 PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
@@ -44,7 +46,7 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test test-quirks test-ipython8 test-ipython7 check bench environments
-.PHONY: test-all test-libraries test-torch211 test-wheel stress
+.PHONY: test-all test-libraries test-torch test-wheel stress
 .PRECIOUS: .venvs/%/.installed
 
 demo: $(DEMO)/.installed
@@ -74,8 +76,8 @@ test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
 	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
 
-test-torch211: .venvs/torch211/.installed
-	.venvs/torch211/bin/python $(PYTEST) $(wildcard tests/libraries/test_*torch.py)
+test-torch: .venvs/torch-$(TORCH)/.installed
+	.venvs/torch-$(TORCH)/bin/python $(PYTEST) $(wildcard tests/libraries/test_*torch.py)
 
 test-wheel: .venvs/test/.installed
 	$(TOOLS)/python tools/check_wheel.py
@@ -94,11 +96,20 @@ bench: .venvs/libraries/.installed
 
 environments: $(foreach name,libraries test ipython8 ipython7,.venvs/$(name)/.installed)
 
-.venvs/%/.installed: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
+# Makes the target's environment, with the requirements in $(1).
+define make_environment
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpumagic needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --no-compile -r $< -e .
+	$(@D)/bin/python $(INSTALL) --no-compile $(1) -e .
 	@touch $@
+endef
+
+.venvs/%/.installed: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
+	$(call make_environment,-r $<)
+
+# PyTorch's default build is for CUDA 12 up to version 2.10.
+.venvs/torch-%/.installed: $(wildcard requirements/*.txt) pyproject.toml
+	$(call make_environment,-r requirements/torch-cuda$(if $(filter 2.4 2.5 2.6 2.7 2.8 2.9 2.10,$*),12,13).txt 'torch==$*.*')
 
 # The folder starts empty, since it must hold one version of each package.
 .PHONY: hardware-wheels

@@ -1,9 +1,11 @@
 """Runs each test in its own fork, on the stand-in driver or, with --gpu, on real hardware."""
 
+import gc
 import importlib
 import importlib.util
 import os
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 from hypothesis import settings
 
+import gpumagic
 import stand_in
 from gpumagic.backends.cuda import packages
 
@@ -23,6 +26,13 @@ settings.load_profile("repeatable")
 
 # A word in the name of a file in tests/libraries, and the module that the file then needs.
 LIBRARIES = {"torch": "torch", "numba": "numba_cuda", "jax": "jax"}
+
+# What a shell or a first GPU call imports when it first needs it. None of these starts CUDA.
+LAZY_MODULES = [
+    *("IPython.core.completer", "IPython.core.completerlib", "IPython.core.magics"),
+    *("IPython.core.logger", "IPython.core.oinspect", "pygments.formatters.terminal256"),
+    *("cupy", "cuda.bindings.driver", "psutil", "pynvml"),
+]
 
 STAND_IN_GPUS = 4
 STRESS_SECONDS = 3600
@@ -111,8 +121,15 @@ def pytest_configure(config):
         config.stash[WHY_NO_STAND_IN] = str(error)
         return
     config.stash[GPU_COUNT] = STAND_IN_GPUS
-    if importlib.util.find_spec("cupy"):
-        importlib.import_module("cupy")  # Once, instead of once in every fork.
+    import_before_forking()
+
+
+def import_before_forking():
+    """Imports once what every fork would. Tests in fresh interpreters cover the lazy loading."""
+    own = [each.name for each in pkgutil.walk_packages(gpumagic.__path__, "gpumagic.")]
+    for name in LAZY_MODULES + [each for each in own if not each.endswith("__main__")]:
+        if importlib.util.find_spec(name.partition(".")[0]):
+            importlib.import_module(name)
 
 
 def pytest_generate_tests(metafunc):
@@ -137,6 +154,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(in_fork, append=False)
     # Otherwise every fork would make a base folder of its own, and never clean it up.
     config._tmp_path_factory.getbasetemp()
+    gc.freeze()  # or each fork's collections would walk, and so copy, all that is loaded by now
 
 
 def run_and_exit(item, results):
