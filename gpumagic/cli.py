@@ -126,14 +126,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from .run import is_command, run, run_command
+    from .run import STANDARD_INPUT, is_command, run, run_command
     from .runtime.request import Request
 
     is_module = arguments.module is not None
     words = [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
     command = bool(words) and not is_module and is_command(words[0])
-    if not words or not (is_module or command or os.path.exists(words[0])):
+    is_script = bool(words) and (words[0] == STANDARD_INPUT or os.path.exists(words[0]))
+    if not words or not (is_module or command or is_script):
         problem = (
             f"there is no file {words[0]!r}, and no such command"
             if words

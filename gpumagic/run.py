@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import importlib.machinery
+import importlib.util
 import os
 import pkgutil
 import re
@@ -23,12 +24,16 @@ from .marks.sites import Site
 from .runtime import children, pending, scripts
 from .runtime.request import Request
 from .runtime.scope import Scope
+from .startup import gpumagic_imports
+
+STANDARD_INPUT = "-"
 
 
 def run(target: str, is_module: bool, arguments: Sequence[str], request: Request | None) -> int:
     """Runs the program and returns its exit status, or passes on its SystemExit or interrupt."""
     scripts.watch()
     children.pass_on(check=request is not None and request.check)
+    children.import_everything()
     sys.argv[:] = [target, *arguments]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -91,26 +96,57 @@ def _execute(main: types.ModuleType, target: str, is_module: bool) -> None:
     """Runs the script or the module in `main`, as Python would."""
     # It avoids `runpy.run_path`, which takes `__main__` away from threads and exit handlers.
     as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+    working_directory = _working_directory()
+    file = os.path.join(working_directory or "", target)
     if is_module:
-        _put_first_on_path(os.getcwd())
+        _hand_over_imports(working_directory)
         as_main(target)
-    elif pkgutil.get_importer(target) is not None:  # a folder or an archive
-        _put_first_on_path(os.path.abspath(target))
+    elif target == STANDARD_INPUT:
+        source = sys.stdin.buffer.read()
+        _hand_over_imports("")
+        vars(main).update(
+            __file__="<stdin>", __cached__=None, __loader__=importlib.machinery.BuiltinImporter
+        )
+        exec(compile(source, "<stdin>", "exec", dont_inherit=True), vars(main))
+    elif pkgutil.get_importer(file) is not None:  # a folder or an archive
+        _hand_over_imports(file)
         as_main("__main__", alter_argv=False)
     else:
-        file = os.path.abspath(target)
-        _put_first_on_path(os.path.dirname(os.path.realpath(file)))
-        loader = importlib.machinery.SourceFileLoader("__main__", file)
+        loader, code = _load_script(file)
+        _hand_over_imports(os.path.dirname(os.path.realpath(file)))
         vars(main).update(__file__=file, __cached__=None, __loader__=loader)
-        exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+        exec(code, vars(main))
 
 
-def _put_first_on_path(folder: str) -> None:
-    """Puts the folder first on `sys.path`, in place of the entry made for this command."""
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return None
+
+
+def _load_script(file: str) -> tuple[object, types.CodeType]:
+    """Returns a script's loader and its code. The script may be source or a .pyc file."""
+    source = importlib.machinery.SourceFileLoader("__main__", file)
+    data = source.get_data(file)
+    if not (file.endswith(".pyc") or data.startswith(importlib.util.MAGIC_NUMBER[:2])):
+        return source, compile(data, file, "exec", dont_inherit=True)
+    compiled = importlib.machinery.SourcelessFileLoader("__main__", file)
+    code = compiled.get_code("__main__")
+    assert code is not None
+    return compiled, code
+
+
+def _hand_over_imports(folder: str | None) -> None:
+    """Gives the program the modules and the `sys.path` that Python would, with its folder first."""
     loaded = list(sys.modules)  # in the order in which their imports ended
-    children.unshadow(folder, loaded[: loaded.index("site")] if "site" in loaded else ())
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
+    own = loaded[loaded.index("site") + 1 :] if "site" in loaded else loaded
+    gpumagic_imports.hide([name for name in own if "." not in name])
+    if sys.flags.safe_path:
+        return
+    # Python has put a folder there for this command, unless it was the deleted working directory.
+    has_own_entry = _working_directory() is not None or "-m" not in sys.orig_argv[1:2]
+    sys.path[: int(has_own_entry)] = [] if folder is None else [folder]
 
 
 def _is_bad_usage(error: BaseException) -> bool:
@@ -123,4 +159,8 @@ def _show(error: BaseException) -> None:
     if _is_bad_usage(error):
         print(f"gpumagic run: {error}", file=sys.stderr)
     else:
+        # Python sets these before it shows an uncaught error, and exit handlers may read them.
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         Quiet(sys.excepthook).hook(type(error), error, error.__traceback__)  # a repeat too

@@ -37,6 +37,7 @@ class Session:
         self.namespace: dict[str, Any] = {} if shell is None else shell.user_ns
         self.fallback: str | None = None  # while it is None, the environment decides
         self.watch = False  # whether calls are watched outside guards too
+        self.watch_was_requested = False  # by the user, rather than by loading the extension
         self.check = False  # whether they are checked there too
         self.keep_indices = True  # whether marked operations' indices are copied
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread

@@ -139,9 +139,13 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("hardware")])
-        items[:] = [item for item in items if not item.get_closest_marker("hardware")]
+    # A real GPU cannot be given a planted fault, and the stand-in cannot run every test.
+    if config.getoption("--gpu"):
+        left_out = [item for item in items if "plant" in item.fixturenames]
+    else:
+        left_out = [item for item in items if item.get_closest_marker("hardware")]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     # Forked tests go first: a fork would inherit the others' live fixtures, and tear them down.
     items.sort(key=lambda item: item.get_closest_marker("unforked") is not None)
     for item in items:

@@ -77,6 +77,7 @@ RUNS = {
 }
 # Leaves time to end the last part and pack the samples within 10 minutes.
 BUDGET_SECONDS = 570
+GRACE_SECONDS = 5
 REPORT, LOG, SAMPLES = "report.md", "log.txt", "samples.tar.gz"
 ENDINGS = {0: "done", processes.SKIPPED: "skipped"}
 
@@ -103,6 +104,10 @@ def run_part(part: Part, seconds: float, settings: Settings, report: TextIO, log
     try:
         status = child.wait(seconds)
     except subprocess.TimeoutExpired:
+        # At an interrupt, pytest prints what it has, and the part writes every result so far.
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, signal.SIGINT)
+            child.wait(GRACE_SECONDS)
         return "timed out" if seconds >= part.seconds else "cut short by the budget"
     finally:
         with contextlib.suppress(ProcessLookupError):

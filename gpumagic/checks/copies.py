@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from .. import ptx
 from ..backends.cuda import contexts, detect, driver
 from ..core import codes, resets
+from ..core.errors import LaunchError
 from ..core.polling import poll
 from ..core.stream import Stream
 from ..libraries import recognise
@@ -65,10 +66,12 @@ class Copy:
     def __init__(self, plan: "Plan", kernel: CompiledKernel) -> None:
         self.plan = plan
         text, entry = plan.code.text, plan.program.entry
+        self._own_module: int | None = None  # unless the library owns it
         if loaded := kernel.load(text, entry):
             self._handles, self.launchable = _for_this_context(loaded[0]), loaded[1]
         else:
             module = int(driver.call("cuModuleLoadData", text.encode() + b"\0"))
+            self._own_module = module
             self.launchable = int(driver.call("cuModuleGetFunction", module, entry.encode()))
             self._handles = Handles(module, self.launchable)
         self._table, self._record = (
@@ -84,6 +87,17 @@ class Copy:
         ]
         self._bounds = b""  # what the table holds
         self._shared = 0
+
+    def registers(self) -> int:
+        """Returns the registers that each of its threads needs. Its context must be current."""
+        return driver.function_attribute(self._handles.function, "NUM_REGS")
+
+    def unload(self) -> None:
+        """Frees its code on the GPU. No launch of it may be running."""
+        with contextlib.suppress(LaunchError), contexts.bound(self.plan.gpu), driver.relaxed():
+            self.launchable = None  # a library unloads its own module with its last reference
+            if self._own_module is not None:
+                driver.call("cuModuleUnload", self._own_module)
 
     def prepare(self, kernel: CompiledKernel, stream: Stream) -> None:
         """Queues the bounds of a launch, and the original's constants as they are by then."""
@@ -113,9 +127,9 @@ class Copy:
 
     def stop(self, stream: Stream) -> bool:
         """Ends the running launch's loops. Returns whether the kernel has ended."""
-        side, flag = _side_streams[stream.device.ordinal], ctypes.c_uint32(1)
+        side, flag = _side_streams[stream.device.ordinal], bytes([ptx.Stop.INTERRUPTED])
         # A copy, since a fill may be a kernel, for which a full GPU has no room.
-        driver.call("cuMemcpyHtoDAsync", self._record + ptx.STOP_OFFSET, bytes(flag), 4, side)
+        driver.call("cuMemcpyHtoDAsync", self._record + ptx.STOP_OFFSET, flag, len(flag), side)
         deadline = time.monotonic() + _STOP_SECONDS
 
         def ended() -> bool:
@@ -132,20 +146,35 @@ class Plan:
     program: Program
     code: ptx.Instrumented
     original: Handles
+    gpu: int
     idle: list[Copy] = field(default_factory=list)
     last_passed: object = None  # the sizes and bounds of the last launch that was well
     is_told: bool = False  # the user has heard of its unchecked accesses
+    is_evicted: bool = False
 
-    def take(self, kernel: CompiledKernel, gpu: int) -> Copy:
+    def take(self, kernel: CompiledKernel) -> Copy:
         """Returns a copy that no other launch is using. One that is not given back is dropped."""
         try:
             return self.idle.pop()
         except IndexError:
-            with _in_context_of(gpu):
+            with _in_context_of(self.gpu):
                 return Copy(self, kernel)
 
+    def give_back(self, copy: Copy) -> None:
+        """Takes back a copy whose launch has ended, or was never made."""
+        self.idle.append(copy)
+        if self.is_evicted:  # by another thread, meanwhile
+            self.evict()
 
-# Each kernel's plan, or why it has none.
+    def evict(self) -> None:
+        """Unloads its copies, now or as they are given back."""
+        self.is_evicted = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self.idle.pop().unload()
+
+
+# Each kernel's plan, or why it has none. The most recently used comes last.
 _plans: collections.OrderedDict[tuple[int, Hashable], Plan | str] = collections.OrderedDict()
 _side_streams: dict[int, int] = {}  # on which the stop flag passes a running kernel
 _lock = threading.Lock()
@@ -165,17 +194,23 @@ def plan_of(kernel: CompiledKernel, gpu: int) -> Plan:
                 found = _make(kernel, gpu)
         except ptx.CannotInstrumentError as error:
             found = str(error)
-        remember(kernel, gpu, found)
+    remember(kernel, gpu, found)
     if isinstance(found, str):
         raise ptx.CannotInstrumentError(found)
     return found
 
 
 def remember(kernel: CompiledKernel, gpu: int, plan: Plan | str) -> None:
+    """Keeps a kernel's plan, or why it has none, and evicts whichever plan that displaces."""
+    key = _key(kernel, gpu)
     with _lock:
-        _plans[_key(kernel, gpu)] = plan
+        displaced = [_plans.pop(key, None)]
+        _plans[key] = plan
         if len(_plans) > _MOST_KERNELS:
-            _plans.popitem(last=False)
+            displaced.append(_plans.popitem(last=False)[1])
+    for each in displaced:
+        if isinstance(each, Plan) and each is not plan:
+            each.evict()
 
 
 def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
@@ -209,10 +244,10 @@ def _make(kernel: CompiledKernel, gpu: int) -> Plan:
         _side_streams[gpu] = int(driver.call("cuStreamCreate", _NON_BLOCKING))
     text, lowered = program.ptx, False
     while True:
-        plan = Plan(program, ptx.instrument(text, program.entry, options), original)
+        plan = Plan(program, ptx.instrument(text, program.entry, options), original, gpu)
         try:
             plan.idle.append(Copy(plan, kernel))
-            return plan
+            break
         except Exception as error:
             code = recognise.cuda_code(error)
             if not code or code in codes.FATAL:
@@ -223,6 +258,11 @@ def _make(kernel: CompiledKernel, gpu: int) -> Plan:
             options = replace(options, table_space="global")  # its constant memory may be full
         else:
             raise ptx.CannotInstrumentError(f"the driver refused its copy: {codes.headline(code)}")
+    # CuPy would shrink the grid without a word, if fewer blocks fitted on the GPU.
+    if kernel.cooperative and plan.idle[0].registers() > (options.registers or _MOST_REGISTERS):
+        plan.evict()
+        raise ptx.CannotInstrumentError("checking needs too many registers for a cooperative grid")
+    return plan
 
 
 def _forget(gpu: int) -> None:
@@ -232,8 +272,16 @@ def _forget(gpu: int) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_plans.pop(key, None)))
 
 
+def _evict_all() -> None:
+    for gpu in {gpu for gpu, _ in list(_plans)}:
+        contexts.notice_reset(gpu)
+    while _plans:
+        if isinstance(plan := _plans.popitem()[1], Plan):
+            plan.evict()
+
+
 def _forget_at_the_end() -> None:
-    session.undo.callback(_plans.clear)
+    session.undo.callback(_evict_all)
 
 
 resets.forget.append(_forget)

@@ -1,5 +1,6 @@
 """The check inside a kernel: an instrumented copy is launched in its place."""
 
+import functools
 from collections.abc import Callable
 
 from .. import ptx
@@ -16,6 +17,15 @@ from .bands import Bands
 from .check import Check, Occasion
 
 NOTICE_SECONDS = 5.0
+# The watchdog of a GPU that drives a display can end a kernel after 2 seconds.
+NOTICE_SECONDS_WITH_A_WATCHDOG = 1.0
+_REFUSALS = (*codes.REFUSED_LAUNCH, codes.COOPERATIVE_LAUNCH_TOO_LARGE)
+
+
+@functools.cache
+def _has_watchdog(gpu: int) -> bool:
+    key = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+    return bool(driver.call("cuDeviceGetAttribute", key, driver.call("cuDeviceGet", gpu)))
 
 
 class Inside(Check[Launch]):
@@ -43,9 +53,10 @@ class Inside(Check[Launch]):
                 return self.call.details.make(original)
             except Exception as error:
                 code = recognise.cuda_code(error)
-                if self._copy is None or self._kernel is None or code not in codes.REFUSED_LAUNCH:
+                if self._copy is None or self._kernel is None or code not in _REFUSALS:
                     raise
             # The driver refused the copy, so nothing has run. It may refuse the original too.
+            self._copy.plan.give_back(self._copy)
             self._copy, diversion.choose = None, None
             self._fill_bands()
             result = original()
@@ -88,11 +99,11 @@ class Inside(Check[Launch]):
         return copy.launchable
 
     def _prepared(self, plan: copies.Plan, kernel: CompiledKernel) -> copies.Copy:
-        copy = plan.take(kernel, self.call.device.ordinal)
+        copy = plan.take(kernel)
         try:
             copy.prepare(kernel, self.call.stream)
         except LaunchError:
-            plan.idle.append(copy)
+            plan.give_back(copy)
             raise
         return copy
 
@@ -124,18 +135,30 @@ class Inside(Check[Launch]):
         )
 
     def waiting(self, seconds: float) -> None:
-        if seconds > NOTICE_SECONDS and self._copy and self._kernel and not self._is_told:
-            self._is_told = True
-            say(
-                f"kernel {self._kernel.name} has not ended after {NOTICE_SECONDS:g} seconds. "
-                "Ctrl-C stops it, and names the loop that it is in."
+        soonest = min(NOTICE_SECONDS, NOTICE_SECONDS_WITH_A_WATCHDOG)
+        if seconds < soonest or self._is_told or not (self._copy and self._kernel):
+            return
+        has_watchdog = _has_watchdog(self.call.device.ordinal)
+        limit = soonest if has_watchdog else NOTICE_SECONDS
+        if seconds < limit:
+            return
+        self._is_told = True
+        unit = "second" if limit == 1 else "seconds"
+        text = f"kernel {self._kernel.name} has not ended after {limit:g} {unit}."
+        if self._copy.plan.code.can_be_stopped:
+            text += " Ctrl-C stops it, and names the loop that it is in."
+        if has_watchdog:
+            text += (
+                f" {self.call.device} drives a display, so its watchdog ends a kernel after a few "
+                "seconds, and CUDA with it. A checked kernel is slower: try a smaller input."
             )
+        say(text)
 
     def _read(self, copy: copies.Copy) -> ptx.Fault | None:
         fault = copy.read(self.call.stream)
         self._copy = None
         copy.plan.last_passed = None if fault else self._facts
-        copy.plan.idle.append(copy)
+        copy.plan.give_back(copy)
         return fault
 
     def verify(self) -> None:

@@ -147,9 +147,11 @@ def _place(
     """Returns the lines inside the kernel, its thread, and the Python stack."""
     block, thread = divmod(fault.thread, math.prod(kernel.block))
     where = _coordinates(block, kernel.grid) if kernel.grid else (block, 0, 0)
-    count = (
-        f"{fault.threads:,} threads {verdict.they}" if fault.threads > 1 else "no other thread did"
-    )
+    count = "no other thread did"
+    if fault.threads > 1:
+        count = f"{fault.threads:,} threads {verdict.they}"
+    if fault.is_cut_short and fault.place.event is not Event.LOOP:
+        count += " before the launch was stopped"
     inside = [sources.describe(each) for each in lines] or ["at a line that is not known"]
     return [
         *_folded(inside, _MOST_KERNEL_LINES),

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 from ..libraries.diversion import SOURCE_FILE, Program
-from ..marks import sources, stacks
+from ..marks import cell_index, sources, stacks
 from ..marks.sources import Line
 from ..ptx import Location, demangled
 from ..session import session
@@ -71,13 +71,15 @@ def _python_function(file: str, line: int) -> str | None:
     return around[-1].name if around else None
 
 
-def _texts(frame: FrameType | None) -> Iterator[tuple[str, int | None, list[str]]]:
-    """Yields the user's cells, newest first, and then files, each with its name and its lines."""
-    cells = session.shell.history_manager.input_hist_raw if session.shell else []
-    for number in range(len(cells) - 1, 0, -1):
-        if not cells[number].lstrip().startswith("%%writefile"):
+def _texts(line: str, frame: FrameType | None) -> Iterator[tuple[str, int | None, list[str]]]:
+    """Yields the cells that may hold a line, newest first, and then the user's files.
+
+    Each comes as its name, its cell's number and its lines.
+    """
+    for number, text in cell_index.cells_that_may_hold(line) if session.shell else ():
+        if not text.lstrip().startswith("%%writefile"):
             # IPython numbers a cell's lines from the first that is not blank.
-            yield f"<In[{number}]>", number, re.sub(r"\A\s*\n", "", cells[number]).split("\n")
+            yield f"<In[{number}]>", number, re.sub(r"\A\s*\n", "", text).split("\n")
     files = [code.co_filename for code, _ in stacks.walk(frame).stack]
     files += [
         str(vars(each).get("__file__"))
@@ -102,7 +104,7 @@ def _holder(
     """Finds the file, cell and number of a source's line, where the most lines around it match."""
     wanted = {n - at: line.strip() for n, line in enumerate(source) if re.search(r"\w", line)}
     best, most = None, len(wanted) / 2  # an f-string's lines match only in part
-    for file, cell, lines in _texts(frame):
+    for file, cell, lines in _texts(source[at].strip(), frame):
         plain = [line.replace("{{", "{").replace("}}", "}") for line in lines]
         for number in (n for n, line in enumerate(plain) if wanted.get(0, "\0") in line):
             near = ((number + step, text) for step, text in wanted.items())

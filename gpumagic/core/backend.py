@@ -128,6 +128,10 @@ class Backend(Protocol):
         """A library's stream as ours. A default stream has no device, so it gets `home`."""
         raise UsageError(f"{owner!r} is not a stream of this device type.")
 
+    def notice_reset(self, device: Device) -> bool:
+        """Asks whether other code has reset the device. If so, all that it held is forgotten."""
+        return False
+
     def reset(self) -> None:
         """Puts this thread back as it was before the device type had started."""
         return None
@@ -143,6 +147,7 @@ class Backend(Protocol):
 class _Selection(threading.local):
     device: Device | None = None
     streams_set: list[Stream] | None = None  # while it is a list, guards add their streams to it
+    guarded_streams: tuple[Stream, ...] = ()  # those of the open blocks, innermost first
 
 
 # The device that this thread's innermost guard chose. Its type is the current device's type.

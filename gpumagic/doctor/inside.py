@@ -43,7 +43,7 @@ def attempt(text: str, module: int, stream: Stream) -> Result:
         module=module,
     )
     gpu = stream.device.ordinal
-    copy = copies.plan_of(kernel, gpu).take(kernel, gpu)
+    copy = copies.plan_of(kernel, gpu).take(kernel)
     copy.prepare(kernel, stream)
     argument = array.array("Q", [address])
     places = array.array("Q", [argument.buffer_info()[0]])

@@ -82,6 +82,12 @@ def _torch(section: Section) -> None:
     build = f"CUDA {cuda}" if cuda else "built without CUDA"
     build = f"ROCm {rocm}" if (rocm := packages.torch_cuda("hip")) else build
     section.row("PyTorch", f"{installed}, {build}" if installed else _ABSENT)
+    if installed and not (cuda or rocm) and nvml.cards():
+        section.problem(
+            f"PyTorch {installed} is built without CUDA, so it cannot use the GPU.",
+            "install a build for CUDA:",
+            *packages.torch_commands(),
+        )
     if cuda:
         # From 2.11 on, the default build is for CUDA 13.
         _check_major(section, "PyTorch", numbers(cuda)[0], 'pip install "torch<2.11"')

@@ -16,6 +16,8 @@ from . import mixed_devices
 def of_mistake(error: BaseException, mistake: str) -> list[str]:
     if mistake == "shared":
         return _too_much_shared(error)
+    if mistake == "build":
+        return _built_for_the_cpu()
     return _forked() if mistake == "fork" else mixed_devices.notes(error)
 
 
@@ -29,6 +31,17 @@ def of_code(code: int | None, device: Device | None) -> list[str]:
     if code == codes.NO_BINARY:
         return _architectures(device)
     return _versions() if code == codes.PTX_TOO_NEW else []
+
+
+def _built_for_the_cpu() -> list[str]:
+    if not (gpus := inventory.gpus()):
+        return ["note: this PyTorch is built without CUDA, and this machine shows no GPU either."]
+    restart = ", and restart the Jupyter kernel" if session.shell else ""
+    commands = "".join(f"\n    {each}" for each in packages.torch_commands())
+    return [
+        f"note: this machine has a GPU ({gpus[0].name}), but this PyTorch is built without CUDA.",
+        f"help: install a build for CUDA{restart}:{commands}",
+    ]
 
 
 def _forked() -> list[str]:

@@ -7,6 +7,7 @@ of its own, too late for the cell, and a failed assert comes once for each GPU t
 import codecs
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import select
@@ -18,6 +19,9 @@ from typing import TextIO
 from ..session import session
 from . import failed_asserts
 
+if sys.platform != "win32":
+    import fcntl
+
 _LONGEST_JOIN = 0.2  # seconds
 _PIPE_SIZE = 1 << 20  # a writer that holds the GIL must not fill it
 
@@ -28,8 +32,6 @@ class _Tap:
     """A pipe in place of a file descriptor. It stays open for the children that inherited it."""
 
     def __init__(self, descriptor: int) -> None:
-        import fcntl
-
         self._descriptor = descriptor
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
@@ -105,8 +107,6 @@ _taps: dict[int, _Tap] = {}
 
 @functools.cache
 def _c_flush() -> Callable[[None], object]:
-    import ctypes
-
     return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
 
 

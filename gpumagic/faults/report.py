@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import re
+import sys
 import threading
 import traceback
 
 from ..backends.cuda import driver, inventory
 from ..core import codes, errors, ranks
 from ..core.backend import backend_for
+from ..core.collector import collector_paused
 from ..core.device import Device, DeviceType
 from ..core.errors import BoundsError, LaunchError
 from ..libraries import recognise
@@ -72,7 +74,7 @@ def _explain(error: BaseException) -> None:
     """Records a failure and completes its report, once. Other exceptions are left alone."""
     if not recognise.may_be_failure(error):
         return
-    with _lock:
+    with _lock, collector_paused():
         if is_explained(error):
             return
         try:
@@ -191,11 +193,12 @@ def _record(error: BaseException) -> ErrorRecord | None:
         *(for_cell(note, _cell_to_run_again(site)) for note in finding.notes),
     ]
     tailored = optional("hint", lambda: hints.of_code(code, device))
-    if code == codes.OUT_OF_MEMORY and not sticky and session.namespace and not session.isolated:
+    if code == codes.OUT_OF_MEMORY and not sticky and not session.isolated:
+        variables = session.namespace or vars(sys.modules["__main__"])
         on_gpu = device.index if device and device.type is DeviceType.CUDA else None
         tailored += optional(
             "list of memory",
-            lambda: listing.notes(holders.census(session.namespace, error), on_gpu, error),
+            lambda: listing.notes(holders.census(variables, error), on_gpu, error),
         )
     if any(map(_is_help, tailored)):  # it replaces the code's own
         notes = [line for line in notes if not _is_help(line)]

@@ -36,6 +36,7 @@ from . import (
     process,
     protocol,
     spans,
+    views,
 )
 from .process_state import ProcessState
 from .protocol import VALUE
@@ -270,15 +271,21 @@ class _Transaction:
             for notice in success.notices:
                 say(notice)
             for holder, old_one in self._holders(successors).items():
+                relation = "holds" if id(old_one) in successors else "shows"
                 say(
-                    f"{holder} still holds the old {type(old_one).__name__}, which the cell "
+                    f"{holder} still {relation} the old {type(old_one).__name__}, which the cell "
                     "changed, but which can only come back as a new object."
                 )
         return value
 
     def _holders(self, identities: Collection[int]) -> dict[str, object]:
+        """Returns the variables that hold one of those objects, or a view of one."""
+
+        def holds(value: object) -> bool:
+            return any(id(each) in identities for each in (value, *views.bases_of(value)))
+
         roots = walk.users_variables(self._namespace) if identities else []
-        return dict(walk.Search(self._namespace).find(roots, lambda v: id(v) in identities))
+        return dict(walk.Search(self._namespace).find(roots, holds))
 
     def _refuse_read_only(self, blocks: list[Block]) -> None:
         """Raises UsageError if one of the blocks lies in read-only host memory."""

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import ctypes
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..libraries.arrays import Layout
@@ -98,3 +98,16 @@ def memory_of(value: Any) -> range | None:
 
 def is_inside(layout: Layout, buffers: list[range]) -> bool:
     return layout.gpu is None and any(layout.extent()[0] in each for each in buffers)
+
+
+def bases_of(value: Any) -> Iterator[object]:
+    """Yields the arrays that a value is a view of. The garbage collector sees no such link."""
+    while True:
+        kinds = lineage(value)
+        if "torch.Tensor" in kinds:
+            value = value._base
+        elif kinds & {"numpy.ndarray", "numpy.generic", "cupy.ndarray"}:
+            value = value.base
+        else:
+            return
+        yield value

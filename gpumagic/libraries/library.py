@@ -5,7 +5,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -112,6 +112,10 @@ class Library:
 
     def pool_use(self, index: int) -> PoolUse | None:
         """Returns what its pool holds on a GPU, whose context is current, as for `release`."""
+
+    def workspaces(self, index: int, traced: Collection[int]) -> list[Buffer]:
+        """Returns the buffers in its pool that it keeps for cuBLAS. `traced` are arrays'."""
+        return []
 
     def requested(self, error: Any) -> int | None:
         """Returns the bytes that it ran out of memory for, if its error's text does not say."""

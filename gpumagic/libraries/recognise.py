@@ -10,6 +10,7 @@ from . import error_text
 from .library import Library, class_lineage
 from .registry import LIBRARIES, library_of
 
+_NO_CUDA_BUILD = "Torch not compiled with CUDA enabled"
 _ARRAY_PROTOCOL = "__cuda_array_interface__"
 
 device.readers.append(lambda value: None if is_stream(value) else of(value).device(value))
@@ -37,6 +38,8 @@ def compile_errors(error: BaseException) -> list[str] | None:
 
 
 def mistake(error: BaseException) -> str | None:
+    if type(error) is AssertionError and error.args == (_NO_CUDA_BUILD,):
+        return "build"
     asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
     return next(filter(None, (library.mistake(error) for library in asked)), None)
 

@@ -14,7 +14,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from ..session import session
-from . import stacks
+from . import cell_index, stacks
 
 KERNEL_SOURCE = "<kernel source>"  # the file of CUDA C that no cell or file was found to hold
 _WIDEST = 100
@@ -63,9 +63,7 @@ def cell_of(file: str) -> int | None:
     if file in session.cell_files or session.shell is None or session.isolated:
         return session.cell_files.get(file)
     text = "".join(linecache.getlines(file)).strip()
-    cells = session.shell.history_manager.input_hist_parsed
-    numbers = range(len(cells) - 1, 0, -1) if text else ()
-    return next((number for number in numbers if cells[number].strip() == text), None)
+    return cell_index.cell_with_code(text) if text else None
 
 
 def locate(code: CodeType, line: int, running: int | None = None, its_file: str = "") -> Line:

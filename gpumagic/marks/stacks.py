@@ -1,5 +1,6 @@
 """Python stacks, kept as code and line numbers, and put into words only for a report."""
 
+import contextlib
 import functools
 import linecache
 import os
@@ -96,7 +97,10 @@ def _is_cell(code: CodeType) -> bool:
 
 def short_path(file: str) -> str:
     """Returns the path from the working directory, or from the folder it was imported from."""
-    folders = [os.path.join(os.path.abspath(str(folder)), "") for folder in ("", *sys.path)]
+    folders = []
+    for folder in ("", *sys.path):
+        with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+            folders.append(os.path.join(os.path.abspath(str(folder)), ""))
     inside = [file.removeprefix(folder) for folder in folders if file.startswith(folder)]
     return min(inside, key=len, default=file)
 

@@ -51,7 +51,8 @@ class StreamMarks:
         self.thread: int | None = None  # that of this cell's latest watched call
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
-        self._counter: Counter = backend_for(stream.device.type).open_counter(stream)
+        self._backend = backend_for(stream.device.type)
+        self._counter: Counter = self._backend.open_counter(stream)
         self._lock = threading.Lock()
         self._last = self._tidy_at = 0
         self._marks: collections.deque[tuple[int, Site]] = collections.deque()
@@ -61,10 +62,15 @@ class StreamMarks:
         self.calls: list[Site] = []  # the watched calls that are being made, on any thread
         self.shared_calls: SharedCalls | None = None  # those since the last mark, if they have none
 
-    def mark(self, site: Site, may_be_capturing: bool = True) -> bool:
+    def notice_reset(self) -> bool:
+        """Asks whether the device has been reset. A driver may crash on a destroyed stream."""
+        return self._backend.notice_reset(self.device)
+
+    def mark(self, site: Site) -> bool:
         """Queues a mark behind the site's work. Failing that, the next mark covers it."""
+        self.notice_reset()
         with self._lock:
-            return self._mark(site, may_be_capturing)
+            return self._mark(site)
 
     def _mark(self, site: Site, may_be_capturing: bool = True) -> bool:
         if self._unmarked is not None and self._unmarked is not site:
@@ -97,6 +103,7 @@ class StreamMarks:
 
     def mark_other_work(self) -> bool:
         """Sets what was queued so far apart from a watched call."""
+        self.notice_reset()
         with self._lock:
             return self._mark_other_work()
 
@@ -106,7 +113,10 @@ class StreamMarks:
         return self._mark((self.writers and self.statement()) or UNWATCHED, may_be_capturing)
 
     def begin_call(self, site: Site, may_be_capturing: bool = True) -> None:
-        """Queues the mark before a call. If the stream takes none just now, the call gets none."""
+        """Queues the mark before a call. If the stream takes none just now, the call gets none.
+
+        The caller must have asked `notice_reset`.
+        """
         with self._lock:  # so that the open calls change only at a mark
             if self._mark_other_work(may_be_capturing):
                 self.calls.append(site)

@@ -14,6 +14,9 @@ from .walk import Search, users_variables
 GRAPH = "the autograd graph behind "
 PINNED = "free, but in one block with "
 OLDER = f", kept by {TRACEBACK}"
+GARBAGE = "garbage that reference cycles kept alive"
+WORKSPACE = "cuBLAS's workspace"
+_IN_SHARED_BLOCKS = "free, but in blocks with other arrays"
 _LOCAL = "<local> "  # and its position, until it is known to be worth a name
 _MOST_ALIASES = 6
 FEW = 4  # arrays, as in one batch's tuple
@@ -39,11 +42,13 @@ class Census(NamedTuple):
     complete: bool
 
 
+_Row = tuple[str, bool, bool]  # a Holder's name, `releasable` and `is_variable`
 _Found = dict[Buffer, tuple[Any, list[str]]]  # an array in each buffer, and who holds it
 
 
 def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -> Census:
     """Finds who holds GPU memory. `raising` is an error about to become the last traceback."""
+    garbage = pools.collect_garbage()
     shell = kept_by_ipython.current_shell()
     search, rest = Search(namespace), Search(namespace)
     variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
@@ -85,38 +90,67 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     labels |= _gathered(labels, dict(variables))
     rows |= {b: (label, False, True) for b, label in labels.items()}
 
-    sizes: collections.Counter[tuple[str, int, bool, bool]] = collections.Counter()
-    live: collections.Counter[int] = collections.Counter()
+    found = unseen_graphs | unseen | graphs | owned
+    owners = {buffer: recognise.of(array).name for buffer, (array, _) in found.items()}
+    holders, unexplained = _totals(rows, owners, garbage)
+    return Census(holders, unexplained, search.complete and rest.complete)
+
+
+def _totals(
+    rows: dict[Buffer, _Row], owners: dict[Buffer, str], garbage: dict[tuple[str, int], int]
+) -> tuple[list[Holder], dict[int, int]]:
+    """Adds up the buffers by holder, and accounts for the rest of each pool.
+
+    `owners` names each buffer's library. It also returns each GPU's live bytes that nothing
+    accounts for.
+    """
+
+    def staying(buffer: Buffer) -> bool:
+        return not rows[buffer][1]
+
+    uses = list(pools.by_library())
+    traced = {buffer.address for buffer in rows}
+    for library, device, _ in uses:
+        for buffer in pools.workspaces(library, device, traced):
+            rows[buffer], owners[buffer] = (WORKSPACE, False, False), library
+
+    sizes: collections.Counter[tuple[int, _Row]] = collections.Counter()
+    untraced: collections.Counter[int] = collections.Counter()
     buffers = _outermost(list(rows))
     for buffer in buffers:
-        label, releasable, is_variable = rows[buffer]
-        sizes[label, buffer.device, releasable, is_variable] += buffer.size
-        live[buffer.device] -= buffer.size
-    kept = graphs | owned
-    uses = list(pools.by_library())
+        sizes[buffer.device, rows[buffer]] += buffer.size
+        untraced[buffer.device] -= buffer.size
     for _, device, use in uses:
-        live[device] += use.live
-    unreached = {device for device, size in live.items() if size > 0}
+        untraced[device] += use.live
+
     for library, device, use in uses:
-        own = [b for b in buffers if b.device == device]
-        staying = [b for b in own if b in kept and recognise.of(kept[b][0]).name == library]
-        left = use.cached
-        for pin, spare in pools.pinned(staying, own) if left else ():
-            spare = min(spare, left)
-            sizes[PINNED + rows[pin][0], device, False, False] += spare
-            left -= spare
-        if device in unreached:  # what pins those blocks is not known, and may well stay
-            stuck = min(max(use.stuck - (use.cached - left), 0), left)
-            sizes["free, but in blocks with other arrays", device, False, False] += stuck
-            left -= stuck
-        sizes[f"{library}'s cache", device, True, False] += left
-    ranked = [
+        live = [each for each in buffers if each.device == device]
+        # A block with a staying buffer is credited to that one.
+        pins = sorted((b for b in live if owners[b] == library), key=lambda b: not staying(b))
+        free: collections.Counter[_Row] = collections.Counter()
+        for pin, spare in pools.pinned(pins, live) if use.cached else ():
+            free[PINNED + rows[pin][0], not staying(pin), False] += min(
+                spare, use.cached - free.total()
+            )
+        if untraced[device] > 0:  # what pins those blocks is not known, and may well stay
+            free[_IN_SHARED_BLOCKS, False, False] = max(
+                min(use.stuck, use.cached) - free.total(), 0
+            )
+        free[f"{library}'s cache", True, False] = use.cached - free.total()
+        # The collector has just put the garbage among those free bytes.
+        collected = garbage.get((library, device), 0)
+        for row, size in reversed(free.items()):
+            was_garbage = min(size, collected)
+            collected -= was_garbage
+            sizes[device, row] += size - was_garbage
+            sizes[device, (GARBAGE, row[1], False)] += was_garbage
+
+    holders = [
         Holder(name, size, device, releasable, is_variable)
-        for (name, device, releasable, is_variable), size in sizes.most_common()
-        if size >= (_WORTH_A_ROW if name.startswith("free, ") else 1)
+        for (device, (name, releasable, is_variable)), size in sizes.most_common()
+        if size >= (_WORTH_A_ROW if name.startswith(("free, ", GARBAGE)) and not releasable else 1)
     ]
-    unexplained = {device: size for device, size in live.items() if size >= _WORTH_A_ROW}
-    return Census(ranked, unexplained, search.complete and rest.complete)
+    return holders, {device: size for device, size in untraced.items() if size >= _WORTH_A_ROW}
 
 
 def _local_labels(

@@ -4,8 +4,9 @@ import re
 
 from ..core.sizes import size_text
 from ..libraries import recognise
+from ..session import session
 from . import whole_gpu
-from .holders import FEW, GRAPH, OLDER, PINNED, Census, Holder
+from .holders import FEW, GARBAGE, GRAPH, OLDER, PINNED, WORKSPACE, Census, Holder
 
 _MOST_ROWS = 25
 _MOST_IN_A_REPORT = 5
@@ -31,7 +32,7 @@ def table(found: Census) -> str:
     if rest := found.holders[_MOST_ROWS:]:
         lines.append(f"{size_text(sum(h.size for h in rest)):>10}  in {len(rest)} smaller holders")
     for device, size in sorted(found.unexplained.items()):
-        why = f"{_UNTRACED}: a module, a library, garbage or running work"
+        why = f"{_UNTRACED}: a module, a library or running work"
         lines.append(f"{size_text(size):>10}  cuda:{device}  {why}")
     if not found.complete:
         lines.append("The namespace is large, so the search stopped early.")
@@ -75,7 +76,7 @@ def notes(found: Census, device: int | None, error: BaseException) -> list[str]:
     library = recognise.of(error)
     cache = f"{library.name}'s cache" if library.has_emptied_cache(error) else None
     holders = [
-        holder._replace(name=_TEMPORARIES, releasable=False) if holder.name == cache else holder
+        holder._replace(name=_TEMPORARIES) if holder.name == cache else holder
         for holder in found.holders
         if device in (None, holder.device)
     ]
@@ -103,8 +104,15 @@ def notes(found: Census, device: int | None, error: BaseException) -> list[str]:
     if "RESOURCE_EXHAUSTED" in message:  # JAX itself has run out, and took no more than its share
         advice = [each for each in advice if each != whole_gpu.JAX_SWITCH] + [whole_gpu.JAX_SHARE]
     if not (advice and account) or sum(h.size for h in holders) > account.total / 10:
-        advice += _for_the_largest(holders[0].name if holders else "")
-    if releasable := sum(holder.size for holder in holders if holder.releasable):
+        named = (h.name for h in holders if not (h.releasable and h.name.startswith(PINNED)))
+        largest = next((name for name in named if name != WORKSPACE), "")
+        # Any garbage that was larger than the request is reason enough.
+        garbage = sum(each.size for each in holders if each.name == GARBAGE)
+        advice += _for_the_largest(GARBAGE if 0 < _requested(message) <= garbage else largest)
+    releasable = sum(holder.size for holder in holders if holder.releasable)
+    is_free_already = (_TEMPORARIES, GARBAGE)  # a retry can use those bytes as it is
+    would_help = any(h.releasable and h.name not in is_free_already for h in holders)
+    if would_help and session.shell is not None:
         advice.append(f"%gpu free releases the {size_text(releasable)} that no variable holds")
     return [*lines, *(f"help: {each}" for each in advice)]
 
@@ -131,6 +139,11 @@ def _beyond_the_pools(pooled: int, gpu: int, accounts: dict[int, whole_gpu.Accou
 def _for_the_largest(name: str) -> list[str]:
     if name.endswith(OLDER):
         return []  # `%gpu free` is all that it takes
+    if name == GARBAGE:
+        return [
+            "call gc.collect() after you drop a model or another large object. Python frees "
+            "objects that refer to each other only when its collector runs"
+        ]
     if name.startswith(GRAPH):
         return [
             "if that gathers many steps' results, keep loss.detach() or loss.item(), or evaluate "
@@ -138,7 +151,8 @@ def _for_the_largest(name: str) -> list[str]:
         ]
     if name.startswith(PINNED):
         pin = name.removeprefix(PINNED)
-        return [f"a block goes back only when it is empty. Delete {pin}, and run %gpu free"]
+        release = "run %gpu free" if session.shell is not None else "empty the pool's cache"
+        return [f"a block goes back only when it is empty. Delete {pin}, and {release}"]
     if " in evaluation_loop (" in name:
         return [
             "transformers' Trainer gathers every batch's result on the GPU. Give it "
@@ -157,15 +171,17 @@ def _for_the_largest(name: str) -> list[str]:
             f"if {local[1]} gathers every batch's result, {gather}. If it is one batch's, use a "
             "smaller batch"
         ]
-    garbage = ["%gpu free collects what only reference cycles hold"] * (name == _UNTRACED)
-    return ["use a smaller batch, or delete arrays that are no longer needed", *garbage]
+    return ["use a smaller batch, or delete arrays that are no longer needed"]
 
 
 def _elsewhere(full: int, accounts: dict[int, whole_gpu.Account]) -> str:
     best = max(accounts, key=lambda gpu: accounts[gpu].free)
     if best != full and accounts[best].free > accounts[full].free + (accounts[full].own or 0):
+        use = f"Use %device {best}, and make your arrays again there"
+        if session.shell is None:
+            use = f"Use gpumagic run --device {best}"
         return (
-            f"cuda:{best} has {size_text(accounts[best].free)} free. Use %device {best}, and make "
-            f'your arrays again there, with "cuda" in place of any "cuda:{full}"'
+            f"cuda:{best} has {size_text(accounts[best].free)} free. {use}, "
+            f'with "cuda" in place of any "cuda:{full}"'
         )
-    return "%gpu shows who is there"
+    return f"{'gpumagic status' if session.shell is None else '%gpu'} shows who is there"

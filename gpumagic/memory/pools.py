@@ -2,7 +2,8 @@
 
 import bisect
 import contextlib
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Collection, Iterator, Sequence
 
 from ..backends.cuda import contexts, driver
 from ..core.backend import backend_for
@@ -24,24 +25,38 @@ def by_library() -> Iterator[tuple[str, int, PoolUse]]:
         yield from ((name, index, use) for name, use in uses if use)
 
 
-def pinned(staying: Sequence[Buffer], live: Sequence[Buffer]) -> list[tuple[Buffer, int]]:
-    """The free bytes in each block that those buffers keep from the driver, with one of them.
+def collect_garbage() -> dict[tuple[str, int], int]:
+    """Runs the garbage collector. Returns the bytes that it freed, by library and GPU."""
+    before = {(name, index): use.live for name, index, use in by_library()}
+    if any(before.values()):
+        gc.collect()
+    return {(n, i): max(before.get((n, i), 0) - use.live, 0) for n, i, use in by_library()}
 
-    All are on one GPU, in the order of their addresses.
+
+def workspaces(name: str, index: int, traced: Collection[int]) -> list[Buffer]:
+    """Returns the buffers that a library keeps for cuBLAS. `traced` are the arrays' addresses."""
+    library = next(each for each in LIBRARIES if each.name == name)
+    with contexts.bound(index):
+        return library.workspaces(index, traced)
+
+
+def pinned(pins: Sequence[Buffer], live: Sequence[Buffer]) -> list[tuple[Buffer, int]]:
+    """Returns the free bytes of each block that the pins keep from the driver, with its first pin.
+
+    All are on one GPU, and `live` is in the order of their addresses.
     """
-    found, end = [], 0
+    found = []
     addresses = [each.address for each in live]
-    with contexts.bound(staying[0].device) if staying else contextlib.nullcontext():
-        for buffer in staying:
-            if buffer.address < end:
+    done: set[Buffer] = set()
+    with contexts.bound(pins[0].device) if pins else contextlib.nullcontext():
+        for pin in pins:
+            if pin in done:
                 continue
-            failed, base, size = driver.api().cuMemGetAddressRange(buffer.address)
+            failed, base, size = driver.api().cuMemGetAddressRange(pin.address)
             if not int(failed):
-                end = int(base) + size
-                inside = live[
-                    bisect.bisect_left(addresses, int(base)) : bisect.bisect_left(addresses, end)
-                ]
-                found.append((buffer, max(size - sum(each.size for each in inside), 0)))
+                first, last = (bisect.bisect_left(addresses, int(base) + at) for at in (0, size))
+                done.update(live[first:last])
+                found.append((pin, max(size - sum(each.size for each in live[first:last]), 0)))
     return sorted(found, key=lambda pair: -pair[1])
 
 

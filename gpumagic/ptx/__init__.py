@@ -14,6 +14,7 @@ from .results import (
     Fault,
     Instrumented,
     Place,
+    Stop,
 )
 from .rewriting import Options, instrument
 from .syntax import CannotInstrumentError, Location, Variable
@@ -33,6 +34,7 @@ __all__ = [
     "Options",
     "Place",
     "Pointer",
+    "Stop",
     "Variable",
     "demangled",
     "instrument",

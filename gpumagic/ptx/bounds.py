@@ -6,6 +6,7 @@ from .accesses import Access
 from .results import NULL_BELOW, TABLE, Entry, Instrumented
 from .syntax import Statement, Variable
 from .tracing import Local, Origin, Pointer, Root, base_and_offset
+from .variables import Variables
 
 REGISTERS = """\
 .reg .b64 %gm_address, %gm_start, %gm_room, %gm_offset, %gm_first, %gm_wide, %gm_gap, %gm_least;
@@ -48,12 +49,12 @@ class Tests:
         self,
         result: Instrumented,
         table_space: str,
-        moved: Mapping[str, int],
+        variables: Variables,
         add: Callable[[str], object],
     ) -> None:
         self._result = result
         self._table_space = table_space
-        self._moved = moved  # the variables that stay in the original's module, by name
+        self._variables = variables
         self._add = add
 
     def write(self, statement: Statement, access: Access, origin: Origin | None) -> None:
@@ -87,7 +88,7 @@ class Tests:
         if found and found[1].space == "reg" and found[1].size == 4:
             self._add(f"add.s32 %gm_word, {base}, {offset}; cvt.u64.u32 %gm_address, %gm_word;")
         else:
-            self._add(f"mov.u64 %gm_address, {self._moved.get(base, base)};")
+            self._add(f"mov.u64 %gm_address, {self._variables.address(base)};")
             self._add(f"add.s64 %gm_address, %gm_address, {offset};")
 
     def _test_bounds(self, root: Root, access: Access, rounding: int, is_first: bool) -> None:
@@ -137,9 +138,12 @@ class Tests:
 
     def _measure(self, variable: Variable, access: Access, rounding: int) -> None:
         """Computes a variable's start and room."""
-        self._add(f"mov.u64 %gm_start, {self._moved.get(variable.name, variable.name)};")
-        if not access.space and variable.space != "global":
-            self._add(f"cvta.{variable.space}.u64 %gm_start, %gm_start;")
+        if not access.space and variable.name in self._variables.copied:
+            self._add(f"mov.u64 %gm_start, {self._variables.copied[variable.name]};")
+        else:
+            self._add(f"mov.u64 %gm_start, {self._variables.address(variable.name)};")
+            if not access.space and variable.space != "global":
+                self._add(f"cvta.{variable.space}.u64 %gm_start, %gm_start;")
         slack = rounding - 1 if variable.alignment < rounding else 0
         self._add(f"and.b64 %gm_start, %gm_start, {~slack};")
         spare = slack + 1 - len(access.used)

@@ -17,10 +17,19 @@ TABLE, RECORD = "gpumagic_table", "gpumagic_record"
 WORDS, PAYLOAD_BITS = 4, 24
 COUNT_OFFSET = 8 * WORDS
 FIRST_OFFSET = COUNT_OFFSET + 8  # the complement of the earliest place that any thread met first
-STOP_OFFSET = FIRST_OFFSET + 8  # the host sets it to end the kernel's loops
+STOP_OFFSET = FIRST_OFFSET + 8  # of the word with the `Stop` flags
 RECORD_SIZE = STOP_OFFSET + 8
 PLACE_BITS = 16  # the bits above them hold the calls that led there
 NULL_BELOW = 1 << 20
+
+
+class Stop(enum.IntFlag):
+    """Why the kernel's loops are to end. The host writes only the lowest byte."""
+
+    INTERRUPTED = 1
+    FAILED = 1 << 8  # an assert has failed, or a thread has trapped
+    FAULTED = 1 << 9  # a thread has recorded a fault of any kind
+    CUT_SHORT = 1 << 10  # a thread with no fault of its own has left early
 
 
 class Event(enum.Enum):
@@ -67,6 +76,7 @@ class Fault(NamedTuple):
     threads: int  # the count of those that met anything
     value: int  # an address; for a variable, the offset in it; for an assert, which text
     earliest: Place  # in the code's order, of all the threads' first faults
+    is_cut_short: bool = False  # some threads were stopped, and might have gone wrong too
 
     @property
     def variable(self) -> Variable | None:
@@ -89,6 +99,7 @@ class Instrumented:
     variables: list[str] = field(default_factory=list)  # all that it uses
     constants: list[Variable] = field(default_factory=list)  # to be copied from the original
     unchecked: list[tuple[Location, ...]] = field(default_factory=list)  # accesses
+    can_be_stopped: bool = True  # a thread can get out of each of its loops
 
     def table(self, bounds: Mapping[Pointer, range]) -> bytes:
         """Returns the table for a launch whose arrays have those addresses."""
@@ -101,7 +112,7 @@ class Instrumented:
 
     def fault(self, record: bytes) -> Fault | None:
         """Returns what a record says, or None if every thread was well."""
-        *words, count, first, _ = struct.unpack(f"<{WORDS + 3}Q", record)
+        *words, count, first, stop = struct.unpack(f"<{WORDS + 3}Q", record)
         if not count:
             return None
         mask = (1 << PAYLOAD_BITS) - 1
@@ -116,4 +127,5 @@ class Instrumented:
             path, call = divmod(path, 1 << self.call_bits)
             lines += self.calls[call - 1] if call else ()
         earliest = self.places[~first % (1 << PLACE_BITS) - 1]
-        return Fault(place, lines, (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS, count, value, earliest)
+        thread = (words[0] ^ 2**64 - 1) >> PAYLOAD_BITS
+        return Fault(place, lines, thread, count, value, earliest, bool(stop & Stop.CUT_SHORT))

@@ -2,7 +2,7 @@
 
 A thread keeps its first fault in registers, skips the access, and goes on: one that left early
 would never reach a barrier. It writes the record as it ends. It ends early only at an assert, at a
-trap, or in a loop, which a skipped access may have made endless.
+trap, or in a loop, which a skipped access may have made endless. leaving.py says how.
 """
 
 import functools
@@ -10,15 +10,16 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from . import accesses, bounds, hoisting, results, syntax
+from . import accesses, bounds, hoisting, leaving, results, syntax
 from .accesses import Access
-from .results import PAYLOAD_BITS, PLACE_BITS, RECORD, TABLE, Event, Instrumented, Place
+from .results import PAYLOAD_BITS, PLACE_BITS, RECORD, TABLE, Event, Instrumented, Place, Stop
 from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Variable, unwrapped
 from .tracing import Local, Origin, Pointer, Tracer, call_of
+from .variables import Variables
 
-_TURNS_PER_POLL = 1024
+_MOST_REGISTERS = re.compile(r"\.maxnreg\s+(\d+)")
 _BUILT_IN = ("vprintf", "__assertfail", "malloc", "free")
-_STATE = ".reg .b64 %gm_slot; .reg .b32 %gm_low, %gm_high, %gm_place, %gm_path, %gm_turns;"
+_STATE = ".reg .b64 %gm_slot; .reg .b32 %gm_low, %gm_high, %gm_place, %gm_path;"
 # A call hands the state over in the kernel's local memory, whose address is a last parameter.
 _EXTRA_PARAMETERS = ".param .b64 {0}_slot, .param .b32 {0}_path"
 _SAVE = "st.local.v2.u32 [%gm_slot], {%gm_low, %gm_high}; st.local.u32 [%gm_slot+8], %gm_place;"
@@ -95,6 +96,7 @@ def _write_record() -> str:
     )
     code.append("cvt.u64.u32 %gm_wide, %gm_word;")
     code.append(f"red.global.max.u64 [{RECORD}+{results.FIRST_OFFSET}], %gm_wide;")
+    code.append(f"red.global.or.b32 {leaving.STOP_WORD}, {Stop.FAULTED.value};")
     return "\n".join(code)
 
 
@@ -107,16 +109,20 @@ class _Rewriter:
         self._result = Instrumented()
         self._statements = [each for f in self._functions for each in f.body or ()]
         self._result.call_bits = sum(map(self._is_own_call, self._statements)).bit_length()
-        self._moved: dict[str, int] = {}
+        self._variables = variables = Variables(
+            module, self._statements, options.address_of, lambda *at: self._trace().origin(*at)
+        )
+        self._result.variables = variables.names()
+        self._result.constants = [module.variables[name] for name in variables.copied]
         self._lines: list[str] = []
         self._add = self._lines.append
-        self._tests = bounds.Tests(self._result, options.table_space, self._moved, self._add)
+        self._tests = bounds.Tests(self._result, options.table_space, variables, self._add)
 
     def _is_own_call(self, statement: Statement) -> bool:
         return statement.opcode == "call" and call_of(statement).callee not in _BUILT_IN
 
     def run(self) -> Instrumented:
-        declarations = self._declarations()
+        declarations = self._variables.declarations()
         prototypes = [f"{self._head(each)};" for each in self._functions[1:]]
         for function in self._functions:
             if function.body is not None:
@@ -133,40 +139,14 @@ class _Rewriter:
         )
         return self._result
 
-    def _declarations(self) -> list[str]:
-        """Returns those of the variables in use. The original's global ones are used in place."""
-        operands = (each.operands for each in self._statements if each.opcode != "call")
-        names = list(dict.fromkeys(NAME.findall(" ".join(map(" ".join, operands)))))
-        kept = {}
-        for name in names:  # which grows as it is read
-            if name in self._module.functions:
-                raise CannotInstrumentError("it takes the address of a function")
-            if (variable := self._module.variables.get(name)) is None or name in kept:
-                continue
-            is_state = variable.space in ("global", "const")
-            address = self._options.address_of(variable) if is_state else None
-            if address is None:
-                kept[name] = (
-                    f"{variable.declaration} {variable.initializer and '='} {variable.initializer};"
-                )
-                names += NAME.findall(variable.initializer)
-            elif variable.space == "global":
-                self._moved[name] = address
-            else:
-                kept[name] = (
-                    f".visible .const .align {variable.alignment} .b8 {name}[{variable.size}];"
-                )
-                self._result.constants.append(variable)
-        self._result.variables = [*kept, *self._moved]
-        return list(dict.fromkeys(kept[name] for name in self._module.variables if name in kept))
-
     def _head(self, function: Function) -> str:
         parameters = [each.declaration for each in function.parameters]
         directives = function.directives.replace(".noreturn", "" if function.body else ".noreturn")
         if function is not self._functions[0]:
             parameters += [_EXTRA_PARAMETERS.format("gm_given")] if function.body else []
-        elif self._options.registers and not re.search(r"\.(max|req)ntid|\.maxnreg", directives):
-            directives += f" .maxnreg {self._options.registers}"
+        elif most := self._options.registers:
+            own = [int(each) for each in _MOST_REGISTERS.findall(directives)]
+            directives = f"{_MOST_REGISTERS.sub('', directives)} .maxnreg {min([most, *own])}"
         return f"{function.start}({', '.join(parameters)}) {directives}"
 
     def _rewrite(self, function: Function, body: list[Statement]) -> None:
@@ -181,9 +161,9 @@ class _Rewriter:
             for each in body
             for name in NAME.findall(" ".join(each.operands[each.opcode not in ("st", "red") :]))
         }
-        self._add(
-            f"{self._head(function)}\n{{\n{bounds.REGISTERS}\n{_STATE}\nmov.u32 %gm_turns, 0;"
-        )
+        self._leaving = leaving.Leaving(function, self._functions, self._add)
+        self._add(f"{self._head(function)}\n{{\n{bounds.REGISTERS}\n{_STATE}")
+        self._add(f"{leaving.REGISTERS}\n{leaving.START}")
         if not self._is_kernel:
             self._add(
                 "ld.param.u64 %gm_slot, [gm_given_slot]; ld.param.u32 %gm_path, [gm_given_path];"
@@ -195,10 +175,16 @@ class _Rewriter:
             if self._result.call_bits:
                 self._add(".local .align 8 .b8 gm_state[16]; mov.u64 %gm_slot, gm_state;")
         for position, statement in enumerate(body):
+            self._leaving.before(statement, position)
             self._statement(statement, position)
-        self._add("gm_return:" if self._is_kernel else f"gm_return: {_SAVE} ret;")
+            self._leaving.after(position)
+        self._add("gm_return: bra gm_exit;" if self._is_kernel else f"gm_return: {_SAVE} ret;")
+        self._add(self._leaving.exits())
         self._add("gm_exit: setp.eq.u32 %gm_if, %gm_place, 0; @%gm_if exit;")
-        self._add(f"{_write_record()}\nexit;\n}}")
+        self._add(_write_record())
+        if self._leaving.needs_whole_warps:  # the other lanes must see why this one is gone
+            self._add("membar.gl;")
+        self._add("exit;\n}")
 
     def _note(self, place: Place, condition: str, value: str = "") -> None:
         """Adds the code that keeps a fault, if the condition holds and it is the thread's first."""
@@ -226,38 +212,29 @@ class _Rewriter:
             self._add(f"{guard} bra {'gm_return' if statement.opcode == 'ret' else 'gm_exit'};")
         elif statement.opcode == "trap":
             self._note(Place(Event.TRAP, statement.lines), statement.guard)
-            self._add(f"{guard} bra gm_exit;")
+            self._leaving.fail(statement, position)
         elif statement.opcode == "call":
-            self._call(statement)
-        elif statement.opcode:
-            self._instruction(statement)
-        else:
+            self._call(statement, position)
+        elif not statement.opcode:
             self._add(statement.text)
+        elif not self._leaving.barrier(statement):
+            self._instruction(statement)
 
     def _poll(self, branch: Statement, position: int) -> None:
-        """Adds, before a loop's branch back, a look at the stop flag every so many turns."""
+        """Adds, before a loop's branch back, the code that can stop the loop."""
         start = branch.loops_to or 0
         outer = [end for begin, end in self._loops if begin <= start and end > position]
         around = self._body[max(outer)].lines if outer else ()
-        skip = f"gm_polled_{position}"
-        self._add(
-            f"add.u32 %gm_turns, %gm_turns, 1; and.b32 %gm_word, %gm_turns, {_TURNS_PER_POLL - 1};"
-        )
-        self._add(f"setp.ne.u32 %gm_if, %gm_word, 0; @%gm_if bra {skip};")
-        self._add(f"ld.volatile.global.u32 %gm_word, [{RECORD}+{results.STOP_OFFSET}];")
-        self._add(
-            f"or.b32 %gm_word, %gm_word, %gm_place; "
-            f"setp.eq.u32 %gm_if, %gm_word, 0; @%gm_if bra {skip};"
-        )
-        self._note(Place(Event.LOOP, branch.lines, around=around), "")
-        self._add(f"bra gm_exit;\n{skip}:")
+        place = Place(Event.LOOP, branch.lines, around=around)
+        self._leaving.poll(position, functools.partial(self._note, place))
+        if not self._leaving.can_stop(branch, position):
+            self._result.can_be_stopped = False
 
-    def _call(self, statement: Statement) -> None:
+    def _call(self, statement: Statement, position: int) -> None:
         call = call_of(statement)
         if call.callee == "__assertfail":
-            return self._assert(
-                statement, *(self._stored.get(each, "0") for each in call.arguments[:3])
-            )
+            self._assert(statement, *(self._stored.get(each, "0") for each in call.arguments[:3]))
+            return self._leaving.fail(statement, position)
         if call.callee in _BUILT_IN:
             return self._add(statement.text)
         self._result.calls.append(statement.lines)
@@ -282,13 +259,12 @@ class _Rewriter:
             f"cvt.u64.u32 %gm_first, %gm_word; shl.b64 %gm_first, %gm_first, 16;"
         )
         for number, text in enumerate(texts[1:], 1):  # the optimiser may merge several asserts
-            self._add(f"mov.u64 %gm_wide, {self._moved.get(text.name, text.name)};")
+            self._add(f"mov.u64 %gm_wide, {self._variables.address(text.name)};")
             self._add(
                 f"setp.eq.u64 %gm_if, %gm_wide, {message}; "
                 f"@%gm_if or.b64 %gm_first, %gm_first, {number};"
             )
         self._note(Place(Event.ASSERT, statement.lines, texts), statement.guard, "%gm_first")
-        self._add(f"{statement.guard and '@' + statement.guard} bra gm_exit;")
 
     def _origin(self, statement: Statement, access: Access) -> tuple[Origin | None, bool]:
         """Returns where an access comes from, and whether it needs a test."""
@@ -320,6 +296,9 @@ class _Rewriter:
     def _instruction(self, statement: Statement) -> None:
         if statement.opcode == "st" and any(m.startswith("param") for m in statement.modifiers):
             self._stored[NAME.findall(statement.operands[0])[0]] = statement.operands[1]
+        self._variables.refuse_escaping_address(statement)
+        if conversion := self._variables.conversion(statement):
+            return self._add(conversion)
         if accesses.is_unseen(statement):
             self._result.unchecked.append(statement.lines)
         tested: list[Access] = []
@@ -342,7 +321,7 @@ class _Rewriter:
                 self._note_access(place)
                 self._add(f"or.pred %gm_skip, %gm_bad, {'%gm_skip' if tested else '%gm_bad'};")
                 tested.append(access)
-        operands = [self._in_place(each) for each in statement.operands]
+        operands = [self._variables.operand(each, self._add) for each in statement.operands]
         if not tested:
             return self._add(statement.written(statement.guard, operands))
         if tested[0].lanes:  # the whole warp makes the access, or none of it
@@ -354,12 +333,3 @@ class _Rewriter:
         for name in unwrapped(operands[0]) if operands[0][0] != "[" else ():
             if (found := statement.scope.find(name)) and found[1].size in (2, 4, 8):
                 self._add(f"@%gm_skip mov.b{8 * found[1].size} {name}, 0;")
-
-    def _in_place(self, operand: str) -> str:
-        """Returns the operand, with the original's address for one of its global variables."""
-        name = NAME.search(operand)
-        if name is None or name[0] not in self._moved:
-            return operand
-        offset = int(operand.strip("[]")[len(name[0]) :].lstrip("+") or "0", 0)
-        self._add(f"mov.u64 %gm_start, {self._moved[name[0]] + offset};")
-        return "[%gm_start]" if operand[0] == "[" else "%gm_start"

@@ -1,16 +1,17 @@
 """Watching in the Python processes that a program starts, by way of their environment."""
 
-import importlib.machinery
+import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Collection
+import threading
 from pathlib import Path
 
 from . import scripts
 
 _CHECK = "GPUMAGIC_CHECK_CHILDREN"
-_NEEDED_LATER = ("backends", "libraries", "watching", "checks", "faults")
+_LAZY_PACKAGES = ("backends", "libraries", "watching", "checks", "faults")
+_LAZY_DEPENDENCIES = ("psutil", "pynvml")
 _STARTUP = str(Path(__file__).parents[1] / "startup")
 
 
@@ -23,32 +24,27 @@ def pass_on(check: bool) -> None:
         os.environ[_CHECK] = "1"
 
 
-def start(before: Collection[str]) -> None:
-    """Begins to watch in a child. `before` are the modules that it had without gpumagic."""
-    if sys.argv[0] == "-c" and any("from gpumagic." in each for each in sys.orig_argv[:4]):
+def start(is_forked: bool) -> None:
+    """Begins to watch in a child, which is about to import a GPU library."""
+    if sys.argv[:1] == ["-c"] and any("from gpumagic." in each for each in sys.orig_argv[:4]):
         return  # gpumagic's own children set themselves up
+    import_everything()
+    hook, thread_hook = sys.excepthook, threading.excepthook
     scripts.watch(check=os.environ.get(_CHECK) == "1")
-    script = sys.argv[0]
-    unshadow(
-        "" if script in ("", "-c", "-m") else os.path.dirname(os.path.realpath(script)), before
-    )
+    # A hook that the program has set by now stays. A fatal fault is then reported at the exit.
+    if hook is not sys.__excepthook__:
+        sys.excepthook = hook
+    if thread_hook is not threading.__excepthook__:
+        threading.excepthook = thread_hook
+    if is_forked:
+        scripts.report_when_threads_end()
 
 
-def unshadow(folder: str, before: Collection[str]) -> None:
-    """Forgets each module that gpumagic has imported, if the program's folder has its own."""
-    if sys.flags.safe_path:
-        return
-    finder, path = importlib.machinery.PathFinder, [folder or os.getcwd()]
-    if any(finder.find_spec(name, path) for name in sys.stdlib_module_names):
-        # What gpumagic would import later must get Python's own modules, so it does so now.
-        for package in _NEEDED_LATER:
-            prefix = f"gpumagic.{package}."
-            for module in pkgutil.walk_packages([str(Path(_STARTUP).with_name(package))], prefix):
-                importlib.import_module(module.name)
-    for name in [each for each in sys.modules if "." not in each and each not in before]:
-        origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
-        own = finder.find_spec(name, path)
-        is_first = origin in (None, "built-in", "frozen") or name in ("gpumagic", "__main__")
-        if own and own.origin and own.origin != origin and not is_first:
-            for each in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[each]
+def import_everything() -> None:
+    """Imports what watching would import later, when the program's modules may hide Python's."""
+    for package in _LAZY_PACKAGES:
+        folder = str(Path(_STARTUP).with_name(package))
+        for module in pkgutil.walk_packages([folder], f"gpumagic.{package}."):
+            importlib.import_module(module.name)
+    for name in _LAZY_DEPENDENCIES:
+        importlib.import_module(name)

@@ -190,6 +190,10 @@ class Scope(Guard):
                 if plan.after is None and not self._may_overlap(previous):
                     backend.order(stream, previous)
                 backend.set_stream(stream)
+        outer = selection.guarded_streams
+        restore = functools.partial(setattr, selection, "guarded_streams", outer)
+        self._undo.push("the guarded streams", restore)
+        selection.guarded_streams = (*self.streams, *outer)
 
     def _may_overlap(self, previous: Stream) -> bool:
         """Whether the earlier stream holds just an --async cell, as under `%device --async`."""

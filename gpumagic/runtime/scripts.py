@@ -40,8 +40,8 @@ def watch(check: bool = False) -> None:
         session.once(_report_at_exit)
 
 
-def _in_forked_child() -> None:
-    # multiprocessing ends such a child with os._exit, after only the threads' exit handlers.
+def report_when_threads_end() -> None:
+    """Makes a forked child report a fault. multiprocessing runs only its threads' exit handlers."""
     with contextlib.suppress(RuntimeError):  # the parent had begun to exit
         threading._register_atexit(_report_caught)  # type: ignore[attr-defined]
 
@@ -59,7 +59,7 @@ def _report_at_exit() -> None:
     for module, name in _SENT_ERRORS.items():
         when_imported(module, functools.partial(_report_before_sending, name))
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=detect.cuda_started, after_in_child=_in_forked_child)
+        os.register_at_fork(before=detect.cuda_started, after_in_child=report_when_threads_end)
 
 
 def _report_before_sending(name: str, module: Any) -> None:

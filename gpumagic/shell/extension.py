@@ -10,7 +10,6 @@ from ..core.guards import close_abandoned
 from ..core.notices import say
 from ..libraries import recognise
 from ..session import RUNNER, inside_a_cell, session
-from ..watching import hooks
 from . import tracebacks
 from .completion import Completion
 from .magics import GPUMagic
@@ -53,7 +52,6 @@ class Extension:
         session.undo.callback(magics.unregister)
         session.undo.callback(Completion(shell).remove)
         tracebacks.show_reports_first(shell)
-        hooks.turn(bool(magics.watch))
         for event, callback in (("pre_run_cell", self._before), ("post_run_cell", self._after)):
             shell.events.register(event, callback)
             session.undo.callback(shell.events.unregister, event, callback)

@@ -42,6 +42,7 @@ class GPUMagic(Magics):
         self._runner = runner
         self._headers = headers
         session.keep_indices = self.keep_indices
+        hooks.turn(bool(self.watch), requested=self._sets_watch(self.config))
 
     @observe("fallback")
     def _set_fallback(self, change: Any) -> None:
@@ -50,6 +51,15 @@ class GPUMagic(Magics):
     @observe("watch")
     def _set_watch(self, change: Any) -> None:
         hooks.turn(change.new)
+
+    def update_config(self, config: Any) -> None:
+        """Takes a %config setting. No observer hears of `watch = True`, which is the default."""
+        super().update_config(config)
+        if self._sets_watch(config):
+            hooks.turn(bool(self.watch))
+
+    def _sets_watch(self, config: Any) -> bool:
+        return "watch" in config.get(type(self).__name__, ())
 
     @observe("check")
     def _set_check(self, change: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import IPython
 
 from ..backends.cuda import detect
+from ..core.collector import collector_paused
 from ..core.errors import Error, chain, drop_own_frames, is_brief, is_rendered, render_as, reporting
 from ..libraries import recognise
 from ..session import session
@@ -60,7 +61,8 @@ def show_reports_first(shell: Any) -> None:
     def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
         error, lines = sys.exception(), None
         if error is not None and (exc_tuple is None or exc_tuple[1] is error):
-            lines = _first_screen(error, shell, in_display=exc_tuple is not None)
+            with collector_paused():  # loading the reporting code could start a collection
+                lines = _first_screen(error, shell, in_display=exc_tuple is not None)
         if error is None or lines is None:
             return show(exc_tuple, *args, **kwargs)
         if not lines:

@@ -108,6 +108,8 @@ class _WatchedCall:
                 now >= _budget.next_mark or True in session.guards.values()
             )
             due = affordable or session.checks or self._explicit or place.count == 1
+            if due and self._marks.notice_reset():  # its stream is a new one now
+                self._find_stream()
             if due and checklist.wanted(self._seam.kind, occasion := self._occasion(place)):
                 self._check(occasion)
                 now = perf_counter()
@@ -118,18 +120,23 @@ class _WatchedCall:
                 raise  # a check's refusal, or the fault that --step has met
             self._keep_bug(error, "a call was not watched")
 
-    def _locate(self) -> Place | None:
-        """Finds the call's stream and line. Returns None for a call that is not to be watched."""
+    def _find_stream(self) -> bool:
+        """Finds the call's name and its stream's marks. Returns whether it is to be watched."""
         target = self._seam.locate(self._args, self._kwargs)
         if target is None or not (readiness.can_mark or readiness.find_out(_end_cell)):
-            return None
-        if not _budget.calls:  # once for each cell, since asking would cost every mark a call
-            readiness.notice_resets()
-            stream_marks.forget_threads()
+            return False
         self._name, index, handle, self._owner = target
         if index is None:
             index = backend_for(DeviceType.CUDA).get_device().ordinal
         self._marks = stream_marks.on_gpu(index, handle)
+        return True
+
+    def _locate(self) -> Place | None:
+        """Finds the call's stream and line. Returns None for a call that is not to be watched."""
+        if not self._find_stream():
+            return None
+        if not _budget.calls:
+            stream_marks.forget_threads()
         try:
             frame: FrameType | None = sys._getframe(3)  # so no frame of ours is made an object
         except ValueError:  # on a library's own thread
@@ -339,6 +346,4 @@ def _end_cell() -> None:
     if _budget.calls:
         _budget = Budget()
         with bugs.contained("some calls got no mark"):
-            if sharing.any_open():
-                readiness.notice_resets()
-                sharing.end_all()
+            sharing.end_all()

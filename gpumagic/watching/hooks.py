@@ -27,9 +27,12 @@ def _intercept(library: Library, module: Any) -> None:
     seams.attempt(library.name, lambda: library.intercept(module, watched))
 
 
-def turn(on: bool) -> None:
-    """Turns watching on or off outside guards. Inside one, calls are always watched."""
-    session.watch = on
+def turn(on: bool, requested: bool = True) -> None:
+    """Turns watching on or off outside guards. Inside one, calls are always watched.
+
+    Unless the user has `requested` it, hooks that could change a program stay out.
+    """
+    session.watch, session.watch_was_requested = on, requested
     if on:
         begin()
 

@@ -32,13 +32,6 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     return True
 
 
-def notice_resets() -> None:
-    """Asks whether a GPU has been reset by code that gpumagic does not see."""
-    from ..backends.cuda import contexts
-
-    contexts.notice_resets()
-
-
 def _forget() -> None:
     global can_mark
     can_mark = False

@@ -32,10 +32,6 @@ def _end(marks: StreamMarks) -> None:
     marks.shared_calls = None
 
 
-def any_open() -> bool:
-    return bool(_open)
-
-
 def end_all() -> None:
     """Gives all shared calls their mark, so that no later work is taken for theirs."""
     for marks in list(_open):

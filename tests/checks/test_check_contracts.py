@@ -58,11 +58,17 @@ def test_a_kernels_limits_are_asked_in_its_context(shell, monkeypatch):
 
 def test_a_kernel_first_compiled_on_a_new_thread_still_finds_its_context(shell):
     shell.ok("on_a_new_thread(lambda: raw((1,), (1,), (x, one)))")
+    assert shell.variables["x"][0] == 1
+    far = "cp.RawKernel(raw.code.replace('x[0]', 'x[64]'), 'put')"
+    error = shell.fails(f"on_a_new_thread(lambda: {far}((1,), (1,), (x, one)))")
+    assert isinstance(error, gm.BoundsError) and "writes x[64]" in str(error)
 
 
 def test_bands_that_arrive_late_are_waited_for(shell, machine):
     machine.quirks.pageable_copies_lag = True
     shell.ok("double(x, x)\nraw((1,), (1,), (x, one), stream=s)")
+    # Two bands of the first launch, and the record of the second.
+    assert machine.calls["cuMemcpyDtoHAsync"] == 3 and shell.variables["x"][0] == 1
 
 
 def test_a_spoilt_band_that_arrives_late_is_read_rightly(shell, machine, monkeypatch):
@@ -81,9 +87,11 @@ def test_a_spoilt_band_that_arrives_late_is_read_rightly(shell, machine, monkeyp
     assert isinstance(error, gm.BoundsError) and "wrote 4 bytes past the end" in str(error)
 
 
-def test_a_checked_launch_leaves_another_streams_global_capture_alone(shell):
+def test_a_checked_launch_leaves_another_streams_global_capture_alone(shell, machine):
     shell.ok(
         "other = cp.cuda.Stream(non_blocking=True)\nraw((1,), (1,), (x, one), stream=s)\n"
         "other.begin_capture(mode=cp.cuda.runtime.streamCaptureModeGlobal)\n"
         "raw((1,), (1,), (x, one), stream=s)\ngraph = other.end_capture()"
     )
+    assert machine.calls["cuMemcpyDtoHAsync"] == 2  # each launch's record was read
+    assert shell.variables["graph"] is not None

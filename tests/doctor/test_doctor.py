@@ -189,3 +189,24 @@ def test_a_rocm_pytorch_is_not_sent_for_nvidias_driver(setup, tmp_path):
     _, text = doctor(setup({"torch": "2.13.0+rocm6.4"}, gpus=0))
     assert "does not support AMD GPUs" in text and "ROCm 6.4" in text
     assert not re.search("NVIDIA driver|nvidia-smi|install it|pip install", text)
+
+
+def cpu_torch(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text("")
+    (tmp_path / "torch" / "version.py").write_text("cuda = None\nhip = None")
+
+
+@pytest.mark.parametrize(("change", "torch"), [("", "torch"), (DRIVER_12_4, '"torch<2.11"')])
+def test_a_pytorch_for_the_cpu_beside_a_gpu_is_a_problem(setup, tmp_path, change, torch):
+    cpu_torch(tmp_path)
+    status, text = doctor(setup(NUMBA | {"torch": "2.13.0", "torchvision": "0.28.0"}, change))
+    assert status == 1 and "PyTorch 2.13.0 is built without CUDA" in text
+    assert f"pip uninstall -y torch torchvision pip install {torch} torchvision" in text
+
+
+def test_pytorchs_own_complaint_gets_the_same_fix(setup, tmp_path):
+    cpu_torch(tmp_path)
+    program = "import gpumagic; gpumagic.watch(); assert 0, 'Torch not compiled with CUDA enabled'"
+    told = run_python(program, setup({"torch": "2.13.0"}), check=False).stderr
+    assert "this PyTorch is built without CUDA" in told and "pip install torch" in told

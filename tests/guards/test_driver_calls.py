@@ -7,7 +7,7 @@ from shells import Shell
 pytestmark = pytest.mark.gpus(2)
 
 MOST_CALLS = 25  # for each GPU in use
-MOST_RESET_CHECKS = 4  # likewise, besides those
+MOST_RESET_CHECKS = 6  # likewise, besides those
 
 
 @pytest.mark.parametrize(

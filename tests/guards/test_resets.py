@@ -107,7 +107,7 @@ def test_marks_start_again_after_a_reset_in_the_middle_of_a_cell(cp, machine):
     assert (gm.last_error().lines, gm.last_error().kernel) == ((6, 6), "fault_700")
 
 
-def test_a_mark_costs_one_driver_call_as_before(shell, machine):
+def test_a_call_costs_its_marks_and_one_question_about_a_reset(shell, machine):
     def calls(launches):
         before = machine.calls.copy()
         shell.ok("%%device 0 --trace\n" + f"for _ in range({launches}): ok(*G)")
@@ -118,4 +118,16 @@ def test_a_mark_costs_one_driver_call_as_before(shell, machine):
     assert {name for name in more if name.startswith("cu") and name[2].isupper()} == {
         "cuLaunchKernel",
         "cuStreamWriteValue32",
+        "cuCtxGetId",
     }
+
+
+@pytest.mark.parametrize("header", ["pass", "%%device 0", "%%device 0 --stream s --trace"])
+@pytest.mark.parametrize("check", [False, True])
+def test_a_reset_in_the_middle_of_a_cell_is_noticed_before_the_next_mark(shell, header, check):
+    shell.ok(f"%config GPUMagic.check = {check}")
+    work = f"ok(*G)\n{RESET}; cp.cuda.runtime.memGetInfo()\nfresh(ok)(*G)"
+    shell.ok(f"{header}\n{work}")
+    shell.ok(f"def work():\n    {work.replace(chr(10), '; ')}\nok = fresh(ok)")
+    shell.ok(f"{header}\nwork()")
+    assert gm.last_error() is None

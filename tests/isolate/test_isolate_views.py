@@ -104,3 +104,13 @@ def test_an_uncaught_exception_with_slots_is_shown_as_in_a_plain_cell(child_env)
             for header in ("", "%%device cpu --isolate\n")
         )
     assert (isolated["ename"], isolated["evalue"]) == (plain["ename"], plain["evalue"])
+
+
+@pytest.mark.parametrize("view", ["v = a[:1]", "v = {'part': a[::-1][1:]}"])
+def test_a_view_that_the_cell_does_not_mention_is_named_if_it_falls_behind(child_env, view):
+    setup = f"{SETUP}\na = np.array(['a', 'b'], np.dtypes.StringDType()); {view}"
+    with extension_loaded(child_env(gpus=0), setup) as notebook:
+        assert not notebook.run("%%device cpu --isolate\nlen(a)").stderr
+        changed = notebook.run("%%device cpu --isolate\na[0] = 'z'")
+        assert "gpumagic: v still shows the old ndarray" in changed.stderr
+        assert notebook.eval("str(a[0])") == "z"

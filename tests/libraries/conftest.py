@@ -2,18 +2,26 @@
 
 import pytest
 
+import stand_in
 from shells import Shell
 from training import DATA, MODEL, TRAIN
 
 
 @pytest.fixture
-def plant(pytestconfig):
-    """The stand-in does not run PyTorch's kernels, so it is told which one meets the bad value."""
-    if pytestconfig.getoption("--gpu"):
-        return lambda *_, **__: None
-    import stand_in
+def plant(machine):
+    """Plants a fault that the input does not cause. --gpu leaves such tests out."""
+    return machine.plant
 
-    return stand_in.machine.plant
+
+@pytest.fixture
+def asserts_in(pytestconfig):
+    """Names the launch that a bad value fails. The stand-in does not run PyTorch's kernels."""
+
+    def name(kernel, at):
+        if not pytestconfig.getoption("--gpu"):
+            stand_in.machine.plant(kernel, 710, at=at)
+
+    return name
 
 
 @pytest.fixture

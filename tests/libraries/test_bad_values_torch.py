@@ -26,10 +26,11 @@ def on_gpu(*values): return torch.tensor(values).cuda()
 @pytest.mark.parametrize("header", ["", "%%device 0 --stream s\n", "%%device 0 --step\n"])
 @pytest.mark.parametrize("marks_go_on", [False, True])
 def test_a_bad_token_has_its_value_position_and_module(
-    shell, plant, surfacing, machine, header, marks_go_on
+    shell, asserts_in, surfacing, request, header, marks_go_on
 ):
-    machine.quirks.marks_after_assert = marks_go_on
-    plant(GATHER, 710, at=21)
+    if marks_go_on:
+        request.getfixturevalue("machine").quirks.marks_after_assert = True
+    asserts_in(GATHER, at=21)
     shell.fails(f"{header}loader[20][0][3, 5] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert record.messages[1:5] == [
@@ -55,10 +56,10 @@ CALLS = {
 
 
 @pytest.mark.parametrize(("kernel", "call"), CALLS.values(), ids=CALLS)
-def test_the_words_are_those_of_the_check(shell, plant, kernel, call):
+def test_the_words_are_those_of_the_check(shell, asserts_in, kernel, call):
     shell.ok(f"{TENSORS}rows = (torch.arange(64).view(2, 32) // 7).cuda()")
     refusal = shell.fails(f"%%device 0 --check\n{call}")
-    plant(kernel, 710, at=1)
+    asserts_in(kernel, at=1)
     shell.fails(f"{call}\ntorch.cuda.synchronize()")
     record = gm.last_error()
     assert record.messages[1:3] == refusal.messages[:2] and refusal.notes[-1] in record.notes
@@ -156,3 +157,20 @@ def test_a_hint_fits_the_table(shell, name, values, hint):
 def test_copy_on_write_indices_stay_so(shell):
     shell.ok(f"{TENSORS}ids = torch._lazy_clone(base := on_gpu(1, 2))\nx.index_select(0, ids);")
     assert torch._C._is_cow_tensor(shell.variables["ids"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.embedding_renorm_(x, on_gpu(-1), 1.0, 2.0)",
+        "F.multilabel_margin_loss(x[:1, :2], on_gpu(2, -1).view(1, 2))",
+        "torch.use_deterministic_algorithms(True)\nx.index_copy_(0, on_gpu(-1), x[:1].clone())\n"
+        "torch.use_deterministic_algorithms(False)",
+    ],
+    ids=["renorm", "no assert", "the mode has changed since"],
+)
+def test_a_call_whose_kernel_takes_its_indices_is_not_blamed(shell, asserts_in, call):
+    shell.ok(f"{TENSORS}{call}\ntorch.cuda.synchronize()")
+    asserts_in("_assert_async", at=1)
+    shell.fails("torch._assert_async(torch.tensor(False).cuda())\ntorch.cuda.synchronize()")
+    assert gm.last_error().indices is None and "is outside" not in str(gm.last_error())

@@ -123,10 +123,12 @@ def test_the_dense_values_inside_a_jagged_tensor_are_checked():
         functional.embedding(ids, ones(4, 2))
 
 
-def test_torchscript_wraps_the_error_but_keeps_its_words():
-    scripted = torch.jit.script(torch.nn.Embedding(4, 2).cuda())
-    with pytest.raises(RuntimeError, match="5 is outside the 4 rows"), gm.device(0, check=True):
-        scripted(gpu([5]))
+if hasattr(torch.jit, "script"):  # PyTorch 2.16 has dropped it
+
+    def test_torchscript_wraps_the_error_but_keeps_its_words():
+        scripted = torch.jit.script(torch.nn.Embedding(4, 2).cuda())
+        with pytest.raises(RuntimeError, match="5 is outside the 4 rows"), gm.device(0, check=True):
+            scripted(gpu([5]))
 
 
 def test_a_thread_that_has_no_context_yet_is_checked_like_any_other():

@@ -1,7 +1,9 @@
 """The hook in PyTorch's dispatcher leaves CPU tensors and other packages' kernels alone."""
 
+import gc
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -104,7 +106,7 @@ def test_a_covered_hook_goes_once_it_is_uncovered():
 def test_with_watching_off_the_hook_is_in_only_for_guards_and_checks(monkeypatch, key):
     if key == "BackendSelect":
         monkeypatch.delattr(torch.library, "get_kernel")  # as before PyTorch 2.9
-    shell = Shell(SETUP)
+    shell = Shell(f"%config GPUMagic.watch = True\n{SETUP}")
     shell.variables["is_hooked"] = is_hooked
     assert f"{key}: registered at {Path(gm.__file__).parent}" in torch._C._dispatch_dump(
         "aten::index_select"
@@ -138,3 +140,82 @@ def test_beyond_the_budget_an_embedding_keeps_its_cause_and_advice(machine, monk
     shell.fails("for _ in range(50): torch.embedding(x, i)\ntorch.cuda.synchronize()")
     (advice,) = [line for line in gm.last_error().notes if "outside the table" in line]
     assert "check = True names it" in advice and "--isolate" not in str(gm.last_error())
+
+
+@pytest.fixture
+def before_2_9(monkeypatch):
+    monkeypatch.delattr(torch.library, "get_kernel", raising=False)
+
+
+@pytest.mark.parametrize(
+    "request_for_it",
+    [
+        "%%device 0",
+        "%config GPUMagic.watch = True",
+        "%config GPUMagic.check = True",
+        "import gpumagic; gpumagic.watch()",
+    ],
+)
+def test_before_2_9_the_hook_must_be_asked_for(before_2_9, request_for_it):
+    shell = Shell(SETUP)
+    shell.variables["is_hooked"] = is_hooked
+    x, i = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)
+    assert not is_hooked() and not own_frames(lambda: x[i])
+    assert shell.ok(f"{request_for_it}\nis_hooked()")
+
+
+def test_before_2_9_a_profiles_setting_asks_for_it_too(before_2_9):
+    shell = Shell(SETUP)
+    shell.ok("%unload_ext gpumagic")
+    shell.ipython.config.GPUMagic.watch = True
+    shell.ok("%load_ext gpumagic")
+    assert is_hooked()
+
+
+def test_before_2_9_a_report_says_how_to_watch(before_2_9, asserts_in):
+    shell = Shell(SETUP)
+    asserts_in("indexSelect", at=1)
+    shell.fails("x.index_select(0, torch.tensor([9]).cuda()).cpu()")
+    assert "%load_ext alone does not watch PyTorch before version 2.9" in str(gm.last_error())
+
+
+def test_an_output_that_a_hook_replaces_is_freed():
+    gm.watch()
+    net, rows = torch.nn.Embedding(10, 4, device="cuda"), torch.tensor([0, 1]).cuda()
+    outputs, alive = [], []
+    net.register_forward_hook(lambda _, __, out: outputs.append(weakref.ref(out)) or out[rows])
+    net.register_forward_hook(lambda *_: alive.append(outputs[0]() is not None))
+    with torch.no_grad():
+        net(rows)
+    assert alive == [False]
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_no_code_of_a_tensors_subclass_runs(check):
+    asked = []
+
+    def spy(name):
+        return property(lambda self: asked.append(name) or getattr(super(Own, self), name))
+
+    names = "shape", "stride", "dim", "numel", "dtype", "get_device", "is_contiguous", "data_ptr"
+    Own = type("Own", (torch.Tensor,), {name: spy(name) for name in names})
+    x, i = (each.cuda().as_subclass(Own) for each in (torch.ones(9, 4), torch.tensor([[0, 1]])))
+    gm.watch(check=check)
+    torch.embedding(x, i), x[i], x.gather(0, i)
+    assert not asked
+    if check:
+        with pytest.raises(gm.BoundsError):
+            torch.embedding(x, torch.tensor([9]).cuda().as_subclass(Own))
+
+
+def test_reloading_makes_no_more_kernels():
+    def count():
+        gc.collect()
+        return sum(type(each).__name__ == "_Overload" for each in gc.get_objects())
+
+    shell = Shell(f"%config GPUMagic.watch = True\n{SETUP}")
+    shell.ipython.config.GPUMagic.watch = True
+    before = count()
+    for _ in range(3):
+        shell.ok("%reload_ext gpumagic")
+    assert before and count() == before and is_hooked()

@@ -1,5 +1,6 @@
 """The rules of --check against PyTorch's CPU kernels, on seeded inputs, good and bad."""
 
+import contextlib
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import gpumagic as gm
 from gpumagic.libraries.seams import Operands
 from gpumagic.libraries.torch import tensors
 from gpumagic.libraries.torch.index_rules import RULES
@@ -140,14 +142,43 @@ def test_offsets_follow_the_cuda_kernel_which_ignores_both_ends(offsets, last, r
     assert refuses("_embedding_bag", **bags, offsets=offsets, include_last_offset=last) == refused
 
 
-def test_what_cuda_never_reads_is_not_refused(monkeypatch):
+def test_what_cuda_never_reads_is_not_refused():
     wild = torch.tensor([[0, -1, 9]])
     assert not refuses("multilabel_margin_loss_forward", self=torch.ones(1, 3), target=wild)
     assert refuses("multilabel_margin_loss_forward", self=torch.ones(1, 3), target=wild.flip(1))
     assert not refuses("index", self=torch.ones(2, 0), indices=[wild])
     assert refuses("index_add", self=torch.ones(2), dim=0, index=wild[0, :2])
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert not refuses("index_add", self=torch.ones(2), dim=0, index=wild[0, :2])
+    assert not refuses("embedding_renorm_", self=torch.ones(2, 2), indices=wild[0, :2])
+
+
+WRITES = [
+    "index_add_(0, i, v)",
+    "index_copy_(0, i, v)",
+    "scatter_(0, i, v)",
+    "scatter_(0, i, 2.0)",
+    "scatter_add_(0, i, v)",
+    *(f"scatter_(0, i, v, reduce={how!r})" for how in ("add", "multiply")),
+    *(f"scatter_reduce_(0, i, v, {how!r})" for how in ("sum", "mean", "amax", "amin")),
+    "scatter_reduce_(0, i, v, 'sum', include_self=False)",
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", WRITES)
+def test_in_deterministic_mode_only_index_put_takes_a_negative_index(machine, write):
+    """The kernels that PyTorch launches show which way the write takes."""
+    names = {"x": torch.ones(4).cuda(), "v": torch.ones(1).cuda(), "i": torch.tensor([-1]).cuda()}
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with contextlib.suppress(RuntimeError):  # index_put sorts, which the stand-in may lack
+        eval(f"x.{write}", names)
+    asserting = any("_scatter_gather_elementwise" in each.name for each in machine.launches)
+    gm.watch(check=True)
+    try:
+        eval(f"x.{write}", names)
+    except (gm.BoundsError, RuntimeError) as error:
+        assert isinstance(error, gm.BoundsError) == asserting
+    else:
+        assert not asserting
 
 
 OTHER_LAYOUTS = {

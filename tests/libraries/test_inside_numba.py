@@ -102,3 +102,38 @@ def test_with_an_old_cuda_core_a_kernel_runs_as_it_is_after_one_notice(shell, mo
     notices = capsys.readouterr().err
     assert notices.count("gpumagic:") == 1 and "shift: that needs Numba-CUDA 0.28" in notices
     assert isinstance(shell.fails("shift[1, 3](out, x)"), gm.BoundsError)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("math.floor(v)", "math.ceil(v)"), ("low(v) - high(v)", "high(v) - low(v)")],
+)
+def test_a_device_function_that_was_redefined_runs_as_it_was_compiled(shell, before, after):
+    define = "@cuda.jit(device=True)\ndef {}(v): return {}\n".format
+    shell.ok(
+        "%config GPUMagic.check = False\nimport math\n"
+        + define("low", "math.floor(v)")
+        + define("high", "math.ceil(v)")
+        + define("act", before)
+        + "@cuda.jit\ndef k(x, i): x[i] = act(x[0])\n"
+        "def run(i=0):\n    x = np.float32([1.5]); k[1, 1](x, i); return x[0]"
+    )
+    unchecked = shell.ok("run()")
+    shell.ok(define("act", after) + "%config GPUMagic.check = True")
+    assert shell.ok("run()") == unchecked
+    assert isinstance(shell.fails("run(1)"), gm.BoundsError)
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_linked_file_runs_as_it_was_compiled(shell, tmp_path, capsys, is_edited):
+    source = 'extern "C" __device__ int get(float* out) {{ *out = {}; return 0; }}'.format
+    (file := tmp_path / "get.cu").write_text(source(2))
+    shell.ok(
+        "%config GPUMagic.check = False\n"
+        "get = cuda.declare_device('get', 'float32()')\n"
+        f"@cuda.jit(lto=True, link=[{str(file)!r}])\ndef k(x): x[0] = get()\n"
+        "x = np.float32([0]); k[1, 1](x)"
+    )
+    file.write_text(source(3 if is_edited else 2))
+    assert shell.ok("%config GPUMagic.check = True\nx[0] = 0; k[1, 1](x); x[0]") == 2
+    assert ("a file that it links has changed" in capsys.readouterr().err) == is_edited

@@ -1,13 +1,17 @@
 """Under --check, a fault inside a Triton kernel is an ordinary exception that names its line."""
 
+import subprocess
+
 import pytest
 import torch
 import triton
+import triton.language as tl
 from test_executor_triton_torch import product
 
 import gpumagic as gm
 import typical
 import typical_triton
+from gpumagic import ptx
 from gpumagic.checks import copies
 from shells import Shell
 
@@ -96,3 +100,52 @@ def test_with_an_old_triton_a_kernel_runs_as_it_is_after_one_notice(monkeypatch,
     assert shell.ok("add[(1,)](x, 1, out, 64, 64); out.cpu().tolist()") == [2] * 64 + [0] * 36
     notices = capsys.readouterr().err
     assert notices.count("gpumagic:") == 1 and "add: that needs Triton 3.5" in notices
+
+
+def test_an_evicted_kernel_is_unloaded(machine, monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_KERNELS", 1)
+    shell = Shell(SETUP)
+    shell.ok("for block in (2, 4, 8): add[(1,)](x, 2.0, out, 100, BLOCK=block)")
+    assert machine.calls["cuModuleUnload"] == 2
+
+
+def test_a_cooperative_copy_that_does_not_fit_gives_way_to_the_original(
+    machine, monkeypatch, capsys
+):
+    from stand_in import driver_kernels
+
+    shell, launch = Shell(SETUP), driver_kernels.KernelCalls._launch
+
+    def refuse_a_copy(calls, handle, *others):
+        if ptx.RECORD in calls._function_or_kernel(handle).module.code.ptx.variables:
+            raise driver_kernels.Refusal(720)
+        launch(calls, handle, *others)
+
+    monkeypatch.setattr(driver_kernels.KernelCalls, "_launch", refuse_a_copy)
+    shell.variables["x"].copy_(torch.ones(100))
+    shell.ok("add[(1,)](x, 2.0, out, 100, BLOCK=4, launch_cooperative_grid=True);")
+    assert shell.variables["out"].cpu()[0] == 3
+    assert "could not be launched: the cooperative launch" in capsys.readouterr().err
+
+
+@triton.jit
+def wide_product(a, b, out, depth):
+    rows, inner = tl.arange(0, 128), tl.arange(0, 64)
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, depth, 64):
+        left = tl.load(a + rows[:, None] * depth + start + inner[None, :])
+        total = tl.dot(left, tl.load(b + (start + inner[:, None]) * 128 + rows[None, :]), total)
+    tl.store(out + rows[:, None] * 128 + rows[None, :], total)
+
+
+def test_the_assembler_does_not_serialise_an_instrumented_wgmma(tmp_path):
+    types = {"a": "*fp16", "b": "*fp16", "out": "*fp32", "depth": "i32"}
+    aligned = {(position,): [["tt.divisibility", 16]] for position in range(4)}
+    source = triton.compiler.ASTSource(wide_product, types, attrs=aligned)
+    text = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["ptx"]
+    options = ptx.Options([ptx.Pointer(n) for n in range(3)], trust_shared=True)
+    code = ptx.instrument(text, "wide_product", options)
+    (tmp_path / "k.ptx").write_text(code.text)
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "wgmma" in text and code.can_be_stopped and "serialized" not in said

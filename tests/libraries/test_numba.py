@@ -186,3 +186,51 @@ def work():
         notebook.interrupt()
         said = notebook.finish().stderr
     assert "while running kernel spin_3000" in said and "check = True, Ctrl-C stops it" in said
+
+
+@cuda.jit
+def double(x, y):
+    y[0] = 2 * x[0]
+
+
+ORDER = """\
+side, (x, y) = cp.cuda.Stream(non_blocking=True), cp.zeros((2, 1), "f")
+a, b = cuda.as_cuda_array(x), cuda.as_cuda_array(y)
+a.stream = b.stream = 0
+double[1, 1](a, b); x += 0; y += 0; kernels.spin(200).compile()
+cp.cuda.Device().synchronize()
+"""
+SLOW = "kernels.spin(200)(*G)"
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (f"{SLOW}; x += 6\ndouble[1, 1](a, b)\ny.get()", 12),
+        (f"{SLOW}; x += 6\ngm.launch(double[1, 1], a, b)\ny.get()", 12),
+        (
+            "x += 6\nkernels.spin(200)(*G, stream=cp.cuda.Stream.null)\ndouble[1, 1](a, b)\ny.get()",
+            12,
+        ),
+        (f"{SLOW}; x += 6\na.copy_to_host()", 6),
+        (f"{SLOW}; x += 6\nb.copy_to_device(a)\ny.get()", 6),
+        (f"{SLOW}; x += 6\na[0] = 1\nx.get()", 1),
+    ],
+    ids=["launch", "launch()", "later work", "to the host", "on the device", "from the host"],
+)
+def test_its_default_stream_keeps_in_order_with_a_non_blocking_guard(
+    shell, surfacing, cell, expected
+):
+    shell.variables["double"] = double
+    shell.ok(ORDER)
+    assert shell.ok(f"%%device 0 --stream side\n{cell}")[0] == expected
+
+
+def test_no_ordering_goes_into_a_graph_capture(shell):
+    shell.variables["double"] = double
+    shell.ok(ORDER)
+    shell.ok(
+        "%%device 0 --stream side\n"
+        "side.begin_capture(); x += 1; double[1, 1](a, b); graph = side.end_capture()"
+    )
+    assert shell.ok("graph.launch(side); graph.launch(side); side.synchronize(); x.get()")[0] == 2

@@ -45,4 +45,6 @@ def test_the_first_report_is_a_real_runs(machine, child_env, tmp_path):
     with Notebook(env) as notebook:
         for source in (f"%cd -q {tmp_path}\n{load}", DATA, TRAIN):
             assert notebook.run(source).ok
-        assert notebook.run(cell).text.strip() == shown.strip()
+        report = notebook.run(cell).text.strip()
+    # The size of the kernel's block depends on PyTorch's version.
+    assert re.sub(r"\d+ GPU threads", "32 GPU threads", report) == shown.strip()

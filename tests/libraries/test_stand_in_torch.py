@@ -1,5 +1,7 @@
 """The stand-in driver carries PyTorch, Triton and kernels with arguments, as its docstring says."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -132,7 +134,9 @@ def test_cublas_fails_in_a_dead_context(machine, warm, status):
     machine.plant("neg_kernel", 700)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         x.neg().cpu()
-    with pytest.raises(RuntimeError, match=f"CUBLAS_STATUS_{status}"):
+    # From version 2.16, a cold PyTorch meets the fault itself, before it has a handle.
+    itself = "" if warm or torch.__version__ < "2.16" else "|illegal memory access"
+    with pytest.raises(RuntimeError, match=f"CUBLAS_STATUS_{status}{itself}"):
         x @ x
 
 
@@ -209,7 +213,10 @@ def test_parameters_are_read_from_the_loaded_image(cp, form, length):
     extern "C" __global__ void none() {{}}
     extern "C" __global__ void k(char c, float *p, short h, S s, int n) {{}}"""
     cp.cuda.Device(0).use()
-    _, module = driver.cuModuleLoadData(compiled(source, form))
+    image = compiled(source, form)
+    if form == "PTX":  # PyTorch may bring an NVRTC that is newer than the stand-in's driver
+        image = re.sub(rb"\.version \S+", b".version 8.0", bytes(image))
+    _, module = driver.cuModuleLoadData(image)
     (_, kernel), (_, none) = (driver.cuModuleGetFunction(module, name) for name in (b"k", b"none"))
     found = [driver.cuFuncGetParamInfo(kernel, index)[1:] for index in range(5)]
     assert found == [(0, 1), (8, 8), (16, 2), (24, 8 * length), (24 + 8 * length, 4)]

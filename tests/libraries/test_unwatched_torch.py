@@ -12,7 +12,7 @@ HEADERS = pytest.mark.parametrize("header", ["", "%%device 0\n"])
 STEP = "%%device 0 --step\n"
 EXTENSION = """\
 import ctypes
-runtime, x = ctypes.CDLL("libcudart.so.13"), torch.ones(4).cuda()
+runtime, x = ctypes.CDLL(f"libcudart.so.{torch.version.cuda[:2]}"), torch.ones(4).cuda()
 def refused():
     assert runtime.cudaMemset(ctypes.c_void_p(16), 0, ctypes.c_size_t(8)) == 1
 """
@@ -69,7 +69,7 @@ def test_step_names_the_forward_line_of_a_backward_pass(shell, plant, surfacing)
     [
         ("with torch.inference_mode(): w.to(torch.half)", "copy_kernel", "to"),
         ("w.as_subclass(type('S', (torch.Tensor,), {})).sum()", "reduce_kernel", "sum"),
-        ("a = w[1]\n    b = x + 1\n    a.backward(x)", "FillFunctor", "select_backward"),
+        ("a = w[:, 1]\n    b = x + 1\n    a.backward(x[:2])", "copy_kernel", "select_backward"),
     ],
 )
 def test_step_misses_no_view_or_subclass(shell, plant, body, kernel, name):
@@ -155,3 +155,20 @@ def test_under_check_it_is_a_launch_error_of_its_own_cell(shell, machine, capsys
     assert isinstance(error, gm.LaunchError) and not error.sticky
     shell.ok("%%device 0 --check\npass")
     assert "before this cell" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(("kernel", "line"), [("tanh_backward", 4), ("cos_kernel", 3)])
+def test_step_names_the_forward_line_under_a_checkpoint(shell, plant, reentrant, kernel, line):
+    shell.ok(
+        "from torch.utils.checkpoint import checkpoint\n"
+        "def block(x):\n    a = x.sin()\n    return a.tanh()\n"
+        "x = torch.ones(4).cuda().requires_grad_()"
+    )
+    plant(kernel, 700)
+    shell.fails(
+        f"{STEP}y = x.exp()\ny = y.neg()\ny = y.abs()\n"
+        f"checkpoint(block, y, use_reentrant={reentrant}).sum().backward()"
+    )
+    blamed = gm.last_error().stack[0]
+    assert (blamed.function, blamed.line) == ("block", line)

@@ -33,8 +33,8 @@ def marks(machine):
     return machine.calls["cuStreamWriteValue32"] + machine.calls["cuStreamWriteValue64"]
 
 
-def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, plant, surfacing):
-    plant("vectorized_gather_kernel", 710, at=138)
+def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, asserts_in, surfacing):
+    asserts_in("vectorized_gather_kernel", at=138)
     error = shell.fails(NO_COPIES + "loader[137][0][3, 5] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert isinstance(error, RuntimeError) and not isinstance(error, gm.Error)
@@ -47,8 +47,8 @@ def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, plant, surfaci
     assert record.notes[-1].startswith("help: an index was outside the table")
 
 
-def test_a_bad_label_is_explained_in_plain_words(shell, plant, surfacing):
-    plant("nll_loss_forward", 710, at=3)
+def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
+    asserts_in("nll_loss_forward", at=3)
     shell.fails(NO_COPIES + "loader[2][1][0] = 10\ntrain(net, loader)")
     record = gm.last_error()
     assert record.messages[1] == "while running nll_loss, with 10 classes (call 3 from here)"
@@ -56,11 +56,11 @@ def test_a_bad_label_is_explained_in_plain_words(shell, plant, surfacing):
     assert record.notes[-1].startswith("help: a label was negative, or not below")
 
 
-def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, plant, surfacing):
+def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, asserts_in, surfacing):
     file = f"{sysconfig.get_path('purelib')}/trainer/loops.py"
     package = sys.modules["trainer"] = types.ModuleType("trainer")
     exec(compile("import torch\n" + TRAIN, file, "exec"), vars(package))
-    plant("vectorized_gather_kernel", 710, at=2)
+    asserts_in("vectorized_gather_kernel", at=2)
     shell.fails("import trainer\nloader[1][0][0, 0] = 100\ntrainer.train(net, loader)")
     assert gm.last_error().messages[5:7] == [
         "in train, trainer/loops.py, line 5",
@@ -69,8 +69,8 @@ def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, plant, surfa
 
 
 @pytest.mark.gpus(2)
-def test_a_model_on_another_gpu_than_the_guards_names_its_own(shell, plant, surfacing):
-    plant("vectorized_gather_kernel", 710, at=1)
+def test_a_model_on_another_gpu_than_the_guards_names_its_own(shell, asserts_in, surfacing):
+    asserts_in("vectorized_gather_kernel", at=1)
     shell.fails("%%device 1 --stream s\nloader[0][0][0, 0] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert (record.device, record.stream) == (gm.Device("cuda:0"), "default")
@@ -99,11 +99,11 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("mode", ["contextlib.nullcontext", "torch.inference_mode"])
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_each_kind_of_operation_is_named_with_its_bounds(plant, name, mode):
+def test_each_kind_of_operation_is_named_with_its_bounds(asserts_in, name, mode):
     word, line, bounds = OPERATIONS[name]
     shell = Shell("import contextlib, torch")
     shell.variables.update(ones=ones, indices=indices, functional=functional)
-    plant(word, 710, at=1)
+    asserts_in(word, at=1)
     shell.fails(f"with {mode}():\n    {line}\ntorch.cuda.synchronize()")
     record = gm.last_error()
     assert (record.kernel, record.stack[0].text) == (name, line)

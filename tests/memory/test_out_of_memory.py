@@ -89,9 +89,8 @@ def test_a_saved_exception_and_garbage_are_accounted_for(shell):
     shell.ok("def f(): a = new(60); 1 / 0\ntry: f()\nexcept Exception as e: saved = e")
     assert "the largest holders: saved 60.0 MiB" in report_of(shell, "new(60)")
     shell.ok("del saved\n%gpu free\nimport gc; gc.disable(); c = [new(60)]; c.append(c); del c")
-    shell.ok("gc.collect, collect = lambda *_: 0, gc.collect  # CuPy would collect it itself")
-    assert "%gpu free collects" in report_of(shell, "new(60)")
-    shell.ok("gc.collect = collect\n%gpu free\nnew(60);")
+    # CuPy's pool would collect the garbage itself.
+    assert "help: call gc.collect()" in report_of(shell, f"cp.cuda.runtime.malloc(60 * {MIB})")
 
 
 def test_all_of_an_objects_names_are_listed_and_lost(shell):

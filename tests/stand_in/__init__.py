@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's driver, on which unmodified CUDA libraries run.
 
-Those are CuPy, cuda-bindings, pynvml, Numba-CUDA, Triton and PyTorch's build for CUDA 13.
+Those are CuPy, cuda-bindings, pynvml, Numba-CUDA, Triton and PyTorch's builds for CUDA.
 
 `install(gpus)` sets it up in this process, before any of those is imported, and `machine` is then
 the model behind them all. `environment()` does the same for a child process. It needs 64-bit

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from . import asserts, status
 from .devices import (
@@ -22,8 +23,24 @@ RUNTIME = "libcudart"
 _INVALID_CONFIGURATION = 9
 _BLOCKS_PER_PROCESSOR = 32
 _REGISTERS = 32
-_PROPERTIES_SIZE = 1008
 _UNREGISTERED, _PINNED, _DEVICE = range(3)
+
+
+class _Properties(NamedTuple):
+    """The size of cudaDeviceProp, and the offsets of the fields that moved in CUDA 13."""
+
+    size: int
+    processors: int
+    pci_bus: int
+    threads_per_processor: int
+    shared_per_processor: int
+    registers_per_processor: int
+    shared_on_request: int
+    blocks_per_processor: int
+
+
+_CUDA_12 = _Properties(1032, 388, 584, 624, 640, 648, 696, 712)
+_CUDA_13 = _Properties(1008, 384, 568, 604, 624, 632, 672, 696)
 
 
 class _Thread(threading.local):
@@ -32,7 +49,7 @@ class _Thread(threading.local):
 
 
 class CudartCalls:
-    """A dim3 arrives as two words: x and y in one, then z. Layouts are those of CUDA 13."""
+    """A dim3 arrives as two words: x and y in one, then z."""
 
     def __init__(self, machine: Machine, kernel_name: Callable[[int], str]) -> None:
         self.thread = _Thread()
@@ -70,22 +87,31 @@ class CudartCalls:
     def cudaSetDevice(self, device: Int) -> None:
         self._machine.set_runtime_device(device, RUNTIME)
 
+    def cudaGetDriverEntryPoint(self, name: int, out: int, flags: int, outcome: int) -> int:
+        return self.cudaGetDriverEntryPointByVersion(name, out, 12000, flags, outcome)
+
     def cudaGetDeviceProperties(self, out: int, device: Int) -> None:
+        self._describe(out, device, _CUDA_13)
+
+    def cudaGetDeviceProperties_v2(self, out: int, device: Int) -> None:
+        self._describe(out, device, _CUDA_12)
+
+    def _describe(self, out: int, device: int, layout: _Properties) -> None:
         gpu = self._machine.devices[device]
-        ctypes.memset(out, 0, _PROPERTIES_SIZE)
+        ctypes.memset(out, 0, layout.size)
         Pointer(out).write("256s16s", gpu.name.encode(), gpu.uuid_bytes)
         Pointer(out + 288).write("2N", gpu.total, MAX_SHARED_BYTES)
-        for offset in (624, 672):  # shared memory per processor, and per block on request
+        for offset in (layout.shared_per_processor, layout.shared_on_request):
             Pointer(out + offset).write("N", MAX_SHARED_BYTES)
         for offset, values in {
             304: (gpu.attribute(12), gpu.attribute(10)),  # registers per block, warp size
             320: (MAX_THREADS, *MAX_BLOCK, *MAX_GRID),
             360: CAPABILITY,
-            384: (PROCESSORS,),
-            568: (gpu.attribute(33),),  # PCI bus
-            604: (gpu.attribute(39),),  # threads per processor
-            632: (gpu.attribute(12),),  # registers per processor
-            696: (_BLOCKS_PER_PROCESSOR,),
+            layout.processors: (PROCESSORS,),
+            layout.pci_bus: (gpu.attribute(33),),
+            layout.threads_per_processor: (gpu.attribute(39),),
+            layout.registers_per_processor: (gpu.attribute(12),),
+            layout.blocks_per_processor: (_BLOCKS_PER_PROCESSOR,),
         }.items():
             Pointer(out + offset).write(f"{len(values)}i", *values)
 

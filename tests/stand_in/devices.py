@@ -33,6 +33,7 @@ _ATTRIBUTES = {
     97: MAX_SHARED_BYTES,
     99: 1,  # can register host memory
 }
+_WATCHDOG_ATTRIBUTE = 17
 _PCI_BUS_ATTRIBUTE = 33
 
 
@@ -55,6 +56,7 @@ class Gpu:
     power: int = 70_000
     power_limit: int = 700_000
     has_context: bool = False
+    has_watchdog: bool = False  # as a GPU that drives a display says; it ends no kernel here
     context_id: int = 0  # of its latest context; no two contexts have the same
     retains: int = 0  # that have not been released
     held_by_runtime: bool = False
@@ -74,6 +76,8 @@ class Gpu:
         return f"0000:{self.attribute(_PCI_BUS_ATTRIBUTE):02X}:00.0"
 
     def attribute(self, key: int) -> int:
+        if key == _WATCHDOG_ATTRIBUTE:
+            return self.has_watchdog
         return self.index + 1 if key == _PCI_BUS_ATTRIBUTE else _ATTRIBUTES.get(key, 0)
 
 

@@ -144,7 +144,7 @@ class _Blas:
 
 def load(machine: Machine, folder: Path) -> None:
     """`folder` holds NVIDIA's libraries, whose lists of symbols are copied."""
-    if real := sorted(folder.glob("libcublas*.so.13")):
+    if real := sorted(folder.glob("libcublas*.so.1[23]")):
         symbols = subprocess.check_output(["nm", "-D", *real], text=True)
         blas = _Blas(machine)
         exports = {name: blas.function(name) for name in re.findall(r" T (cublas\w+)", symbols)}

@@ -1,4 +1,4 @@
-"""libcudart.so.13, which PyTorch links dynamically. It is loaded only where PyTorch is."""
+"""libcudart, which PyTorch links dynamically. It is loaded only where PyTorch is."""
 
 import ctypes
 import functools
@@ -36,6 +36,7 @@ _RENAMED = {
     "cudaHostRegister": "cuMemHostRegister",
     "cudaHostUnregister": "cuMemHostUnregister",
     "cudaLaunchHostFunc": "cuLaunchHostFunc",
+    "cudaStreamGetCaptureInfo_v2": "cuStreamGetCaptureInfo",
     "cudaGraphExecDestroy": "cuGraphDestroy",
     "cudaEventCreateWithFlags": "cuEventCreate",
     "cudaEventRecordWithFlags": "cuEventRecord",

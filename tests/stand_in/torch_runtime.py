@@ -9,6 +9,20 @@ from .model import Machine
 _USERS = ("torch", "cupy", "cuda.bindings", "cuda.pathfinder")
 
 
+# Where NVIDIA's wheels put the runtime and cuBLAS, by CUDA's major version.
+_FOLDERS = {13: ("cu13/lib", "cu13/lib"), 12: ("cuda_runtime/lib", "cublas/lib")}
+
+
+def _load(machine: Machine, wheels: Path) -> None:
+    for major, (runtime, blas) in _FOLDERS.items():
+        if (real := wheels / runtime / f"libcudart.so.{major}").exists():
+            from . import libcublas, libcudart
+
+            libcudart.load(machine, real)
+            libcublas.load(machine, wheels / blas)
+            return
+
+
 def load_on_import(machine: Machine) -> None:
     class Finder:
         looked = False
@@ -18,11 +32,6 @@ def load_on_import(machine: Machine) -> None:
                 return
             self.looked = True
             if (torch := PathFinder.find_spec("torch")) and torch.origin:
-                real = Path(torch.origin).parents[1] / "nvidia/cu13/lib/libcudart.so.13"
-                if real.exists():
-                    from . import libcublas, libcudart
-
-                    libcudart.load(machine, real)
-                    libcublas.load(machine, real.parent)
+                _load(machine, Path(torch.origin).parents[1] / "nvidia")
 
     sys.meta_path.insert(0, Finder())

@@ -39,14 +39,19 @@ def crashes():
 def holds():
     lock = open("lock", "w")
     fcntl.flock(lock, fcntl.LOCK_EX)
+    yield "seen before the limit"
     time.sleep(1000)
-    yield
 
 def hangs():
     """Hangs."""
     yield "before the hang"
     settings.save("early.txt", "saved before the hang")
-    processes.fresh(holds, seconds=1000)
+    slowly = lambda trial: processes.fresh(trial, seconds=1000)
+    for _, outcome in processes.side_by_side(slowly, [holds, ends]):
+        yield outcome.row()
+
+def ends():
+    yield "ended behind the hang"
 
 def lacks():
     """Lacks a package."""
@@ -157,7 +162,7 @@ def test_parts_that_do_not_suit_the_machine_are_skipped_with_the_reason(env, tmp
 
 
 def test_a_part_that_fails_hangs_or_lacks_a_package_stops_no_other(env, tmp_path):
-    done, report = run_unruly(tmp_path / "out", env=env, hang_limit=2)
+    done, report = run_unruly(tmp_path / "out", env=env, hang_limit=4)
     assert done.returncode == 1
     assert re.findall(r"\| ([a-z]+) \| ([a-z ]+) \|", report["Summary"]) == [
         ("raises", "failed"),
@@ -169,7 +174,8 @@ def test_a_part_that_fails_hangs_or_lacks_a_package_stops_no_other(env, tmp_path
     assert "before the error" in report["raises"]
     assert "KeyError: 'on purpose'" in report["raises"]
     assert "| dying | seen | failed with signal: Killed |\nafter the trial" in report["crashes"]
-    assert "before the hang" in report["hangs"]
+    for result in ("before the hang", "seen before the limit", "ended behind the hang"):
+        assert result in report["hangs"]
     assert "lacks no_such_package.inside" in report["lacks"]
     assert set(re.findall(r"(\d+) found", report["listed"])) == {"1"}, report["listed"]
     assert list(samples_in(tmp_path / "out").values()) == ["saved before the hang"]

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.unforked
 PASSES = "def test_it(): pass"
 FILES = {
     "libraries/test_torch.py": PASSES,
+    "test_planted.py": "import pytest\nplant = pytest.fixture(name='plant')(lambda: 0)\n"
+    "def test_it(plant): pass",
     "libraries/test_numba.py": "import numba_cuda",
     "libraries/test_jax_gpu.py": f"import pytest\npytestmark = pytest.mark.hardware\n{PASSES}",
     "torch/__init__.py": "",
@@ -41,12 +43,15 @@ def run(machine, child_env, tmp_path):
 
 
 def test_on_the_stand_in_what_cannot_run_is_left_out_without_a_skip(run):
-    assert " 1 passed, 1 deselected in " in run("--no-skips")
+    assert " 2 passed, 1 deselected in " in run("--no-skips")
 
 
 def test_with_gpus_a_missing_library_skips_only_its_own_tests(run):
     text = run("--gpu")
-    assert " 2 passed, 1 skipped in " in text and "test_numba.py needs numba_cuda" in text
+    assert (
+        " 2 passed, 1 skipped, 1 deselected in " in text
+        and "test_numba.py needs numba_cuda" in text
+    )
 
 
 def test_pytorch_without_cuda_counts_as_missing(run, tmp_path):

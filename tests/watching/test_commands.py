@@ -124,3 +124,63 @@ def test_a_pools_worker_reports_its_own_fault_and_the_parent_has_none(cp, comman
     done = command(*RUN, "a.py")
     assert (done.returncode, done.stdout) == (0, "[1.] None\n"), done.stderr
     assert done.stderr.count("by a.py, line 3") == 1 and "SpawnPoolWorker" in done.stderr
+
+
+OWN_MODULES = ["signal", "logging", "token", "copy", "json", "ctypes", "select", "dataclasses"]
+
+
+@pytest.mark.parametrize("as_command", [False, True])
+def test_a_folder_that_the_script_adds_comes_first_as_under_python(
+    python, command, tmp_path, as_command
+):
+    (tmp_path / "lib").mkdir()
+    for name in OWN_MODULES:
+        (tmp_path / "lib" / f"{name}.py").write_text("own = True")
+    (tmp_path / "a.py").write_text(
+        "import sys; sys.path.insert(0, 'lib')\n"
+        f"print([hasattr(__import__(name), 'own') for name in {OWN_MODULES}])"
+    )
+    ours = command(*RUN, *[python] * as_command, "a.py", gpus=0)
+    assert (ours.stdout, ours.stderr) == (f"{[True] * len(OWN_MODULES)}\n", "")
+
+
+@pytest.mark.parametrize("as_command", [False, True])
+def test_a_script_with_modules_of_pythons_names_is_still_watched(
+    cp, python, command, tmp_path, as_command
+):
+    (tmp_path / "lib").mkdir()
+    for name in ("socket", "uuid"):
+        (tmp_path / "lib" / f"{name}.py").write_text("own = True")
+    (tmp_path / "a.py").write_text(
+        "import sys; sys.path.insert(0, 'lib'); sys.modules.pop('uuid', 0); import socket, uuid\n"
+        f"{FAULTY}print(socket.own, uuid.own, sys.modules['socket'] is socket)\n"
+        "import cupy; cupy.cuda.Device().synchronize()"
+    )
+    done = command(*RUN, *[python] * as_command, "a.py")
+    assert done.stdout == "True True True\n" and "a.py, line 4" in done.stderr, done.stderr
+
+
+def test_a_module_that_gpumagic_has_loaded_is_not_run_again(command, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import logging, sys, gpumagic.core.bugs as bugs\n"
+        "print(logging is bugs.logging, logging.__spec__.loader is logging.__loader__,"
+        " 'threading' in sys.modules)"
+    )
+    assert command(*RUN, "a.py", gpus=0).stdout == "True True True\n"
+
+
+def test_a_child_loads_nothing_until_it_imports_a_gpu_library(cp, python, command):
+    program = "import sys; print(sorted(sys.modules))"
+    assert (
+        command(*RUN, python, "-c", program, gpus=0).stdout == command("-c", program, gpus=0).stdout
+    )
+    assert "'gpumagic'" in command(*RUN, python, "-c", f"import cupy; {program}").stdout
+
+
+def test_a_childs_own_except_hook_still_runs(cp, python, command, tmp_path):
+    (tmp_path / "a.py").write_text(
+        f"import sys; sys.excepthook = lambda *_: print('mine')\n{FAULTY}"
+        "import cupy; cupy.cuda.Device().synchronize()"
+    )
+    done = command(*RUN, python, "a.py")
+    assert done.stdout.startswith("mine\n") and "a.py, line 4" in done.stderr

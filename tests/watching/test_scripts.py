@@ -1,6 +1,9 @@
 """`gpumagic run`, `gpumagic status`, and watching in blocks and decorated functions."""
 
 import json
+import py_compile
+import subprocess
+import sys
 
 import pytest
 
@@ -123,3 +126,42 @@ def test_a_thread_that_outlives_the_script_fails_the_run_too(cp, command, tmp_pa
     done = command("-m", "gpumagic", "run", "train.py")
     assert done.returncode == 1 and "in main, train.py, line 6" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_pyc_file_and_standard_input_run_as_under_python(command, tmp_path):
+    (tmp_path / "looks.py").write_text(LOOKS)
+    py_compile.compile(tmp_path / "looks.py", tmp_path / "looks.pyc")
+    for words in (["looks.pyc", "-x"], ["-", "-x"]):
+        plain = command(*words, gpus=0, input=LOOKS)
+        ours = command("-m", "gpumagic", "run", *words, gpus=0, input=LOOKS)
+        assert plain.stdout and (ours.stdout, ours.stderr) == (plain.stdout, "")
+
+
+def test_exit_handlers_see_the_uncaught_error(command, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import atexit, sys; atexit.register(lambda: print(repr(sys.last_value))); {}[1]"
+    )
+    assert command("-m", "gpumagic", "run", "a.py", gpus=0).stdout == "KeyError(1)\n"
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_deleted_working_directory_does_no_harm(cp, child_env, tmp_path, as_module):
+    (tmp_path / "a.py").write_text(f"import sys; print(sys.path)\n{FAULTY}")
+    target = ["-m", "a"] if as_module else [str(tmp_path / "a.py")]
+
+    def run(*words):
+        (gone := tmp_path / "gone").mkdir()
+        return subprocess.run(
+            [sys.executable, *words, *target],
+            cwd=gone,
+            preexec_fn=gone.rmdir,
+            env=child_env(PYTHONPATH=str(tmp_path)),
+            capture_output=True,
+            text=True,
+        )
+
+    plain, ours = run(), run("-m", "gpumagic", "run")
+    assert plain.stdout and ours.stdout == plain.stdout and "a.py, line 4" in ours.stderr, (
+        ours.stderr
+    )

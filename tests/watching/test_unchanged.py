@@ -3,7 +3,9 @@
 import abc
 import copy
 import gc
+import os
 import pickle
+import time
 import traceback
 
 import cloudpickle
@@ -169,3 +171,19 @@ def test_the_classes_themselves_pickle_mix_and_fail_as_before(cp):
     with pytest.raises(TypeError) as refused:
         cp.ElementwiseKernel("T x")
     assert not any("libraries" in str(entry.path) for entry in refused.traceback)
+
+
+def test_autoreload_updates_an_instance_of_a_kernels_subclass(cp, tmp_path, monkeypatch):
+    def write(value):
+        (file := tmp_path / "mine.py").write_text(
+            f"import cupy\nclass Mine(cupy.RawKernel):\n    value = lambda self: {value}\n"
+            f"kernel = Mine('', 'k')\ndef later(): return {value}\n"
+        )
+        os.utime(file, (time.time() + 5 * value,) * 2)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    write(1)
+    shell = Shell("%load_ext autoreload\n%autoreload 2")
+    shell.ok("import mine; later, kernel = mine.later, mine.kernel")
+    write(2)
+    assert shell.ok("later(), kernel.value(), type(kernel) is mine.Mine") == (2, 2, True)

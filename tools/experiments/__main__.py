@@ -3,16 +3,19 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .markdown import Failure
-from .processes import SKIPPED, SkipError, describe
+from .processes import SKIPPED, SkipError, describe, out_of_time
 
 
 def run_part(lines: Iterator[str], out: TextIO) -> int:
+    # The time limit interrupts the whole process group. This process goes on to write the results.
+    signal.signal(signal.SIGINT, lambda *_: out_of_time.set())
     failed = False
     try:
         for line in lines:

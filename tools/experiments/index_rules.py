@@ -41,7 +41,7 @@ _EDGES: dict[str, Sequence[tuple[float, float]]] = {
     "F.embedding(ints([v]), ones(4, 2))": _FROM_ZERO,
     # A long list of indices gets another kernel.
     "F.embedding(ints([v] * 32), ones(4, 32))": _FROM_ZERO,
-    "torch.embedding_renorm_(ones(4, 2), ints([v]), 1, 2)": _FROM_ZERO,
+    "torch.embedding_renorm_(ones(4, 2), ints([v]), 1, 2)": _FROM_EITHER_END,
     "F.embedding_bag(ints([[0, v]]), ones(4, 2))": _FROM_ZERO,
     "F.embedding_bag(ints([0, 1, 2]), ones(4, 2), ints([0, v]))": _FROM_ZERO,
     "F.embedding_bag(ints([0, 1, 2]), ones(4, 2), ints([0, 2, v]))": [(2, 1)],

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ Experiment = Callable[..., Iterator[Any]]
 SKIPPED = 77
 _MOST_AT_ONCE = 8
 _MOST_LOGGED = 100_000
+
+# Set when the part's time is up. Its running children are interrupted, and no more are started.
+out_of_time = threading.Event()
 
 
 class SkipError(Exception):
@@ -97,6 +101,8 @@ def run(
     stdout: IO[bytes] | None = None,
 ) -> Outcome:
     """Runs a command, with `env` added to the environment."""
+    if out_of_time.is_set():
+        return Outcome("was not reached in time", True, "")
     # A pipe would stay open for as long as any grandchild lives.
     with tempfile.TemporaryFile() as log:
         try:
@@ -117,6 +123,8 @@ def run(
         half = _MOST_LOGGED // 2
         kept = f"{printed[:half]}\n[...]\n{printed[-half:]}" if printed[2 * half :] else printed
         sys.stderr.write(f"\n$ {shlex.join(command)}\n{kept}")
+    if status and out_of_time.is_set():
+        return Outcome("was cut short by the time limit", True, printed)
     if status is None:
         return Outcome(f"timed out after {seconds:g} s", True, printed)
     return Outcome(f"failed with {ending(status)}" if status else "", bool(status), printed, status)

@@ -89,6 +89,9 @@ class CudaBackend(Backend):
     def save_device(self) -> Undo:
         return self._switcher.save_device()
 
+    def notice_reset(self, device: Device) -> bool:
+        return contexts.notice_reset(device.ordinal)
+
     def reset(self) -> None:
         self._switcher.reset(range(inventory.count()))
 
@@ -245,6 +248,8 @@ class CudaBackend(Backend):
 
     def is_capturing(self, stream: Stream) -> bool:
         # The legacy stream's events and waits go to its follower, which is never captured.
+        if stream.handle:
+            self.notice_reset(stream.device)
         stream = self._in_place_of(stream)
         if not stream.handle or contexts.is_closed(stream.device.ordinal):
             return False

@@ -66,12 +66,6 @@ def notice_reset(index: int) -> bool:
     return gone
 
 
-def notice_resets() -> None:
-    """Runs `notice_reset` for each GPU that is known to have a context."""
-    for index in list(_active):
-        notice_reset(index)
-
-
 def _forget(index: int) -> None:
     # A reset does not release the context, so its handle stays valid, and stays in `_ordinals`.
     _active.discard(index)
@@ -169,12 +163,13 @@ def bound(index: int) -> TemporaryChange:
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    """Makes the current context current again after a block."""
-    before = current()
+    """Makes the current context current again after a block, which may be what starts CUDA."""
+    before = current() if driver.ready() else 0
     try:
         yield
     finally:
-        make_current(before)
+        if driver.ready():
+            make_current(before)
 
 
 def follower(index: int) -> int:

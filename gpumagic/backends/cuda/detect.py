@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import os
+import subprocess
 import sys
+import uuid
 from typing import Any
 
 from ...libraries import registry
@@ -52,8 +54,6 @@ def started_here() -> bool:
 
 def started_gpus() -> list[tuple[str, str]]:
     """Each ordinal's bare UUID and name. CUDA must have started."""
-    import uuid
-
     library, found = _library(), []
     # Only the second version tells a MIG instance from its GPU.
     get_uuid = getattr(library, "cuDeviceGetUuid_v2", None) or library.cuDeviceGetUuid
@@ -69,8 +69,6 @@ def started_gpus() -> list[tuple[str, str]]:
 def count_in_child(visible_devices: str | None) -> int:
     """Counts the GPUs in a child process, for a driver without NVML."""
     # The child inherits CUDA_VISIBLE_DEVICES, so the argument only keys the cache.
-    import subprocess
-
     if _library() is None:
         return 0
     program = (

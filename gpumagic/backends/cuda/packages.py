@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -68,8 +69,6 @@ def torch_architectures() -> list[str]:
     # Only the library knows, so a child may have to import it.
     if "torch" in sys.modules:
         return str(sys.modules["torch"]._C._cuda_getArchFlags() or "").split()
-    import subprocess  # not while the extension loads
-
     program = "import torch; print(torch._C._cuda_getArchFlags() or '')"
     return subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True
@@ -144,3 +143,14 @@ def bindings_mismatch(installed: str) -> str | None:
         name, built_for = next(iter(libraries.items()))
         return f"cuda-bindings {installed} does not match {name}, built for CUDA {built_for}"
     return None
+
+
+def torch_commands() -> list[str]:
+    """Returns the commands that replace a PyTorch for the CPU with a build for this driver."""
+    companions = [name for name in ("torchvision", "torchaudio") if version(name)]
+    # From 2.11 on, the default build is for CUDA 13.
+    torch = "torch" if wanted_major() >= 13 else '"torch<2.11"'
+    install = " ".join(["pip install", torch, *companions])
+    if sys.platform == "win32":  # where the default build is for the CPU
+        install += "  # with the --index-url for CUDA that pytorch.org gives"
+    return [" ".join(["pip uninstall -y torch", *companions]), install]

@@ -9,36 +9,53 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ptx import CannotInstrumentError, Pointer, demangled
+from .. import cubins
 from ..diversion import SOURCE_FILE, CompiledKernel, Handles, KernelArray, Program
+from . import loaded, signature
 from .extents import extent_of
 
+# The name under which CuPy compiled a source, which an assert leaves in the cubin.
+_FILE_NAME = re.compile(rb"[ -~]*[0-9a-f]{32}\.cubin\.cu")
 
-def _compile(source: str, options: tuple[str, ...], names: Any = None) -> str:
-    """Returns the PTX of some CUDA C, as CuPy compiles it, but with line information."""
+
+def _compile(source: str, options: tuple[str, ...], module: Any, names: Any = None) -> str:
+    """Returns the PTX of the CUDA C behind one of CuPy's modules, with line information."""
     core = importlib.import_module("cupy._core.core")
     compiler = importlib.import_module("cupy.cuda.compiler")
+    may_have_changed = signature.may_read_own_files(source, options)
     options = core.assemble_cupy_compiler_options(options)
     for name in ("add_runtime_include_dirs", "add_cupy_include_dirs"):  # apart, from CuPy 14.3
         options = getattr(core, name, tuple)(options)
-    target, _ = compiler._get_arch_for_options_for_nvrtc()
-    # CuPy always adds the first two. Without -ftz the numbers would differ.
+    # CuPy always adds these. Without -ftz the numbers would differ.
     options += ("-ftz=true", "--device-as-default-execution-space")
-    options += ("-lineinfo", target.replace("sm_", "compute_"))
-    try:
-        program = compiler._NVRTCProgram(source, SOURCE_FILE, name_expressions=names)
-        return str(program.compile(options)[0].decode())
-    except compiler.CompileException:
-        raise CannotInstrumentError("its source does not compile a second time") from None
+    target, kind = compiler._get_arch_for_options_for_nvrtc()
+
+    def compiled(file: str, kind: str, *more: str) -> bytes:
+        try:
+            program = compiler._NVRTCProgram(source, file, name_expressions=names, method=kind)
+            return bytes(program.compile(options + more)[0])
+        except compiler.CompileException:
+            raise CannotInstrumentError("its source does not compile a second time") from None
+
+    if may_have_changed:
+        if (image := loaded.image_of(module)) is None:
+            raise CannotInstrumentError(
+                "it was compiled before gpumagic was loaded, and its headers may have changed"
+            )
+        file = found[0].decode() if (found := _FILE_NAME.search(image)) else SOURCE_FILE
+        if not cubins.is_same_code(image, compiled(file, kind, target)):
+            raise CannotInstrumentError("a header has changed since CuPy compiled it")
+    return compiled(SOURCE_FILE, "ptx", "-lineinfo", target.replace("sm_", "compute_")).decode()
 
 
 @dataclass
 class _Compiled(CompiledKernel):
-    """A kernel whose `key` is CuPy's Function."""
+    """A kernel of CuPy's. Its `key` is its module and its name, which CuPy itself caches."""
 
-    key: Any
+    function: Any = None
 
     def original(self) -> Handles:
-        return Handles(self.key.module.ptr, self.key.ptr)
+        return Handles(self.function.module.ptr, self.function.ptr)
 
     def load(self, ptx: str, entry: str) -> tuple[Handles, object]:
         module = sys.modules["cupy"].cuda.Module()
@@ -49,20 +66,23 @@ class _Compiled(CompiledKernel):
 
 @dataclass
 class _Raw(_Compiled):
+    """A RawKernel, from source or from a file."""
+
     kernel: Any = None
 
     def program(self) -> Program:
-        state = self.kernel.__getstate__()
-        if path := state["file_path"]:
-            with open(path, "rb") as file:
-                text = file.read().decode("latin-1")
+        state, module = self.kernel.__getstate__(), self.function.module
+        if state["file_path"]:
+            if (image := loaded.image_of(module)) is None:
+                raise CannotInstrumentError("its file may have changed since CuPy loaded it")
+            text = image.decode("latin-1")
             if text.startswith("\x7fELF") or not re.search(r"(?m)^\s*\.version\s", text):
                 raise CannotInstrumentError("it comes from a binary, which holds no PTX")
             return Program(text, state["name"])
         if state["backend"] != "nvrtc" or state["jitify"] or state["translate_cucomplex"]:
             raise CannotInstrumentError("it is built with nvcc, jitify or translate_cucomplex")
         code = state["code"]
-        ptx = _compile(code, state["options"], state["name_expressions"])
+        ptx = _compile(code, state["options"], module, state["name_expressions"])
         return Program(ptx, state["name"], code, (code,))
 
 
@@ -98,7 +118,8 @@ def of_raw(
             trusted.append(pointer)
     return _Raw(
         name=name,
-        key=kernel.kernel,
+        key=(kernel.kernel.module, kernel.name),
+        function=kernel.kernel,
         arrays=arrays,
         trusted=trusted,
         grid=_sizes(grid),
@@ -120,7 +141,8 @@ class _Elementwise(_Compiled):
         parts = kernel.params, kernel.operation, kernel.name, kernel.preamble
         code = generate(*self.types, *parts, **kernel.kwargs)
         header = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)
-        ptx = _compile(f"{header}#line 1\n{code}", kernel.kwargs.get("options", ()))
+        options = kernel.kwargs.get("options", ())
+        ptx = _compile(f"{header}#line 1\n{code}", options, self.function.module)
         return Program(ptx, kernel.name, code, (kernel.operation, kernel.preamble))
 
 
@@ -137,7 +159,8 @@ def of_elementwise(
             trusted.append(Pointer(position))
     return _Elementwise(
         name=kernel.name,
-        key=function,
+        key=(function.module, kernel.name),
+        function=function,
         arrays=arrays,
         trusted=trusted,
         grid=None,

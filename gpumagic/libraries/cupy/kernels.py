@@ -19,6 +19,7 @@ from ...session import session
 from ..diversion import diversion
 from ..imports import when_imported
 from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
+from . import loaded
 
 PACKAGES = ("cupy", "cupy_backends", "cupyx")
 _MOST_NAMES = 6
@@ -105,6 +106,13 @@ def _public_class(kernel: Any) -> type:
     return kind.__mro__[1] if _is_ours(kind) else kind
 
 
+def _change_class(kernel: Any, kind: type) -> None:
+    """Assigns `__class__`, as %autoreload does. The public class stands for our subclass of it."""
+    ours = _subclasses.get(kind.__name__)
+    is_public = ours is not None and ours.__mro__[1] is kind
+    vars(object)["__class__"].__set__(kernel, ours if is_public else kind)
+
+
 def _pickled(kernel: Any, protocol: int) -> Any:
     """Pickles a kernel as CuPy's own class, so that a stored pickle needs no gpumagic."""
     reduced: Any = object.__reduce_ex__(kernel, max(protocol, 2))
@@ -121,7 +129,7 @@ def _copied(kernel: Any, memo: dict[int, Any] | None = None) -> Any:
 def _subclass(base: Any, **methods: Any) -> Any:
     if base.__name__ not in _subclasses:
         members = {"__module__": "cupy", "__doc__": base.__doc__, "__slots__": ()}
-        members |= {"__class__": property(_public_class)}  # which pickle compares
+        members |= {"__class__": property(_public_class, _change_class)}  # which pickle compares
         members |= {"__reduce_ex__": _pickled, "__copy__": _copied, "__deepcopy__": _copied}
         _subclasses[base.__name__] = _InPlaceOfItsBase(base.__name__, (base,), members | methods)
     return _subclasses[base.__name__]
@@ -191,3 +199,4 @@ def intercept(cupy: Any, watch: Watch) -> None:
             session.replace(kind, "__call__", watch(kind.__call__, seam))
 
     when_imported("cupyx.jit._interface", intercept_jit)
+    loaded.record(cupy)

@@ -236,3 +236,14 @@ def read(code: str, name: str, options: tuple[str, ...] = ()) -> tuple[Parameter
         return _parameters(_Source(code, options), name)
     except _UncertainError:
         return None
+
+
+def may_read_own_files(code: str, options: tuple[str, ...]) -> bool:
+    """Whether the compiler may read a header that is neither the toolkit's nor CuPy's."""
+    if any(option.lstrip().startswith(("-I", "--include-path")) for option in options):
+        return True
+    try:
+        _Source(code, options)
+    except _UncertainError:
+        return True
+    return False

@@ -10,14 +10,35 @@ from typing import Any
 from ...core import resets
 from ...session import session
 from .. import error_text
+from ..default_stream import ordered_with_guard
 from ..diversion import diversion
 from ..library import Library, lineage
 from ..seams import Arguments, Keywords, Kind, Launch, Seam, Sizes, Target, Watch
+
+# The functions of Numba's driver module that queue a copy or a fill.
+_COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
+_DEFAULT_STREAMS = (0, 1)  # CUDA has two handles for the legacy stream
 
 
 def _handle(stream: Any) -> int:
     handle = getattr(stream, "handle", stream)
     return int(getattr(handle, "value", handle) or 0)
+
+
+def _stream_argument(position: int, args: Arguments, kwargs: Keywords) -> Any:
+    return args[position] if len(args) > position else kwargs.get("stream")
+
+
+def _is_on_default_stream(position: int, args: Arguments, kwargs: Keywords) -> bool:
+    try:
+        return _handle(_stream_argument(position, args, kwargs)) in _DEFAULT_STREAMS
+    except (TypeError, ValueError):  # it is no stream, which Numba will say
+        return False
+
+
+def _order_with_guards(owner: Any, name: str, stream_position: int) -> None:
+    is_on_default = functools.partial(_is_on_default_stream, stream_position)
+    session.replace(owner, name, ordered_with_guard(getattr(owner, name), is_on_default))
 
 
 class _NumbaLaunch(Launch):
@@ -92,17 +113,21 @@ class Numba(Library):
 
     def intercept(self, module: Any, watch: Watch) -> None:
         def locate(args: Arguments, kwargs: Keywords) -> Target:
-            stream = args[4] if len(args) > 4 else kwargs.get("stream")
+            stream = _stream_argument(4, args, kwargs)
             return args[0].py_func.__name__, None, _handle(stream), None
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
-            _announce_resets(sys.modules["numba.cuda.cudadrv.driver"].Device)
+            driver = sys.modules["numba.cuda.cudadrv.driver"]
+            _announce_resets(driver.Device)
             dispatcher = sys.modules["numba.cuda.dispatcher"]
             if hasattr(dispatcher, "launch"):  # older versions call the driver themselves
                 session.replace(dispatcher, "launch", _divertible(dispatcher.launch))
             kernel = dispatcher._Kernel
             seam = Seam(Kind.KERNEL, self.packages, locate, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, seam))
+            _order_with_guards(kernel, "launch", stream_position=4)
+            for name in _COPIES:
+                _order_with_guards(driver, name, stream_position=3)
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
         name = self.kernel_name(function)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ptx import CannotInstrumentError, Pointer, Variable
+from .. import cubins
 from ..arrays import span
 from ..diversion import CompiledKernel, Handles, KernelArray, Program
 from ..library import lineage
@@ -48,14 +49,42 @@ def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
 
 
 def _meaning(kernel: Any) -> list[str]:
-    """Returns a kernel's LLVM code without its line information and its symbols' names."""
+    """Returns the LLVM code that a kernel reaches, without line information.
+
+    Each compile names its own functions afresh, so those are numbered in the order of their use.
+    A name from outside, such as `__nv_floorf`, says what is computed, and stays.
+    """
+    definitions = {
+        value.name: value
+        for module in kernel._codelibrary.modules
+        for value in module.global_values
+        if getattr(value, "blocks", None) or getattr(value, "initializer", None) is not None
+    }
+    reached = [kernel.entry_name]
+
+    def numbered(symbol: re.Match[str]) -> str:
+        name = symbol[1].strip('"')
+        if name not in definitions:
+            return symbol[0]
+        if name not in reached:
+            reached.append(name)
+        return f"@{reached.index(name)}"
+
     meanings = []
-    for text in kernel._codelibrary.llvm_strs:
+    for name in reached:  # which grows as it is read
         numbers: dict[str, int] = {}
-        parts = _LOCAL_NAME.split(_SYMBOL.sub("@", _DEBUG_INFO.sub("", text)))
+        text = _SYMBOL.sub(numbered, _DEBUG_INFO.sub("", str(definitions[name])))
+        parts = _LOCAL_NAME.split(text)
         parts[1::2] = (str(numbers.setdefault(name, len(numbers))) for name in parts[1::2])
         meanings.append(" ".join(" ".join(parts).split()))
-    return sorted(meanings)
+    return meanings
+
+
+def _links_as_before(library: Any) -> bool:
+    """Whether linking again makes the same code. A linked .cu file is read from disk each time."""
+    again = object.__new__(type(library))
+    vars(again).update(vars(library), _cubin_cache={}, _linkerinfo_cache={})
+    return cubins.is_same_code(bytes(library.get_cubin().code), bytes(again.get_cubin().code))
 
 
 def _ptx_of(kernel: Any) -> Program:
@@ -72,7 +101,16 @@ class _Compiled(CompiledKernel):
     key: Any
 
     def program(self) -> Program:
-        kernel = self.key
+        kernel, library = self.key, self.key._codelibrary
+        if library._lto and library._linking_files:
+            try:
+                is_unchanged = _links_as_before(library)
+            except Exception:  # the file is gone, or does not compile now
+                is_unchanged = False
+            if not is_unchanged:
+                raise CannotInstrumentError(
+                    "a file that it links has changed since it was compiled"
+                )
         try:
             if not (kernel.debug or kernel.lineinfo) and (twin := self._compile_with_lines()):
                 return _ptx_of(twin)
@@ -95,7 +133,8 @@ class _Compiled(CompiledKernel):
                 lto=library._lto,
                 launch_bounds=kernel.launch_bounds,
             )
-        # Numba froze the globals at the first compile, and one may have changed since.
+        twin._codelibrary._linking_files = set(library._linking_files)
+        # Numba froze the globals and device functions at the first compile. They may have changed.
         return twin if _meaning(twin) == _meaning(kernel) else None
 
     def original(self) -> Handles:

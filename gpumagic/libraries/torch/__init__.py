@@ -8,7 +8,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ...core import codes
@@ -33,6 +33,10 @@ _MISTAKES = {
 }
 _UNCOMPILED = (
     'to look inside compiled code, run it uncompiled: torch.compiler.set_stance("force_eager")'
+)
+_NOT_HOOKED = (
+    "%load_ext alone does not watch PyTorch before version 2.9. After the restart, "
+    "%config GPUMagic.watch = True does, and so does a %%device header"
 )
 _AUTOGRAD = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")  # others have state of their own
@@ -95,6 +99,10 @@ class PyTorch(Library):
     def unwatched(self, module: Any) -> Unwatched | None:
         if not module.cuda.is_initialized():
             return None
+        from . import hook
+
+        if session.watch and not hook.is_wanted(module):
+            return Unwatched(["any PyTorch operation"], _NOT_HOOKED, is_stepped=True)
         kinds = ["a backward pass", "another PyTorch operation", "a C++ extension"]
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         if not counters.get("stats", {}).get("unique_graphs"):
@@ -181,6 +189,11 @@ class PyTorch(Library):
             return None
         cached = reserved["current"] - live["current"]
         return PoolUse(live["current"], cached, stuck["current"], live["peak"])
+
+    def workspaces(self, index: int, traced: Collection[int]) -> list[Buffer]:
+        from .workspaces import find
+
+        return find(sys.modules["torch"], index, traced)
 
     def has_emptied_cache(self, error: Any) -> bool:
         return "torch.OutOfMemoryError" in lineage(error)

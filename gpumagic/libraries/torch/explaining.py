@@ -16,7 +16,7 @@ _WORDS = {
     "row": (
         "index {value} is outside the {size} rows of {table}",
         "indices",
-        "valid indices are 0 to {high}",
+        "valid indices are {low} to {high}",
     ),
     "label": (
         "label {value} is outside the {size} classes of the scores{inside}",
@@ -130,7 +130,7 @@ def _unravelled(number: int, shape: Any) -> list[int]:
 def _special_fix(each: Range, values: Any, value: float, table: str) -> str | None:
     if math.isnan(value):
         return "it is NaN, so an earlier step has diverged or divided by zero. Look there first"
-    valid = f"valid {_WORDS[each.kind][1]} are 0 to {each.high}"
+    valid = f"valid {_WORDS[each.kind][1]} are {each.low} to {each.high}"
     if each.kind in ("label", "class"):
         labelled = values if each.ignore is None else values[values != each.ignore]
         if labelled.min() == 1 and labelled.max() == each.high + 1:

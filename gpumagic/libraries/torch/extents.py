@@ -5,6 +5,7 @@ from typing import Any
 
 from ..arrays import Extent, span
 from ..library import lineage
+from .plain import plain
 
 
 def extent_of(value: Any) -> Extent | None:
@@ -13,6 +14,7 @@ def extent_of(value: Any) -> Extent | None:
         return None
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
+        value = plain(value)
         if value.layout is not torch.strided or value.is_nested or value.is_meta:
             return None
         storage, itemsize = value.untyped_storage(), value.element_size()

@@ -2,6 +2,7 @@
 
 It sits at the CUDA key, which no CPU tensor reaches, and calls the kernel that was there. PyTorch
 before 2.9 cannot hand that kernel over, so there it sits at BackendSelect, which CPU tensors pass.
+That slows them, breaks named tensors and replaces another package's kernel, so it is opt-in.
 """
 
 import functools
@@ -15,8 +16,20 @@ from ..imports import when_imported
 from ..seams import Arguments, Keywords, Kind, Operands, Seam, Target, Watch
 from .keeping import noter
 from .operations import OPERATIONS, Operation
+from .plain import plain
 
 _HANDLES_KEPT = 4
+
+
+def _can_sit_at_cuda_key(torch: Any) -> bool:
+    return hasattr(torch.library, "get_kernel")
+
+
+def is_wanted(torch: Any) -> bool:
+    """Whether the hook belongs in the dispatcher now."""
+    if session.guards or session.checks:
+        return True
+    return session.watch and (session.watch_was_requested or _can_sit_at_cuda_key(torch))
 
 
 class _Overload:
@@ -24,7 +37,7 @@ class _Overload:
 
     def __init__(self, torch: Any, function: Any, operation: Operation, watch: Watch) -> None:
         self._torch, self._function = torch, function
-        self._at_cuda_key = hasattr(torch.library, "get_kernel")
+        self._at_cuda_key = _can_sit_at_cuda_key(torch)
         seam = _seam(torch._C, function, operation)
         self._watched: Callable[[Callable[..., Any]], object] = lambda below: watch(below, seam)
         # PyTorch hands no named tensor to a Python kernel, and only these operations take any.
@@ -83,13 +96,15 @@ class Hook:
     """Our kernels, which are in the dispatcher while anything is being watched."""
 
     def __init__(self, torch: Any, watch: Watch) -> None:
-        self._registered = torch.library._impls  # by any package, from Python
-        self._overloads = [_Overload(torch, *each, watch) for each in _watched_overloads(torch)]
-        self._state = False, False, len(self._registered)
+        self._torch = torch
+        self._overloads = _overloads(torch, watch)
         session.undo.callback(self._set, False)
         session.on_watching.append(self._follow)
         session.after_cell.append(self._follow)
-        self._set(session.is_watching())
+        self._set(is_wanted(torch))
+
+    def _circumstances(self, wanted: bool) -> tuple[bool, bool, int]:
+        return wanted, bool(session.checks), len(self._torch.library._impls)
 
     def _set(self, wanted: bool) -> None:
         for overload in self._overloads:
@@ -97,13 +112,20 @@ class Hook:
                 overload.add()
             else:
                 overload.remove()
-        self._state = wanted, bool(session.checks), len(self._registered)
+        self._set_under = self._circumstances(wanted)
 
     def _follow(self) -> None:
         """Acts if watching has begun or ended, or if another package has changed its kernels."""
-        if self._state != (session.is_watching(), bool(session.checks), len(self._registered)):
+        wanted = is_wanted(self._torch)
+        if self._set_under != self._circumstances(wanted):
             with bugs.contained("some of PyTorch's operations are not watched"):
-                self._set(session.is_watching())
+                self._set(wanted)
+
+
+@functools.cache
+def _overloads(torch: Any, watch: Watch) -> list[_Overload]:
+    """Returns our kernels, made once. Their handles tie them to C++, so they are never freed."""
+    return [_Overload(torch, *each, watch) for each in _watched_overloads(torch)]
 
 
 def hide_from_compiler() -> None:
@@ -144,6 +166,7 @@ def _redispatch(native: Any, function: Any) -> Callable[..., Any]:
 def _seam(native: Any, function: Any, operation: Operation) -> Seam:
     cuda, stream_of = native.DispatchKey.CUDA, native._cuda_getCurrentRawStream
     plainly = native.DisableTorchFunction  # no subclass or mode must see these questions
+    gpu_of = native.TensorBase.get_device  # unbound, since a subclass may override it
     schema = function._schema
     name, names = schema.name.removeprefix("aten::"), [each.name for each in schema.arguments]
 
@@ -151,13 +174,13 @@ def _seam(native: Any, function: Any, operation: Operation) -> Seam:
         if not args[0].has(cuda):
             return None
         with plainly():
-            index = args[1].get_device()
+            index = gpu_of(args[1])
         return None if index < 0 else (operation.name, index, stream_of(index), None)
 
     def bounds(args: Arguments) -> str:
         with plainly():
             try:
-                return operation.bounds(*args[1:])
+                return operation.bounds(plain(args[1]), *args[2:])
             except (IndexError, RuntimeError):  # it has no such dimension, or is nested
                 return ""
 

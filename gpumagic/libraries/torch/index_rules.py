@@ -1,7 +1,8 @@
 """The values that each of PyTorch's watched operations accepts on a GPU.
 
-Each rule is a pure function of the operation's arguments, by their names in its schema. Where a
-CUDA kernel accepts more than the CPU's, as when it has nothing to do, so does the rule.
+Each rule is a pure function of the operation's arguments, by their names in its schema, and of
+`deterministic`, PyTorch's mode at the call. Where a CUDA kernel accepts more than the CPU's, as
+when it has nothing to do, so does the rule.
 """
 
 import math
@@ -41,7 +42,7 @@ def _rows(weight: Any, indices: Any, **_: Any) -> Ranges:
 
 
 def _renormed_rows(self: Any, indices: Any, **_: Any) -> Ranges:
-    return _rows(self, indices)
+    return (each._replace(low=-each.high - 1) for each in _rows(self, indices))
 
 
 def _bags(
@@ -76,16 +77,25 @@ def _along_from_either_end(self: Any, dim: int, index: Any, **_: Any) -> Ranges:
     return (each._replace(low=-each.high - 1) for each in _along(self, dim, index))
 
 
-def _written_along(self: Any, dim: int, index: Any, **_: Any) -> Ranges:
-    """Yields the range of a write's indices, which wrap if it goes through index_put."""
-    # The deterministic forms do.
-    wraps = sys.modules["torch"].are_deterministic_algorithms_enabled()
+def _written_along(
+    self: Any,
+    dim: int,
+    index: Any,
+    deterministic: bool = False,
+    reduce: str = "sum",
+    include_self: bool = True,
+    **_: Any,
+) -> Ranges:
+    """Yields the range of a write's indices, which may be negative if it goes through index_put."""
+    # Deterministic mode sends copies and sums there. Without `include_self`, an ordinary scatter
+    # first resets the targets.
+    wraps = deterministic and reduce in ("add", "sum", "mean") and include_self
     return (_along_from_either_end if wraps else _along)(self, dim, index)
 
 
-def _scattered(self: Any, dim: int, index: Any, value: Any = None, **_: Any) -> Ranges:
+def _scattered(self: Any, dim: int, index: Any, value: Any = None, **others: Any) -> Ranges:
     if value is None:
-        return _written_along(self, dim, index)
+        return _written_along(self, dim, index, **others)
     is_one_hot = (dim, value, index.shape[-1:]) == (-1, 1, (1,)) and self.dtype == index.dtype
     ranges = _along(self, dim, index)
     return (r._replace(kind="class", tensor=index[..., 0]) if is_one_hot else r for r in ranges)

@@ -11,8 +11,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..seams import Arguments, BadValue, Keywords, Note, Operands, Span
+from .plain import plain
 
 _KEPT = frozenset({"indices", "index", "target", "offsets"})
+# The targets of the first are probabilities. The second has no assert that a copy could explain.
+_NOT_KEPT = ("binary_cross_entropy", "multilabel_margin_loss_forward")
 
 
 class _Tensor(NamedTuple):
@@ -40,7 +43,9 @@ def running_modules(frame: FrameType | None) -> list[Any]:
     """Returns the modules whose calls have led to a frame, innermost first."""
     running = []
     while frame is not None:
-        if frame.f_code.co_name == "_call_impl":
+        # Reading a frame's locals keeps their values alive until it ends. Unlike `_call_impl`,
+        # this frame has none that change, such as an output that a hook replaces.
+        if frame.f_code.co_name == "_wrapped_call_impl":
             module = frame.f_locals.get("self")
             if isinstance(module, sys.modules["torch"].nn.Module):
                 running.append(module)
@@ -87,11 +92,12 @@ def noter(
     operation: str, name: str, parameters: list[str]
 ) -> Callable[[Arguments, Keywords, FrameType | None], Note | str] | None:
     """Returns the function that notes a call, or says why it cannot. None if it takes no index."""
-    if _KEPT.isdisjoint(parameters) or operation == "binary_cross_entropy":
+    if _KEPT.isdisjoint(parameters) or operation in _NOT_KEPT:
         return None
     torch = sys.modules["torch"]
     tensor, plainly, masks = torch.Tensor, torch._C.DisableTorchFunction, (torch.bool, torch.uint8)
     backward_pass = torch._C._current_graph_task_id
+    is_deterministic = torch.are_deterministic_algorithms_enabled
 
     def note(args: Arguments, kwargs: Keywords, caller: FrameType | None) -> Note | str:
         if backward_pass() != -1:
@@ -106,21 +112,24 @@ def noter(
                     if not isinstance(value, tensor):
                         if keys[at] != "indices":
                             continue
-                        if all(each is None or each.dtype in masks for each in value):
+                        indices = plain(value)
+                        if all(each is None or each.dtype in masks for each in indices):
                             return ""
                         values[at] = [
-                            None if each is None else _kept(each, spans) for each in value
+                            None if each is None else _kept(each, spans) for each in indices
                         ]
                     elif keys[at] in _KEPT:
-                        values[at] = _kept(value, spans)
+                        values[at] = _kept(plain(value), spans)
                     else:
-                        values[at] = _Tensor(value.shape, value.dtype, id(value))
+                        operand = plain(value)
+                        values[at] = _Tensor(operand.shape, operand.dtype, id(value))
         except RuntimeError:
             return "they are not in a plain dense tensor"
         modules: list[Callable[[], Any]] = [*map(weakref.ref, running_modules(caller))]
+        deterministic = is_deterministic()  # which may have changed by the time of a fault
 
         def judge(copies: list[bytes]) -> BadValue | None:
-            arguments = dict(zip(keys, values, strict=False))
+            arguments = dict(zip(keys, values, strict=False), deterministic=deterministic)
             return _judge(Operands(operation, name, arguments), modules, copies)
 
         return Note(spans, judge)

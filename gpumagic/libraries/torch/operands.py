@@ -11,6 +11,7 @@ from ..seams import Operands
 from . import explaining, tensors
 from .keeping import running_modules
 from .operations import WAITS_FOR_BACKWARD
+from .plain import plain
 
 
 @contextlib.contextmanager
@@ -36,7 +37,9 @@ class TorchOperands(Operands):
         if torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled():
             return None  # a checkpoint's forward pass, again
         with torch._C.DisableTorchFunction():
-            ranges = tensors.ranges_of(self)
+            arguments = {name: plain(value) for name, value in self.arguments.items()}
+            arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
+            ranges = tensors.ranges_of(Operands(self.operation, self.name, arguments))
 
         def find_bad() -> BoundsError | None:
             with torch._C.DisableTorchFunction(), _waits_allowed(torch._C):

@@ -11,7 +11,7 @@ class Operation(NamedTuple):
 
     name: str
     bounds: Callable[..., str]
-    cause: str
+    cause: str  # of its failed assert; empty if its kernel has none
     asserts: tuple[str, ...] = ()  # words in the text of its failed assert
 
 
@@ -57,7 +57,7 @@ OPERATIONS = {
         Operation("nll_loss", _classes, _LABEL, ("< n_classes",)),
     ),
     "multi_margin_loss": Operation("multi_margin_loss", _classes, _LABEL),
-    "multilabel_margin_loss_forward": Operation("multilabel_margin_loss", _classes, _LABEL),
+    "multilabel_margin_loss_forward": Operation("multilabel_margin_loss", _classes, cause=""),
     **{
         name: Operation(name.rstrip("_"), _along, _INDEX, _INDEX_ASSERTS)
         for name in _ALONG_A_DIMENSION
@@ -102,7 +102,7 @@ OPERATIONS = {
 def assert_cause(names: Sequence[str], text: str) -> str | None:
     """Returns why an assert fails in one of the named operations, or else one with that text."""
     known = OPERATIONS.values()
-    named = [each for each in known if each.name in names]
+    named = [each for each in known if each.name in names and each.cause]
     by_text = [each for each in named or known if any(words in text for words in each.asserts)]
     # The text of an index's assert fits many operations, of which the last is the most general.
     found = (by_text or named) if named else by_text[-1:]

@@ -1,5 +1,6 @@
 """Under --step, a dispatch mode that hands every operation on a GPU to the stepper."""
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -11,13 +12,37 @@ from ...core.notices import say_once
 from ..library import lineage
 from ..seams import Step, Stepper
 
-_MOST_ORIGINS = 200_000
+_ORIGIN = "gpumagic_origin"  # the key in a node's metadata
+Origin = tuple[CodeType, int] | None
 
 
-def _own_line(frame: FrameType | None) -> tuple[CodeType, int] | None:
+def _own_line(frame: FrameType | None) -> Origin:
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "gpumagic"):
         frame = frame.f_back
     return (frame.f_code, frame.f_lineno) if frame else None
+
+
+class _Origins:
+    """Stores in each of autograd's nodes the line that made it.
+
+    A node's sequence number cannot stand for it, as each thread counts for itself. A result gets
+    its node only after the mode has returned it, so its line is stored at the next operation.
+    """
+
+    def __init__(self) -> None:
+        self._weak_reference = importlib.import_module("torch.utils.weak").TensorWeakRef
+        self._due: list[tuple[Callable[[], Any], Origin]] = []
+
+    def note(self, results: list[Any], origin: Origin) -> None:
+        self._due += [(self._weak_reference(each), origin) for each in results]
+
+    def store(self) -> None:
+        due, self._due = self._due, []
+        for reference, origin in due:
+            result = reference()
+            with contextlib.suppress(RuntimeError):  # a view may refuse to give its node
+                if result is not None and result.grad_fn is not None:
+                    result.grad_fn.metadata.setdefault(_ORIGIN, origin)
 
 
 @functools.cache
@@ -44,8 +69,7 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
         def __init__(self, step: Stepper) -> None:
             super().__init__()
             self._step = step
-            # The line that made each of autograd's nodes, by the node's number.
-            self._origins: dict[int, tuple[CodeType, int] | None] = {}
+            self._origins = _Origins()
             if not hasattr(base, "ignore_compile_internals"):
                 say_once("eager", "with this PyTorch, compiled code runs uncompiled under --step.")
 
@@ -72,6 +96,7 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
         ) -> Any:
             call = functools.partial(function, *args, **kwargs or {})
             with torch._C.DisableTorchFunction():
+                self._origins.store()
                 gpu = gpu_of(args, kwargs or {}) if torch.cuda.is_initialized() else None
             if gpu is None:
                 return call()
@@ -81,14 +106,19 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
                 None,
             )
             if node := torch._C._current_autograd_node():
-                origin = self._origins.get(node._sequence_nr())
-                detail = f"in {node.name()}, the backward pass" + " of this line" * bool(origin)
-            elif (number := torch.autograd._get_sequence_nr() - 1) not in self._origins:
-                if len(self._origins) > _MOST_ORIGINS:
-                    self._origins.clear()
-                self._origins[number] = _own_line(sys._getframe(1))
-            return self._step(
-                Step(name, gpu, torch._C._cuda_getCurrentRawStream(gpu), detail, origin), call
-            )
+                origin = node.metadata.get(_ORIGIN)
+                detail = f"in {node.name()}, the backward pass"
+                if origin is not None:
+                    detail += " of this line"
+            stream = torch._C._cuda_getCurrentRawStream(gpu)
+            result = self._step(Step(name, gpu, stream, detail, origin), call)
+            with torch._C.DisableTorchFunction():
+                results = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
+                if results and args and result is args[0]:
+                    # A write gives its target, and a view's base, a new node only in grad mode.
+                    written = (result, result._base) if torch.is_grad_enabled() else ()
+                    results = [each for each in written if each is not None]
+                self._origins.note(results, _own_line(sys._getframe()) or origin)
+            return result
 
     return Stepping

@@ -8,13 +8,17 @@ from .operands import FRACTION_BITS, Scope, Table
 from .parsing import Instruction, UnsupportedError, split
 
 COOPERATION = Table()
-_WHOLE_WARP = "-1"
 
 
 def _meet(s: Scope, mask: str, *values: str) -> str:
     """Returns the statements that post a lane's values, and wait for the lanes in the mask."""
     posts = "".join(f"t->posted[{n}] = {value}; " for n, value in enumerate(values))
     return f"{posts}t->mask = {s.read(mask, 'u32')}; t->state = AT_WARP; {s.pause()}"
+
+
+def _meet_whole_warp(s: Scope, *values: str) -> str:
+    """Returns the same for an instruction that no lane of the warp may be missing from."""
+    return f"{_meet(s, '-1', *values)} ptx_need_whole_warp(t);"
 
 
 def _with_predicate(s: Scope, target: str, value: str, condition: str) -> str:
@@ -98,9 +102,9 @@ def _move_matrices(i: Instruction, s: Scope) -> str:
     row = pointer(s, "shared" if i.has("shared", "shared::cta") else "generic", address, 16)
     has_row = f"if (t->laneid < {8 * len(registers)})"
     if i.opcode == "stmatrix":
-        meet = _meet(s, _WHOLE_WARP, *(s.read(each, "u32") for each in registers))
-        return f"{meet} {has_row} ptx_matrix_row(t, {row}, {transposed}); {_meet(s, _WHOLE_WARP)}"
-    code = f"{has_row} __builtin_memcpy(t->posted, {row}, 16); {_meet(s, _WHOLE_WARP)}"
+        meet = _meet_whole_warp(s, *(s.read(each, "u32") for each in registers))
+        return f"{meet} {has_row} ptx_matrix_row(t, {row}, {transposed}); {_meet_whole_warp(s)}"
+    code = f"{has_row} __builtin_memcpy(t->posted, {row}, 16); {_meet_whole_warp(s)}"
     return code + "".join(
         s.write(each, "u32", f"ptx_matrix_pair(t, {n}, {transposed})")
         for n, each in enumerate(registers)
@@ -113,7 +117,7 @@ def _multiply_matrices(i: Instruction, s: Scope) -> str:
     if form is None:
         raise UnsupportedError(i.name)
     d, a, b, c = map(split, i.operands)
-    code = _meet(s, _WHOLE_WARP, *(s.read(each, "u32") for each in [*[*a, "0", "0"][:4], *b]))
+    code = _meet_whole_warp(s, *(s.read(each, "u32") for each in [*[*a, "0", "0"][:4], *b]))
     sums = (
         f"{s.read(each, 'f32')} + ptx_dot(t, {n}, {form[1]}, {FRACTION_BITS.get(form[2], 0)})"
         for n, each in enumerate(c)

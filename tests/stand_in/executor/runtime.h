@@ -73,6 +73,7 @@ void *ptx_generic(Thread *, u64 address, u64 size);
 void ptx_fail(Thread *, u32 code);
 void ptx_call(Thread *, const Function *, u32 resume);
 void ptx_return(Thread *);
+void ptx_need_whole_warp(Thread *);
 void ptx_arrive(Thread *, u32 barrier);
 u64 ptx_clock(Thread *);
 u64 ptx_vprintf(Thread *, u64 format, u64 arguments);

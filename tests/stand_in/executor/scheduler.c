@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { ILLEGAL_ADDRESS = 700, ASSERT = 710, MISALIGNED = 716 };
+enum { ILLEGAL_ADDRESS = 700, ASSERT = 710, ILLEGAL_INSTRUCTION = 715, MISALIGNED = 716 };
 enum { BARRIERS = 16, TURNS = 256, MOST_STACK = 512 << 10, MOST_ASSERTS = 1024, GARBAGE = 0xCD };
 
 struct Call {
@@ -226,16 +226,38 @@ static int release_warp(Thread *warp, u32 size) {
     return released;
 }
 
+/* PTX leaves an instruction of the whole warp undefined once a lane has exited. */
+void ptx_need_whole_warp(Thread *t) {
+    if (t->mask != 0xFFFFFFFF) ptx_fail(t, ILLEGAL_INSTRUCTION);
+}
+
+/* A counted barrier counts a whole warp once its live lanes have come. An exit never releases it. */
+static u32 in_whole_warps(Thread *threads, u32 count, u32 barrier) {
+    u32 total = 0;
+    for (u32 first = 0; first < count; first += 32) {
+        u32 here = 0, elsewhere = 0;
+        for (Thread *t = threads + first; t < threads + count && t < threads + first + 32; t++) {
+            if (t->state == AT_BARRIER && t->barrier == barrier) here++;
+            else if (t->state != EXITED) elsewhere++;
+        }
+        if (here && !elsewhere) total += 32;
+    }
+    return total;
+}
+
 /* A thread leaves a barrier with the number of true votes, and of voters in `expected`. */
 static int release_barriers(struct Block *block, u32 count) {
     u32 waiting[BARRIERS] = {0}, votes[BARRIERS] = {0}, opened = 0;
     Thread *end = block->threads + count;
     for (Thread *t = block->threads; t < end; t++)
         if (t->state == AT_BARRIER) waiting[t->barrier]++, votes[t->barrier] += t->vote;
+    u32 counted[BARRIERS];
+    for (int barrier = 0; barrier < BARRIERS; barrier++)
+        counted[barrier] = waiting[barrier] ? in_whole_warps(block->threads, count, barrier) : 0;
     for (Thread *t = block->threads; t < end; t++) {
         if (t->state != AT_BARRIER) continue;
-        u32 expected = t->expected && t->expected < block->alive ? t->expected : block->alive;
-        if (waiting[t->barrier] + block->arrived[t->barrier] < expected) continue;
+        u32 come = (t->expected ? counted : waiting)[t->barrier] + block->arrived[t->barrier];
+        if (come < (t->expected ? t->expected : block->alive)) continue;
         t->state = READY, t->vote = votes[t->barrier], t->expected = waiting[t->barrier];
         opened |= 1 << t->barrier;
     }
