@@ -24,15 +24,21 @@ NOTEBOOK ?= notebooks/quickstart.ipynb
 TORCH ?= 2.11
 
 TOOLS := .venvs/test/bin
-PYTEST := -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+# Many tests wait for a kernel or a browser, so there are more workers than a small machine has cores.
+WORKERS ?= 4
+PYTEST := -m pytest -n $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
-CELL_TESTS := $(wildcard tests/cells/test_cells_*.py)
-ISOLATE_TESTS := tests/isolate --ignore tests/isolate/test_isolate_property.py
-ISOLATE_CPU_TESTS := tests/isolate/test_isolate_cpu.py
+
+# Other environments repeat only the tests that depend on what differs there.
+IPYTHON_TESTS := $(wildcard tests/cells/test_cells_*.py) tests/watching/test_screens.py \
+	tests/isolate/test_isolate_cpu.py
 WIDGET_TEST := tests/monitor/test_panel.py::test_a_notebook_gets_the_widget_with_a_static_table_until_unloading
-QUIRK_TESTS = $(CUPY_TESTS) tests/faults tests/watching/test_stacks.py tests/cells/test_default_header.py
-SCREEN_TESTS := tests/watching/test_screens.py
-CUPY_TESTS := tests/guards/test_guards.py tests/guards/test_cuda.py tests/cells/test_cuda_cells.py
+CUPY_ADAPTER_TESTS := tests/guards/test_guards.py tests/guards/test_cuda.py tests/cells/test_cuda_cells.py
+CUPY_HOOK_TESTS := tests/watching/test_stacks.py tests/watching/test_unchanged.py \
+	tests/watching/test_verbose_asserts.py tests/checks/test_inside_same_code.py \
+	tests/isolate/test_isolate_gpu.py
+QUIRK_TESTS := $(CUPY_ADAPTER_TESTS) tests/faults --ignore tests/faults/test_help.py \
+	tests/watching/test_stacks.py tests/cells/test_default_header.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
 CHOSEN := $(if $(STAND_IN),stand-in,$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py)))
@@ -66,15 +72,15 @@ test-quirks: .venvs/test/.installed
 	STAND_IN_QUIRKS=all $(TOOLS)/python $(PYTEST) $(QUIRK_TESTS)
 
 test-ipython8: .venvs/ipython8/.installed
-	.venvs/ipython8/bin/python $(PYTEST) $(CELL_TESTS) $(CUPY_TESTS) $(ISOLATE_TESTS) tests/watching
+	.venvs/ipython8/bin/python $(PYTEST) $(IPYTHON_TESTS) $(CUPY_ADAPTER_TESTS) $(CUPY_HOOK_TESTS)
 
 test-ipython7: .venvs/ipython7/.installed
-	.venvs/ipython7/bin/python $(PYTEST) $(CELL_TESTS) $(WIDGET_TEST) $(SCREEN_TESTS) $(ISOLATE_CPU_TESTS)
+	.venvs/ipython7/bin/python $(PYTEST) $(IPYTHON_TESTS) $(WIDGET_TEST)
 
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
-	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_TESTS)
+	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_ADAPTER_TESTS)
 
 test-torch: .venvs/torch-$(TORCH)/.installed
 	.venvs/torch-$(TORCH)/bin/python $(PYTEST) $(wildcard tests/libraries/test_*torch.py)

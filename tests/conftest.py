@@ -103,6 +103,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "stress: has a long form, which --stress selects")
     config.addinivalue_line("markers", "gpus(n): needs n GPUs and cuda-bindings")
+    config.addinivalue_line("markers", "needs(package, version): skipped with an older version")
     config.addinivalue_line("markers", "hardware: the stand-in cannot run it; --gpu selects it")
     config.addinivalue_line("markers", "unforked: runs in pytest's process; must not start CUDA")
     if config.getoption("--no-skips"):
@@ -217,6 +218,10 @@ def skip_without_gpus(config, needed):
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpus"):
         skip_without_gpus(item.config, *marker.args)
+    for marker in item.iter_markers("needs"):
+        package, oldest = marker.args
+        if packages.numbers(packages.version(package)) < packages.numbers(oldest):
+            pytest.skip(f"needs {package} {oldest} or newer")
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,18 @@
 import pytest
 
 import stand_in
+from gpumagic.backends.cuda import packages
 from shells import Shell
 from training import DATA, MODEL, TRAIN
+
+
+@pytest.fixture(autouse=True)
+def watching_is_requested(request, monkeypatch):
+    """Before PyTorch 2.9, loading the extension does not watch it. Most tests need that it does."""
+    is_old = (2,) < packages.numbers(packages.version("torch")) < (2, 9)
+    is_about_that = any(word in request.node.name for word in ("before_2_9", "named_tensors"))
+    if is_old and not is_about_that:
+        monkeypatch.setattr("gpumagic.shell.magics.GPUMagic._sets_watch", lambda *_: True)
 
 
 @pytest.fixture

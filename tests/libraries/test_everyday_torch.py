@@ -34,6 +34,7 @@ def notes(error):
 
 
 @HEADERS
+@pytest.mark.needs("torch", "2.9")
 def test_a_running_total_is_blamed_for_its_graph(shell, small, header):
     shell.ok("w = new(20, requires_grad=True)")
     loop = header + "total = 0\nfor _ in range(40):\n    loss = w.exp().sum()\n    total = total + "
@@ -43,6 +44,7 @@ def test_a_running_total_is_blamed_for_its_graph(shell, small, header):
     shell.ok(loop + "loss.detach()")
 
 
+@pytest.mark.needs("torch", "2.9")
 def test_a_running_total_inside_a_function_is_named_too(shell, small):
     shell.ok(
         "def train(w):\n    total = 0\n    for _ in range(40):\n        total += w.exp().sum()"
@@ -68,6 +70,7 @@ net, xb = nn.Sequential(Net()).cuda(), torch.ones(3, 4).cuda()
     shell.ok("net[0].offset = net[0].offset.cuda(); net(xb);")
 
 
+@pytest.mark.needs("torch", "2.9")
 def test_following_a_graph_runs_no_hook(shell, capsys):
     shell.ok("""
 import torch.utils.checkpoint
@@ -203,7 +206,8 @@ def test_no_kernel_image_gets_the_gpus_architecture(shell, machine, monkeypatch,
 
 @HEADERS
 def test_an_extensions_refused_launch_is_not_charged_to_the_next_line(shell, machine, header):
-    shell.ok("x = new(1)\nimport ctypes\nruntime = ctypes.CDLL('libcudart.so.13')")
+    runtime = f"libcudart.so.{torch.version.cuda[:2]}"
+    shell.ok(f"x = new(1)\nimport ctypes\nruntime = ctypes.CDLL({runtime!r})")
     shell.ok("assert runtime.cudaMemset(ctypes.c_void_p(16), 0, ctypes.c_size_t(8)) == 1")
     shell.fails(f"{header}y = x + 1")
     report = str(gm.last_error())
@@ -252,6 +256,7 @@ GATHERING = {
 
 
 @pytest.mark.parametrize("cell", GATHERING, ids=[name for name, _ in GATHERING.values()])
+@pytest.mark.needs("torch", "2.9")
 def test_other_ways_of_gathering_are_named_with_advice_that_fits(shell, small, cell):
     holder, advice = GATHERING[cell]
     report = notes(shell.fails(cell))

@@ -39,6 +39,7 @@ def test_a_kernel_that_takes_a_bad_value_is_reported_as_disagreeing(machine, chi
 
 
 @pytest.mark.unforked
+@pytest.mark.needs("torch", "2.9")
 def test_the_copy_of_a_bad_batch_is_looked_for(machine, child_env, tmp_path):
     command = [sys.executable, TOOLS / "hardware.py", "kept-indices", "--quick"]
     # Only the model's narrow table takes these kernels, and not the one that is timed.

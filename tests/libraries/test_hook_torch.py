@@ -15,10 +15,12 @@ from shells import Shell
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.filterwarnings("ignore:(?s).*Overriding")]
 SETUP = "import torch\nx, i = torch.ones(9, 4).cuda(), torch.zeros(2, dtype=torch.long).cuda()"
+at_the_cuda_key = pytest.mark.needs("torch", "2.9")
 
 
 def is_hooked():
-    return "gpumagic" in torch._C._dispatch_dump("aten::index_select")
+    table = torch._C._dispatch_dump("aten::index_select")
+    return "gpumagic" in table or "BackendSelect" in table
 
 
 def own_frames(work):
@@ -29,6 +31,7 @@ def own_frames(work):
     return [file for file in seen if file.startswith(package)]
 
 
+@at_the_cuda_key
 def test_no_frame_of_ours_runs_for_a_cpu_tensor():
     with warnings.catch_warnings(action="error"):
         shell = Shell(SETUP)
@@ -64,6 +67,7 @@ class Package:
         self.library.impl("index_select", kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
+@at_the_cuda_key
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("chains", [True, False])
 @pytest.mark.parametrize("leaves_first", ["gpumagic", "package"])
@@ -83,6 +87,7 @@ def test_another_packages_kernel_still_runs(order, chains, leaves_first):
     assert package.calls == (1 if leaves_first == "package" else 2)
 
 
+@at_the_cuda_key
 def test_packages_may_leave_from_under_and_between_our_kernels():
     first = Package(chains=False)
     shell = Shell(SETUP)
@@ -94,6 +99,7 @@ def test_packages_may_leave_from_under_and_between_our_kernels():
     assert rows == 2 and (first.calls, second.calls) == (0, 2)
 
 
+@at_the_cuda_key
 def test_a_covered_hook_goes_once_it_is_uncovered():
     shell, package = Shell(SETUP), Package()
     shell.ok("%config GPUMagic.watch = False")
@@ -102,6 +108,7 @@ def test_a_covered_hook_goes_once_it_is_uncovered():
     assert not is_hooked()
 
 
+@at_the_cuda_key
 @pytest.mark.parametrize("key", ["CUDA", "BackendSelect"])
 def test_with_watching_off_the_hook_is_in_only_for_guards_and_checks(monkeypatch, key):
     if key == "BackendSelect":

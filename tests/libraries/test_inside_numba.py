@@ -126,14 +126,16 @@ def test_a_device_function_that_was_redefined_runs_as_it_was_compiled(shell, bef
 
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_linked_file_runs_as_it_was_compiled(shell, tmp_path, capsys, is_edited):
-    source = 'extern "C" __device__ int get(float* out) {{ *out = {}; return 0; }}'.format
-    (file := tmp_path / "get.cu").write_text(source(2))
+    (header := tmp_path / "k.cuh").write_text("#define K 2")
+    (file := tmp_path / "get.cu").write_text(
+        f'#include "{header}"\nextern "C" __device__ int get(float* out) {{ *out = K; return 0; }}'
+    )
     shell.ok(
         "%config GPUMagic.check = False\n"
         "get = cuda.declare_device('get', 'float32()')\n"
         f"@cuda.jit(lto=True, link=[{str(file)!r}])\ndef k(x): x[0] = get()\n"
         "x = np.float32([0]); k[1, 1](x)"
     )
-    file.write_text(source(3 if is_edited else 2))
+    header.write_text(f"#define K {3 if is_edited else 2}")
     assert shell.ok("%config GPUMagic.check = True\nx[0] = 0; k[1, 1](x); x[0]") == 2
     assert ("a file that it links has changed" in capsys.readouterr().err) == is_edited

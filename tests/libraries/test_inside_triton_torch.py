@@ -15,7 +15,7 @@ from gpumagic import ptx
 from gpumagic.checks import copies
 from shells import Shell
 
-pytestmark = pytest.mark.gpus(1)
+pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("triton", "3.5")]
 SETUP = """\
 import torch, triton, triton.language as tl
 %config GPUMagic.check = True

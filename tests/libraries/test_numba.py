@@ -209,7 +209,7 @@ SLOW = "kernels.spin(200)(*G)"
         (f"{SLOW}; x += 6\ndouble[1, 1](a, b)\ny.get()", 12),
         (f"{SLOW}; x += 6\ngm.launch(double[1, 1], a, b)\ny.get()", 12),
         (
-            "x += 6\nkernels.spin(200)(*G, stream=cp.cuda.Stream.null)\ndouble[1, 1](a, b)\ny.get()",
+            f"x += 6\nwith cp.cuda.Stream.null: {SLOW}\ndouble[1, 1](a, b)\ny.get()",
             12,
         ),
         (f"{SLOW}; x += 6\na.copy_to_host()", 6),

@@ -215,7 +215,7 @@ def test_parameters_are_read_from_the_loaded_image(cp, form, length):
     cp.cuda.Device(0).use()
     image = compiled(source, form)
     if form == "PTX":  # PyTorch may bring an NVRTC that is newer than the stand-in's driver
-        image = re.sub(rb"\.version \S+", b".version 8.0", bytes(image))
+        image = re.sub(rb"\.version \S+", b".version 8.1", bytes(image))
     _, module = driver.cuModuleLoadData(image)
     (_, kernel), (_, none) = (driver.cuModuleGetFunction(module, name) for name in (b"k", b"none"))
     found = [driver.cuFuncGetParamInfo(kernel, index)[1:] for index in range(5)]

@@ -123,6 +123,7 @@ def test_a_graph_is_captured_under_step(shell, machine):
     assert machine.captured
 
 
+@pytest.mark.needs("torch", "2.9")
 def test_compiled_code_stays_compiled_and_its_fault_says_how_not_to(shell, plant):
     shell.ok(
         "runs = []\n"

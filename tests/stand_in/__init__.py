@@ -66,6 +66,7 @@ memory. A call that the model lacks answers 801 (15 in cuBLAS) and is noted in
 Tests that pass on it say nothing certain about hardware, and nothing at all about its speed.
 """
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -95,6 +96,8 @@ def install(gpus: int) -> None:
         compilers.note_on_import()
         torch_runtime.load_on_import(model)
         os.environ.update(_CUPY_SETTINGS)
+        with contextlib.suppress(FileExistsError):  # an older Triton links with -lcuda
+            driver.with_name("libcuda.so").symlink_to(driver.name)
         os.environ["TRITON_LIBCUDA_PATH"] = str(driver.parent)
         os.environ["TRITON_CACHE_DIR"] = str(native.CACHE / "triton")
     machine = model

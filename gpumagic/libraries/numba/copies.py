@@ -81,7 +81,7 @@ def _meaning(kernel: Any) -> list[str]:
 
 
 def _links_as_before(library: Any) -> bool:
-    """Whether linking again makes the same code. A linked .cu file is read from disk each time."""
+    """Whether linking again makes the same code. A linked file's headers are read each time."""
     again = object.__new__(type(library))
     vars(again).update(vars(library), _cubin_cache={}, _linkerinfo_cache={})
     return cubins.is_same_code(bytes(library.get_cubin().code), bytes(again.get_cubin().code))
