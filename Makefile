@@ -25,7 +25,7 @@ TORCH ?= 2.11
 
 TOOLS := .venvs/test/bin
 # Many tests wait for a kernel or a browser, so there are more workers than a small machine has cores.
-WORKERS ?= 4
+WORKERS ?= 3
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
 

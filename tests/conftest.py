@@ -21,6 +21,8 @@ import stand_in
 from gpumagic.backends.cuda import packages
 
 os.environ["GPUMAGIC_RAISE"] = "1"  # so that no test passes over a bug that was contained
+# Hundreds of short-lived children would each start a pool of spinning threads.
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

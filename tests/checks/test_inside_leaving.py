@@ -11,7 +11,6 @@ import gpumagic as gm
 from gpumagic.checks import copies, inside
 
 HELPERS = r"""
-#include <cooperative_groups.h>
 #define COUNTED asm volatile("bar.sync 1, 64;")
 __device__ void whole_warp(volatile int* out) {
     __shared__ __align__(16) int tile[32];
@@ -50,7 +49,8 @@ def make(cp):
 
     def make(body, attributes="", **options):
         head = f'extern "C" __global__ void {attributes} k(volatile int* x, int n)'
-        source = f"{HELPERS}\n{head} {{\nint t = threadIdx.x;\n{body}\n}}"
+        groups = "#include <cooperative_groups.h>" if options else ""
+        source = f"{groups}{HELPERS}\n{head} {{\nint t = threadIdx.x;\n{body}\n}}"
         return cp.RawKernel(source, "k", **options)
 
     return make

@@ -139,6 +139,7 @@ def test_a_mark_costs_two_calls_at_most_and_no_wait(shell, machine, flags):
     calls(1)
     extra = calls(11) - calls(1)
     assert extra["cuStreamWriteValue32"] == 10
+    assert extra.pop("cuCtxGetId") == 10  # to notice a reset
     assert set(extra) <= {"cuStreamWriteValue32", "cuStreamIsCapturing"}
     assert extra.total() <= 20
 

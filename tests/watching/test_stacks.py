@@ -209,7 +209,7 @@ def test_a_marked_call_costs_four_driver_calls_and_no_wait(shell, machine, strea
         return shell.variables["made"]
 
     extra = calls("ok") - calls("old_ok")
-    assert extra.pop("cuCtxGetId") == 1  # for the whole cell, to notice a reset
+    assert extra.pop("cuCtxGetId") == 10  # one for each call, to notice a reset
     assert extra.total() <= 40 and extra["cuStreamWriteValue32"] == 20
     assert not any("Query" in name or "Synchronize" in name for name in extra)
 
