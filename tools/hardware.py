@@ -50,7 +50,7 @@ RUNS = {
     "first": [
         Part("doctor", commands.doctor, 40),
         Part("marks", marks.behind_a_fault, 105),
-        Part("follower", marks.on_the_follower, 15),
+        Part("proxy-stream", marks.on_the_proxy_stream, 15),
         Part("sticky", sticky.calls_after_a_fault, 25),
         Part("torch-faults", torch_faults.in_training, 70),
         Part("mark-cost", costs.of_marks, 15),

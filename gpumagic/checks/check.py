@@ -14,12 +14,12 @@ from ..core.errors import LaunchError
 from ..core.stream import Stream
 from ..libraries import recognise
 from ..libraries.arrays import Extent
-from ..libraries.seams import Kind, Launch, Operands
+from ..libraries.hook_points import Kind, Launch, Operands
 
 Details = TypeVar("Details", bound=Launch | Operands)
 
 
-class Occasion(enum.IntEnum):
+class Trigger(enum.IntEnum):
     """Why a call is looked at."""
 
     CHECK = enum.auto()  # --check is on
@@ -44,7 +44,7 @@ class Description(Generic[Details]):
     kind: Kind
     stream: Stream
     details: Details
-    occasion: Occasion
+    trigger: Trigger
     caller: FrameType | None  # the innermost frame, which may be a library's
     line: FrameType | None  # the innermost that is not the library's
     hidden: frozenset[str]  # the packages whose frames are left out of its stack
@@ -84,7 +84,7 @@ class Check(Generic[Details]):
     """
 
     kind: ClassVar[Kind]
-    occasions: ClassVar[tuple[Occasion, ...]]
+    triggers: ClassVar[tuple[Trigger, ...]]
     waits = True  # False leaves out the wait and `verify`
 
     def __init__(self, call: Description[Details]) -> None:

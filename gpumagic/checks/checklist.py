@@ -8,21 +8,21 @@ from typing import Any
 from ..backends.cuda import driver
 from ..core.errors import LaunchError
 from ..core.polling import poll
-from ..libraries.seams import Kind
-from .bands import Bands
-from .check import Check, Description, Occasion
+from ..libraries.hook_points import Kind
+from .check import Check, Description, Trigger
 from .limits import Limits
+from .redzones import Redzones
 from .values import Values
 
 
 @functools.cache
-def wanted(kind: Kind, occasion: Occasion) -> list[type[Check[Any]]]:
-    checks: list[type[Check[Any]]] = [Values, Limits, Bands]
-    if occasion is Occasion.CHECK:  # the rewriter's import would slow a launch that is only watched
+def wanted(kind: Kind, trigger: Trigger) -> list[type[Check[Any]]]:
+    checks: list[type[Check[Any]]] = [Values, Limits, Redzones]
+    if trigger is Trigger.CHECK:  # the rewriter's import would slow a launch that is only watched
         from .inside import Inside
 
         checks.append(Inside)
-    return [each for each in checks if each.kind is kind and occasion in each.occasions]
+    return [each for each in checks if each.kind is kind and trigger in each.triggers]
 
 
 class Checklist:
@@ -47,7 +47,7 @@ class Checklist:
             return None
 
     def prepare(self) -> None:
-        for kind in wanted(self.call.kind, self.call.occasion):
+        for kind in wanted(self.call.kind, self.call.trigger):
             self._active.append(check := kind(self.call))
             if not self._attempt(check.prepare):
                 self._active.pop()

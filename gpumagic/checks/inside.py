@@ -9,12 +9,12 @@ from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
 from ..libraries import recognise
-from ..libraries.diversion import CompiledKernel, diversion
-from ..libraries.seams import Kind, Launch
+from ..libraries.hook_points import Kind, Launch
+from ..libraries.substitution import CompiledKernel, diversion
 from ..marks import sources
-from . import copies, kernel_errors, kernel_lines
-from .bands import Bands
-from .check import Check, Occasion
+from . import instrumented, kernel_errors, kernel_lines
+from .check import Check, Trigger
+from .redzones import Redzones
 
 NOTICE_SECONDS = 5.0
 # The watchdog of a GPU that drives a display can end a kernel after 2 seconds.
@@ -29,17 +29,17 @@ def _has_watchdog(gpu: int) -> bool:
 
 
 class Inside(Check[Launch]):
-    """Raises what the copy has recorded. Where there can be no copy, the guard bands stand in."""
+    """Raises what the copy has recorded. Where there can be no copy, the redzones stand in."""
 
-    kind, occasions = Kind.KERNEL, (Occasion.CHECK,)
+    kind, triggers = Kind.KERNEL, (Trigger.CHECK,)
     _kernel: CompiledKernel | None = None
-    _copy: copies.Copy | None = None  # while its launch may be running
-    _bands: Bands | None = None
+    _copy: instrumented.InstrumentedKernel | None = None  # while its launch may be running
+    _redzones: Redzones | None = None
     _bug: Exception | None = None  # held, since the library's launch is not to fail of it
-    _is_told = False
+    _has_notified = False
 
     def prepare(self) -> bool:
-        if self.call.details.can_be_diverted():
+        if self.call.details.can_be_substituted():
             return not self.call.is_captured
         if version := self.call.details.needed_version:
             self._say_unchecked(f"that needs {version}")
@@ -58,10 +58,10 @@ class Inside(Check[Launch]):
             # The driver refused the copy, so nothing has run. It may refuse the original too.
             self._copy.plan.give_back(self._copy)
             self._copy, diversion.choose = None, None
-            self._fill_bands()
+            self._fill_redzones()
             result = original()
             reason = f"its copy could not be launched: {codes.headline(code)}"
-            copies.remember(self._kernel, self.call.device.ordinal, reason)
+            instrumented.remember(self._kernel, self.call.device.ordinal, reason)
             self._say_unchecked(reason)
             return result
         finally:
@@ -73,21 +73,21 @@ class Inside(Check[Launch]):
                 return self._take_copy(describe())
             except ptx.CannotInstrumentError as reason:
                 self._say_unchecked(str(reason))
-                self._fill_bands()
+                self._fill_redzones()
         except Exception as error:
             self._bug = error
         return None
 
     def _take_copy(self, kernel: CompiledKernel) -> object:
         self._kernel, gpu = kernel, self.call.device.ordinal
-        plan = copies.plan_of(kernel, gpu)
+        plan = instrumented.plan_of(kernel, gpu)
         self._facts = kernel.grid, [each.bounds for each in kernel.arrays]
         if kernel.is_timed and self._facts == plan.last_passed:
             self.waits = False
             return None
         if plan.code.unchecked:
             self._say_untraced(kernel, plan)
-            self._fill_bands()
+            self._fill_redzones()
         try:
             copy = self._prepared(plan, kernel)
         except LaunchError as error:
@@ -98,7 +98,9 @@ class Inside(Check[Launch]):
         self._copy = copy
         return copy.launchable
 
-    def _prepared(self, plan: copies.Plan, kernel: CompiledKernel) -> copies.Copy:
+    def _prepared(
+        self, plan: instrumented.Plan, kernel: CompiledKernel
+    ) -> instrumented.InstrumentedKernel:
         copy = plan.take(kernel)
         try:
             copy.prepare(kernel, self.call.stream)
@@ -107,9 +109,9 @@ class Inside(Check[Launch]):
             raise
         return copy
 
-    def _fill_bands(self) -> None:
-        bands = Bands(self.call)
-        self._bands = bands if bands.fill() else None
+    def _fill_redzones(self) -> None:
+        redzones = Redzones(self.call)
+        self._redzones = redzones if redzones.fill() else None
 
     def _say_unchecked(self, reason: str) -> None:
         name = ptx.demangled(self.call.details.name)
@@ -119,10 +121,10 @@ class Inside(Check[Launch]):
             "write just past a new CuPy array is seen.",
         )
 
-    def _say_untraced(self, kernel: CompiledKernel, plan: copies.Plan) -> None:
-        if plan.is_told:
+    def _say_untraced(self, kernel: CompiledKernel, plan: instrumented.Plan) -> None:
+        if plan.has_notified:
             return
-        plan.is_told = True
+        plan.has_notified = True
         found = (
             kernel_lines.of(each, plan.program, self.call.line) for each in plan.code.unchecked
         )
@@ -136,13 +138,13 @@ class Inside(Check[Launch]):
 
     def waiting(self, seconds: float) -> None:
         soonest = min(NOTICE_SECONDS, NOTICE_SECONDS_WITH_A_WATCHDOG)
-        if seconds < soonest or self._is_told or not (self._copy and self._kernel):
+        if seconds < soonest or self._has_notified or not (self._copy and self._kernel):
             return
         has_watchdog = _has_watchdog(self.call.device.ordinal)
         limit = soonest if has_watchdog else NOTICE_SECONDS
         if seconds < limit:
             return
-        self._is_told = True
+        self._has_notified = True
         unit = "second" if limit == 1 else "seconds"
         text = f"kernel {self._kernel.name} has not ended after {limit:g} {unit}."
         if self._copy.plan.code.can_be_stopped:
@@ -154,7 +156,7 @@ class Inside(Check[Launch]):
             )
         say(text)
 
-    def _read(self, copy: copies.Copy) -> ptx.Fault | None:
+    def _read(self, copy: instrumented.InstrumentedKernel) -> ptx.Fault | None:
         fault = copy.read(self.call.stream)
         self._copy = None
         copy.plan.last_passed = None if fault else self._facts
@@ -164,8 +166,8 @@ class Inside(Check[Launch]):
     def verify(self) -> None:
         if (copy := self._copy) and self._kernel and (fault := self._read(copy)):
             raise kernel_errors.error_of(fault, self._kernel, copy.plan, self.call)
-        if self._bands is not None:
-            self._bands.verify()
+        if self._redzones is not None:
+            self._redzones.verify()
         if self._bug is not None:
             bug, self._bug = self._bug, None
             raise bug

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.errors import BoundsError, LaunchError, make_brief, render
-from ..libraries.diversion import CompiledKernel
-from ..libraries.seams import Launch
+from ..libraries.hook_points import Launch
+from ..libraries.substitution import CompiledKernel
 from ..marks import folding, sources, stacks
 from ..marks.sites import Call, KernelStack, Site
 from ..marks.sources import Line
@@ -15,7 +15,7 @@ from ..ptx import NULL_BELOW, Event, Fault, Variable, demangled
 from ..session import session
 from . import kernel_lines
 from .check import Description
-from .copies import Plan
+from .instrumented import Plan
 
 _MOST_KERNEL_LINES, _MOST_PYTHON_LINES = 4, 5
 _USABLE = "CUDA is still usable."

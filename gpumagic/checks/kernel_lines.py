@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
-from ..libraries.diversion import SOURCE_FILE, Program
+from ..libraries.substitution import SOURCE_FILE, Program
 from ..marks import cell_index, sources, stacks
 from ..marks.sources import Line
 from ..ptx import Location, demangled

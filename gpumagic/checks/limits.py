@@ -12,9 +12,9 @@ from ..core.device import Device
 from ..core.errors import LaunchError
 from ..core.notices import say_once
 from ..core.sizes import MOST_STATIC_SHARED
-from ..libraries.seams import Kind, Launch, Problem
+from ..libraries.hook_points import Kind, Launch, Problem
 from ..marks import sources
-from .check import Check, Occasion
+from .check import Check, Trigger
 
 _MOST_KERNELS = 1024
 _FIXES = {
@@ -26,28 +26,28 @@ _FIXES = {
 class Limits(Check[Launch]):
     """Refuses a launch that would fail or compute wrong numbers, or else gives a notice of it."""
 
-    kind, occasions = (
+    kind, triggers = (
         Kind.KERNEL,
-        (Occasion.CHECK, Occasion.LAUNCH, Occasion.FIRST, Occasion.REFUSED),
+        (Trigger.CHECK, Trigger.LAUNCH, Trigger.FIRST, Trigger.REFUSED),
     )
 
     def prepare(self) -> bool:
         call, name = self.call, self.call.details.name
-        if call.occasion is Occasion.LAUNCH and not call.details.is_raw:
+        if call.trigger is Trigger.LAUNCH and not call.details.is_raw:
             return False  # its library has words of its own for a wrong launch
         found = problem(call.details, call.device)
-        if found is None and call.occasion is Occasion.REFUSED and call.details.sizes:
+        if found is None and call.trigger is Trigger.REFUSED and call.details.sizes:
             found = _static_memory_problem(_Compiled(call.details, call.device))
         if found is None:
-            if call.occasion is Occasion.CHECK and (odd := call.details.oddity()):
+            if call.trigger is Trigger.CHECK and (odd := call.details.oddity()):
                 self._say(odd, "It is launched all the same.")
             return False
-        if call.occasion in (Occasion.CHECK, Occasion.LAUNCH):
+        if call.trigger in (Trigger.CHECK, Trigger.LAUNCH):
             error = LaunchError(f"{name} was not launched: {found.what}", device=call.device)
             error.notes.append(f"help: {found.fix}")
             raise error
         call.findings.append(found)
-        if call.occasion is Occasion.FIRST and not found.is_limit:
+        if call.trigger is Trigger.FIRST and not found.is_limit:
             self._say(found, "It is launched all the same; --check refuses it.")
         return False
 

@@ -4,9 +4,9 @@ import array
 from dataclasses import dataclass
 
 from ..backends.cuda import driver
-from ..checks import copies
+from ..checks import instrumented
 from ..core.stream import Stream
-from ..libraries.diversion import CompiledKernel, Handles, KernelArray, Program
+from ..libraries.substitution import CompiledKernel, Handles, KernelArray, Program
 from ..ptx import Pointer
 from .verdicts import FAILED, PASSED, Result
 
@@ -43,7 +43,7 @@ def attempt(text: str, module: int, stream: Stream) -> Result:
         module=module,
     )
     gpu = stream.device.ordinal
-    copy = copies.plan_of(kernel, gpu).take(kernel)
+    copy = instrumented.plan_of(kernel, gpu).take(kernel)
     copy.prepare(kernel, stream)
     argument = array.array("Q", [address])
     places = array.array("Q", [argument.buffer_info()[0]])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ..backends.cuda import driver
 from ..core import codes
+from ..libraries.hook_points import Problem
 from ..libraries.registry import LIBRARIES
-from ..libraries.seams import Problem
 from ..marks.sites import Site
 from ..session import session
 from .aftermath import Gpus, after_import, losses, next_run, still_usable
@@ -56,9 +56,9 @@ def limit(site: Site | None) -> str | None:
 
 def _calls(site: Site | None) -> list[tuple[str, bool]]:
     """Returns the name of each call at the site, and whether it is a kernel."""
-    if site is None or site.shared is None:
+    if site is None or site.coalesced is None:
         return [(site.kernel, not site.call or site.call.is_kernel)] if site and site.kernel else []
-    return [place[:2] for place in site.shared.places.values()]
+    return [place[:2] for place in site.coalesced.places.values()]
 
 
 def use_check(site: Site | None, code: int | None, is_explained: bool, has_batch: bool) -> str:
@@ -73,7 +73,7 @@ def use_check(site: Site | None, code: int | None, is_explained: bool, has_batch
     if code == codes.ASSERT and is_explained and not all(kernel for _, kernel in _calls(site)):
         return f". {how} names it, and CUDA survives"
     found = _problem(site)
-    if not found and code in _CAUGHT_INSIDE and site and (calls := site.call or site.shared):
+    if not found and code in _CAUGHT_INSIDE and site and (calls := site.call or site.coalesced):
         return (
             f". {how} names the line inside the kernel, and CUDA survives" * calls.can_look_inside
         )
@@ -94,7 +94,7 @@ def assert_cause(site: Site | None, asserts: list[str]) -> str | None:
     """Returns in plain words why an assert fails in the site's calls, or with that text."""
     calls = _calls(site)
     operations = [name for name, is_kernel in calls if not is_kernel]
-    if calls and not operations and not (site and site.shared):
+    if calls and not operations and not (site and site.coalesced):
         return "the kernel's own assert did not hold"
     causes = (library.assert_cause(operations, "".join(asserts)) for library in LIBRARIES)
     return next(filter(None, causes), None)

@@ -14,7 +14,7 @@ from . import history
 
 _MOST_LOST_NAMES = 12
 _EXCLUDED = re.compile(r"\s+(--trace|--async|--after[\s=]+\S+|#.*)")  # beside --step or --trace
-_SAVING = "note: torch.save of a GPU tensor would fail now, and spoil the file that it saves to"
+_SAVING = "note: torch.save of a GPU tensor would fail now, and corrupt the file that it saves to"
 
 # The GPUs that got a context after a fatal fault, and are taken to have died of that fault.
 born_dead: set[Device] = set()

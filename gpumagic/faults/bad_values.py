@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from ..core.device import Device
-from ..libraries.seams import BadValue
-from ..marks import kept
+from ..libraries.hook_points import BadValue
+from ..marks import snapshots
 from ..marks.sites import Site
 from . import advice, blame, narration
 from .blame import Finding
@@ -32,9 +32,9 @@ def explain(finding: Finding, dead: Collection[Device]) -> tuple[Finding, str | 
     return finding, bad.fix, batch
 
 
-def _find(dead: Collection[Device]) -> tuple[kept.Copy, BadValue] | None:
+def _find(dead: Collection[Device]) -> tuple[snapshots.IndexSnapshot, BadValue] | None:
     """Returns the oldest call that was given a bad value, and has not been seen to end well."""
-    for copy, spans in kept.arrived():
+    for copy, spans in snapshots.arrived():
         if copy.marks.device not in dead:
             continue
         # A driver may go on writing marks after an assert. Then only refused ones are missing.
@@ -50,6 +50,6 @@ def _find(dead: Collection[Device]) -> tuple[kept.Copy, BadValue] | None:
 def _why_not(site: Site | None) -> list[str]:
     """Returns the note on why the blamed operation's bad value is not known."""
     reason = site.call.not_kept if site and site.call else ""
-    if site and site.shared and not all(place[1] for place in site.shared.places.values()):
+    if site and site.coalesced and not all(place[1] for place in site.coalesced.places.values()):
         reason = "calls that share a mark get none"
     return [f"note: no copy of the indices was kept: {reason}"] if reason else []

@@ -49,14 +49,14 @@ def at_site(site: Site, verb: str, on: Stream | StreamMarks | None) -> Finding:
     site = site.with_lines()
     doing = "launching" if verb == "raised" else "running"
     messages = [f"while {doing} {narration.headline(site)}"] if site.kernel else []
-    messages += narration.shared_calls(site.shared) if site.shared else []
+    messages += narration.coalesced(site.coalesced) if site.coalesced else []
     messages += narration.inside(site)
     if place := site.describe():
         messages.append(f"{verb} by {place}")
     notes = []
-    if site.shared and site.shared.is_timed:
+    if site.coalesced and site.coalesced.is_timed:
         notes.append(_help("--step", "gives timed calls a mark of their own too"))
-    elif site.shared and site.shared.first:
+    elif site.coalesced and site.coalesced.first:
         notes.append(_help("--trace", "gives every call a mark of its own"))
     return Finding(messages, notes, site, on.device if on else None, _name(on) if on else None)
 
@@ -104,7 +104,9 @@ def without_a_guard(dead: Collection[Device]) -> Finding:
     finding = Finding(unwatched.between(dead), unwatched.notes())
     if finding.messages:  # those calls bound only the work on their own streams
         beside = suspects.beside([(each.device, each.handle) for each in all_marks()], dead)
-        others = [f"another thread on {_where(each)}" for each in all_marks() if each.shared]
+        others = [
+            f"another thread on {_where(each)}" for each in all_marks() if each.has_several_threads
+        ]
         _doubt(finding, [*others, *(name for kind in beside for name in kind)])
     if unwatched.can_be_stepped():
         finding.notes.append(use_step())
@@ -115,7 +117,7 @@ def _unplaced(
     unfinished: Unfinished, around: tracker.Tracker | None, dead: Collection[Device]
 ) -> Finding:
     """Returns the finding for an assert with no mark missing. A driver may write on after one."""
-    shared = [(marks, site) for marks, site in unfinished if site.shared]
+    shared = [(marks, site) for marks, site in unfinished if site.coalesced]
     site = around.since_last_wait() if around and around.site else None
     if len(shared) == 1:
         finding = at_site(shared[0][1], "queued", shared[0][0])
@@ -136,7 +138,7 @@ def _from_step(
     site = around.since_last_step()
     if site is None or site.blurred:
         return None
-    calls = [(marks, each) for marks, each in unfinished if each.call or each.shared]
+    calls = [(marks, each) for marks, each in unfinished if each.call or each.coalesced]
     if site.is_older:
         return None if calls else Finding([_OLDER.format(_block(site))])
     if site.call and around.call_stream and around.call_stream.device in dead:
@@ -144,7 +146,7 @@ def _from_step(
         finding = at_site(site, "queued" if threads else "caused", around.call_stream)
         _doubt(finding, threads)
         return finding
-    if any((each.shared or each.call is not site.call) and m.queued() for m, each in calls):
+    if any((each.coalesced or each.call is not site.call) and m.queued() for m, each in calls):
         return None  # another thread's, such as autograd's, which takes no steps
     others = suspects.beside([(s.device, s.handle) for s in around.streams], dead)
     # The wait proves the statement, but not which stream or GPU it used.
@@ -167,14 +169,18 @@ def _from_marks(
     marked = [(s.device, s.handle) for s in around.streams] if around else []
     marked += [(marks.device, marks.handle) for marks, _ in unfinished]
     others = [name for kind in suspects.beside(marked, dead) for name in kind]
-    if calls := [(marks, site) for marks, site in started if site.call or site.shared]:
+    if calls := [(marks, site) for marks, site in started if site.call or site.coalesced]:
         # A statement on another stream is unfinished after any fault, and a call is not.
-        beside = [site for _, site in started if not (site.call or site.shared)]
+        beside = [site for _, site in started if not (site.call or site.coalesced)]
         others += [f"the rest of {site.place()}" for site in beside]
         started = calls
     if started:
         finding = _running(started)
-        others += [f"another thread on {_where(marks)}" for marks, _ in started if marks.shared]
+        others += [
+            f"another thread on {_where(marks)}"
+            for marks, _ in started
+            if marks.has_several_threads
+        ]
         others += [f"older work on {_where(marks)}" for marks, site in started if site.blurred]
         # A stream that never started was still on older work, or waiting for one that had.
         others += [f"older work on {_where(marks)}" for marks, _ in waiting if not marks.kept]
@@ -194,11 +200,11 @@ def _from_marks(
         finding.notes += unwatched.notes(bool(site and site.annotations))
     if around is not None and around.stepping:
         return finding
-    if site and site.shared and site.shared.is_timed:
+    if site and site.coalesced and site.coalesced.is_timed:
         return finding  # which advises --step already
     if site is None or others or (is_unwatched and unwatched.can_be_stepped()):
         finding.notes.append(use_step())
-    elif site.is_block() and site.cell and around is not None and not site.shared:
+    elif site.is_block() and site.cell and around is not None and not site.coalesced:
         finding.notes.append(_help("--trace", "also marks inside loops, and gives the iteration"))
     return finding
 
@@ -215,7 +221,7 @@ def _running(started: Unfinished) -> Finding:
     for marks, site in started:
         listed.append(f"  {_where(marks)}: {site.describe()}")
         lines = at_site(site, "", None).messages[:-1]
-        if not site.shared and (spare := len(lines) - _LINES_PER_STREAM) > 1:
+        if not site.coalesced and (spare := len(lines) - _LINES_PER_STREAM) > 1:
             lines[_LINES_PER_STREAM:] = [f"... and {spare} more lines"]
         listed += [f"    {line}" for line in lines]
     return Finding(["while several streams had unfinished work:", *listed])

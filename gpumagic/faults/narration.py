@@ -3,7 +3,7 @@
 from dataclasses import astuple
 
 from ..marks import folding, sources
-from ..marks.sites import KernelStack, SharedCalls, Site
+from ..marks.sites import CoalescedCalls, KernelStack, Site
 from ..marks.sources import Line
 from .history import ErrorRecord, Frame
 
@@ -57,7 +57,7 @@ def unfolded(record: ErrorRecord) -> list[str]:
     return lines
 
 
-def shared_calls(shared: SharedCalls) -> list[str]:
+def coalesced(shared: CoalescedCalls) -> list[str]:
     which = f"calls {shared.first:,}-{shared.last:,}" if shared.first else "several threads' calls"
     lines = [f"while running one of {which}, which share a mark, or work among or after them:"]
     if shared.first and shared.first == shared.last:

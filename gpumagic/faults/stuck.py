@@ -107,7 +107,7 @@ def _about(head: str, work: list[tuple[StreamMarks, Site]]) -> str:
     for marks, site in work:
         known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
         lines += known or [f'earlier work on stream "{marks.name}" of {marks.device}']
-    calls = [site.call or site.shared for _, site in work]
+    calls = [site.call or site.coalesced for _, site in work]
     how = "under %%device --isolate, Ctrl-C stops it"
     if all(each and each.can_look_inside for each in calls):
         how = "with %config GPUMagic.check = True, Ctrl-C stops it and names its loop"

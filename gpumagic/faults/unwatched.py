@@ -4,8 +4,8 @@ import sys
 from collections.abc import Collection
 
 from ..core.device import Device
+from ..libraries.hook_points import Unwatched
 from ..libraries.registry import LIBRARIES
-from ..libraries.seams import Unwatched
 from ..marks import captures, sources, stacks
 from ..marks.sites import Site
 from ..marks.stream_marks import all_marks
@@ -18,7 +18,7 @@ _MOST_STREAMS = 3
 
 def call(site: Site) -> str:
     """Returns a call with the innermost line of the user's own that led to it."""
-    if site.shared is not None:
+    if site.coalesced is not None:
         return "calls that share a mark" + (f", in In[{site.cell}]" if site.cell else "")
     lines = [each for each in site.located() if each.has_source]
     own = [each for each in lines if not stacks.is_installed(each.file)] or lines

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .diversion import KernelArray
+from .substitution import KernelArray
 
 if TYPE_CHECKING:
     from ..ptx import Pointer
 
-BAND = 512  # the bytes of a guard band, which keeps a pool's alignment
+REDZONE = 512  # the bytes of a redzone, which keeps a pool's alignment
 
 
 def span(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> range:
@@ -50,7 +50,7 @@ class Extent(NamedTuple):
     elements: range  # from the lowest byte of its own to the highest
     step: int  # its stride if it has one dimension, and otherwise 0
     base: range  # the same, of the array or the storage that it is a view of
-    banded: range | None = None  # its memory, if that has a guard band on either side
+    between_redzones: range | None = None  # its memory, if that has a redzone on either side
 
     def as_argument(self, pointer: Pointer, name: str, with_base: bool) -> KernelArray:
         """Returns it as a kernel's array. One that gets a bare pointer may reach into the base."""

@@ -13,7 +13,7 @@ from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
 from ..core.errors import LaunchError, drop_own_frames
 from ..core.stream import Stream
-from .seams import Arguments, Keywords
+from .hook_points import Arguments, Keywords
 
 
 def ordered_with_guard(

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ..core.device import Device
 from ..core.stream import Stream
 from .arrays import Buffer, Extent, Layout, PoolUse
-from .seams import Launch, Stepper, Target, Unwatched, Watch
+from .hook_points import Launch, Stepper, Target, Unwatched, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
 Bind = Callable[[int], AbstractContextManager[object]]
@@ -48,7 +48,7 @@ class Library:
         """Calls `wake` once its current device and stream can be set, if it has its own."""
 
     def intercept(self, module: Any, watch: Watch) -> None:
-        """Wraps its seams until the session ends. Raises if this version lacks one."""
+        """Wraps its hook points until the session ends. Raises if this version lacks one."""
 
     def locate(self, function: Any, keywords: dict[str, Any]) -> Target | None:
         """Returns where a call of that kernel would go, and None for any other function."""

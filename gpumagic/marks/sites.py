@@ -43,7 +43,7 @@ class KernelStack(NamedTuple):
 
 
 @dataclass
-class SharedCalls:
+class CoalescedCalls:
     """Watched calls with one mark behind them all, and whatever was queued among them."""
 
     first: int = 0  # among all the cell's calls; 0 if they were not counted
@@ -66,12 +66,12 @@ class Site(NamedTuple):
     iterations: tuple[tuple[int, int, str], ...] = ()  # loop's line, count, `i = 3`
     blurred: bool = False  # other work than this site's may be behind the same mark
     call: Call | None = None
-    shared: SharedCalls | None = None
+    coalesced: CoalescedCalls | None = None
 
     @property
     def is_older(self) -> bool:
         """Whether it stands for all the earlier work on its stream, as a guard's entry does."""
-        return self.lines is None and self.call is None and self.shared is None
+        return self.lines is None and self.call is None and self.coalesced is None
 
     def located(self) -> list[sources.Line]:
         """Returns the lines of its stack, innermost first."""
@@ -132,8 +132,8 @@ class Site(NamedTuple):
         """Returns one site for the work of two, which no mark tells apart."""
         if self.is_older:
             return later._replace(blurred=True)
-        if self.shared or later.shared:
-            return self if self.shared else later
+        if self.coalesced or later.coalesced:
+            return self if self.coalesced else later
         if not (self.lines and later.lines) or (self.cell, self.file) != (later.cell, later.file):
             return self._replace(blurred=True)
         same = (self.kernel, self.stack) == (later.kernel, later.stack)

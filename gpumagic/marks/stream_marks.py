@@ -11,7 +11,7 @@ from ..core.backend import Counter, backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
 from ..core.stream import PER_THREAD, Stream
-from .sites import UNWATCHED, SharedCalls, Site
+from .sites import UNWATCHED, CoalescedCalls, Site
 
 MOST_MARKS_IN_FLIGHT = 16384
 _TIDY_EVERY = 16  # marks, since each look at the counter takes time
@@ -47,7 +47,9 @@ class StreamMarks:
         self.priority: int | None = stream.priority  # None if the driver has not been asked
         self.kept = False  # a named stream's marks are never dropped
         self.first_refused: Site | None = None  # CUDA was dead when this site ended
-        self.shared = False  # two threads have marked it at once, since it was last idle
+        self.has_several_threads = (
+            False  # two threads have marked it at once, since it was last idle
+        )
         self.thread: int | None = None  # that of this cell's latest watched call
         # The site that each guard on this stream has open, with the guard's thread.
         self.writers: dict[object, tuple[int, Site | None]] = {}
@@ -60,7 +62,7 @@ class StreamMarks:
         self._ended_call: Site | None = None  # the newest among the marks that were dropped
         self._is_closed = False
         self.calls: list[Site] = []  # the watched calls that are being made, on any thread
-        self.shared_calls: SharedCalls | None = None  # those since the last mark, if they have none
+        self.coalesced: CoalescedCalls | None = None  # those since the last mark, if they have none
 
     def notice_reset(self) -> bool:
         """Asks whether the device has been reset. A driver may crash on a destroyed stream."""
@@ -90,7 +92,7 @@ class StreamMarks:
             self.first_refused = self.first_refused or site
         self._last = number  # only now, since a number that is never written never arrives
         self._marks.append((number, site))
-        self._unmarked = self.shared_calls = None
+        self._unmarked = self.coalesced = None
         return True
 
     def statement(self) -> Site | None:
@@ -131,7 +133,7 @@ class StreamMarks:
 
     def note_thread(self, thread: int, is_beyond_budget: bool) -> None:
         """Notes another thread's turn. Calls that share a mark may land between any two."""
-        self.shared |= is_beyond_budget and self.thread is not None
+        self.has_several_threads |= is_beyond_budget and self.thread is not None
         self.thread = thread
 
     def abandon_call(self, site: Site, may_have_launched: bool) -> None:
@@ -141,44 +143,44 @@ class StreamMarks:
             if may_have_launched:
                 self._unmarked = self._unmarked or site
 
-    def begin_shared_calls(self, site: Site) -> None:
+    def begin_coalesced(self, site: Site) -> None:
         """Gives the next mark, whoever queues it, to the calls that share it."""
         with self._lock:
-            self._unmarked, self.shared_calls = site, site.shared
+            self._unmarked, self.coalesced = site, site.coalesced
 
     def _overlapping(self) -> Site:
         """Returns one site for the calls of several threads, whose work no mark can tell apart."""
         calls = self.calls[:]
         places = [(s.kernel or "", bool(s.call and s.call.is_kernel), s.stack[:1]) for s in calls]
-        shared = SharedCalls(places=dict(zip(places, places, strict=True)))
-        return Site(calls[0].cell if calls else None, "", shared=shared)
+        coalesced = CoalescedCalls(places=dict(zip(places, places, strict=True)))
+        return Site(calls[0].cell if calls else None, "", coalesced=coalesced)
 
     def settle(self) -> None:
         """Forgets the finished work, after a wait for the stream on the thread that marks it."""
         with self._lock:
             self._drop_arrived()
-            self._unmarked = self.shared_calls = None
-            self.shared = self.shared and len(self.writers) > 1
+            self._unmarked = self.coalesced = None
+            self.has_several_threads = self.has_several_threads and len(self.writers) > 1
 
     def restart(self, counter: Counter) -> None:
         """Forgets the work that a reset has ended, and goes on with that counter."""
         # No lock: a mark that fails may be what has noticed the reset.
         self._marks.clear()
         self._counter, self._last, self._ended_call = counter, 0, None
-        self._unmarked = self.shared_calls = None
+        self._unmarked = self.coalesced = None
 
     def _drop_arrived(self) -> None:
         arrived, marks = self._counter.read(), self._marks
         while marks and (arrived - marks[0][0]) % _WRAP < _WRAP // 2:  # _has_arrived, but quicker
             site = marks.popleft()[1]
-            if site.call or site.shared:
+            if site.call or site.coalesced:
                 self._ended_call = site
 
     def ended_call(self) -> Site | None:
         """Returns the newest watched call whose work is known to have ended."""
         arrived = self._counter.read()
         sites = [site for number, site in self._marks.copy() if _has_arrived(number, arrived)]
-        return next((site for site in sites[::-1] if site.call or site.shared), self._ended_call)
+        return next((site for site in sites[::-1] if site.call or site.coalesced), self._ended_call)
 
     def next_number(self) -> int:
         """Returns the number of the first mark that comes after all that is queued by now."""
@@ -206,8 +208,8 @@ class StreamMarks:
         """Returns the oldest watched call whose work is not known to have ended."""
         arrived = self._counter.read()
         sites = (site for number, site in self._marks.copy() if not _has_arrived(number, arrived))
-        calls = (site for site in sites if site.call or site.shared)
-        return next(calls, self._unmarked if self.shared_calls else None)
+        calls = (site for site in sites if site.call or site.coalesced)
+        return next(calls, self._unmarked if self.coalesced else None)
 
     def unfinished(self) -> Site | None:
         """Returns the oldest site whose work is not known to have ended."""
@@ -302,14 +304,14 @@ def forget_calls() -> None:
     last_raised = None
     for marks in all_marks():
         marks._marks.clear()
-        marks._ended_call = marks._unmarked = marks.shared_calls = None
+        marks._ended_call = marks._unmarked = marks.coalesced = None
 
 
 def forget_threads() -> None:
     """Starts afresh, for a new cell, on each stream that has no work left."""
     for marks in all_marks():
         if not marks.busy:
-            marks.thread, marks.shared = None, False
+            marks.thread, marks.has_several_threads = None, False
 
 
 def all_marks() -> list[StreamMarks]:
@@ -320,7 +322,7 @@ def _drop_idle() -> None:
     spare = [
         key
         for key, marks in list(_by_stream.items())
-        if marks.handle and not (marks.kept or marks.busy or marks.calls or marks.shared_calls)
+        if marks.handle and not (marks.kept or marks.busy or marks.calls or marks.coalesced)
     ]
     for key in spare[: max(len(spare) - _MOST_STREAMS, 0)]:
         marks = _by_stream.pop(key)

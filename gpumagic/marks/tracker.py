@@ -60,7 +60,7 @@ class Tracker:
             marks.writers[self] = self._thread, None
             if len(marks.writers) > 1:
                 threads = {thread for thread, _ in list(marks.writers.values())}
-                marks.shared = marks.shared or len(threads) > 1
+                marks.has_several_threads = marks.has_several_threads or len(threads) > 1
             marks.mark(entry)
         self.entry = self._not_waited_for = entry
         if self.stepping:

@@ -31,7 +31,7 @@ def _look_at(marks: StreamMarks, names: dict[int, str]) -> StreamStatus:
     site = marks.unfinished() if busy else None
     waiting = site is not None and site.is_older and bool(site.file) and marks.queued() is site
     work = _work(site) if site else ""
-    if site and not (waiting or site.call or site.shared) and (call := marks.next_call()):
+    if site and not (waiting or site.call or site.coalesced) and (call := marks.next_call()):
         work = f"{work or 'work'}, before {_work(call)}"
     return StreamStatus(
         name, marks.device, marks.priority, busy, waiting, work or None, marks.handle
@@ -40,7 +40,7 @@ def _look_at(marks: StreamMarks, names: dict[int, str]) -> StreamStatus:
 
 def _work(site: Site) -> str:
     """A watched call's innermost line, or else the statement."""
-    places = list(site.shared.places.values()) if site.shared else []
+    places = list(site.coalesced.places.values()) if site.coalesced else []
     stack = places[0][2] if places else site.stack if site.call else ()
     if not stack:
         return site.describe()

@@ -16,7 +16,7 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display, update_display
 
-from ..faults import unmet
+from ..faults import unreported
 from ..monitor import reading, snapshot, timeline, views
 from ..monitor.cluster import watcher_of
 from ..monitor.wording import clock, describe, describe_cluster
@@ -126,7 +126,7 @@ class Dashboard(anywidget.AnyWidget):
         if _ends(frame["_bars"]) != _ends(self._bars) and not shell_thread.cell_running:
             shell_thread.between_cells(shell_thread.retire_ended_cells)
         if frame["_work"] and not shell_thread.cell_running:
-            shell_thread.between_cells(unmet.look)
+            shell_thread.between_cells(unreported.look)
         rows, sent = dict(frames.process_rows), self._process_rows
         if key := next((key for key in rows if key not in sent or rows[key] != sent[key]), None):
             sent[key] = rows[key]

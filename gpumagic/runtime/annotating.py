@@ -11,9 +11,9 @@ from ..core.errors import Error
 from ..core.stream import Stream
 from ..faults import report
 from ..marks import sites, tracker
-from ..marks.section import Section
 from ..marks.sites import block_at
 from .devices import current_device
+from .section import Section
 
 
 class _Annotation(Section):

@@ -11,13 +11,13 @@ from ..core.errors import LaunchError, UsageError, reporting, shorten
 from ..core.stream import Stream
 from ..faults import blame, report, stuck
 from ..libraries import recognise
-from ..libraries.seams import Kind, Seam
+from ..libraries.hook_points import HookPoint, Kind
 from ..marks import tracker, waiting
-from ..marks.section import Section
 from ..marks.sites import Call, Site, site_of
 from ..watching import calls
 from .devices import choose, current_device
 from .scope import open_scopes
+from .section import Section
 from .streams import current_stream
 
 
@@ -63,9 +63,11 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
             target = library.locate(function, kwargs)
         if target is not None:
             describe = functools.partial(library.describe, function, args, kwargs)
-            seam = Seam(Kind.KERNEL, library.packages, lambda *_: target, lambda *_: describe())
+            point = HookPoint(
+                Kind.KERNEL, library.packages, lambda *_: target, lambda *_: describe()
+            )
             with reporting:
-                calls.watched(call, seam, explicit=True)()
+                calls.watched(call, point, explicit=True)()
             return
     name = recognise.kernel_name(function)
     site = site_of(sys._getframe(1))._replace(kernel=name, call=Call())

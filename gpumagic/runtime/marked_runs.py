@@ -18,7 +18,7 @@ _LONGEST_GAP = 0.5  # seconds of idleness that one run may span
 
 
 @dataclass(eq=False)
-class _Follower:
+class _MarkedRun:
     """One run, which ends when its stream has passed the last mark of its calls."""
 
     marks: StreamMarks
@@ -39,7 +39,7 @@ class _Follower:
         """Ends the run if its marks have arrived, and returns whether it has ended."""
         marks, run = self.marks, self.run
         with _lock:
-            is_open = self.last is None and (marks.calls or marks.shared_calls)
+            is_open = self.last is None and (marks.calls or marks.coalesced)
             last = marks.last_number() if self.last is None else self.last
             if run.end is None and not is_open and self.has_passed(last):
                 failed = any(each.sticky and each.cell == run.cell for each in history.errors())
@@ -49,7 +49,7 @@ class _Follower:
             return run.end is not None
 
 
-_newest: dict[StreamMarks, _Follower] = {}  # of the running cell
+_newest: dict[StreamMarks, _MarkedRun] = {}  # of the running cell
 _lock = threading.RLock()
 
 
@@ -69,7 +69,7 @@ def begin(marks: StreamMarks) -> None:
             own.run.end, own.since = None, resets.now()
         else:
             run = activity.begin(session.cell, ((marks.device, marks.handle),))
-            own = _newest[marks] = _Follower(marks, run, own.count + 1 if own else 1)
+            own = _newest[marks] = _MarkedRun(marks, run, own.count + 1 if own else 1)
             run.start = run.start if own.has_passed(first) else None
     if own.run.start is None:
         pending.when(functools.partial(own.has_passed, first), own.note_start)
@@ -84,5 +84,5 @@ def end_all() -> None:
     """Keeps later cells' marks out of this cell's runs."""
     with _lock:
         while _newest:
-            marks, follower = _newest.popitem()
-            follower.last = marks.last_number()
+            marks, marked_run = _newest.popitem()
+            marked_run.last = marks.last_number()

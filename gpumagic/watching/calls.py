@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from ..checks import checklist
-from ..checks.check import Description, Occasion, is_captured
+from ..checks.check import Description, Trigger, is_captured
 from ..core import bugs, codes
 from ..core.backend import backend_for
 from ..core.device import DeviceType
@@ -21,14 +21,14 @@ from ..core.errors import LaunchError, drop_own_frames
 from ..core.stream import Stream
 from ..core.undo import revert_changes
 from ..libraries import recognise
-from ..libraries.seams import Arguments, Keywords, Kind, Launch, Seam
-from ..marks import kept, sites, stacks, stream_marks, tracker
+from ..libraries.hook_points import Arguments, HookPoint, Keywords, Kind, Launch
+from ..marks import sites, snapshots, stacks, stream_marks, tracker
 from ..marks.sites import Call, Site
 from ..session import session
-from . import readiness, sharing
+from . import coalescing, readiness
 from .budget import Budget, Place
 
-_KERNEL, _MARK = Kind.KERNEL, Occasion.MARK  # an enum's member is slow to look up
+_KERNEL, _MARK = Kind.KERNEL, Trigger.MARK  # an enum's member is slow to look up
 _COPIED_PER_SECOND = 5e9  # bytes, over a slow bus
 
 
@@ -40,9 +40,11 @@ _thread = _Thread()
 _budget = Budget()
 
 
-def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) -> Callable[..., Any]:
+def watched(
+    function: Callable[..., Any], point: HookPoint, explicit: bool = False
+) -> Callable[..., Any]:
     """Wraps a function. `explicit` is for `launch()`, which is watched even if nothing else is."""
-    hidden = stacks.PLUMBING.union(seam.packages)
+    hidden = stacks.PLUMBING.union(point.packages)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,7 @@ def watched(function: Callable[..., Any], seam: Seam, explicit: bool = False) ->
                 wanted = session.watch or session.guards or session.checks or explicit
                 if _thread.inside or not wanted:
                     return function(*args, **kwargs)
-                current = _WatchedCall(seam, hidden, args, kwargs, explicit)
+                current = _WatchedCall(point, hidden, args, kwargs, explicit)
                 _thread.inside = True
                 current.begin()
                 if current.checks is None:
@@ -88,14 +90,19 @@ class _WatchedCall:
     checks: checklist.Checklist | None = None
     _place: Place | None = None  # None for a call that is let pass
     _site: Site | None = None  # None unless the call has marks of its own
-    _copy: kept.Copy | None = None
+    _copy: snapshots.IndexSnapshot | None = None
     _stepper: tracker.Tracker | None = None
     _bug: tuple[str, Exception] | None = None
 
     def __init__(
-        self, seam: Seam, hidden: frozenset[str], args: Arguments, kwargs: Keywords, explicit: bool
+        self,
+        point: HookPoint,
+        hidden: frozenset[str],
+        args: Arguments,
+        kwargs: Keywords,
+        explicit: bool,
     ) -> None:
-        self._seam, self._hidden, self._explicit = seam, hidden, explicit
+        self._point, self._hidden, self._explicit = point, hidden, explicit
         self._args, self._kwargs = args, kwargs
 
     def begin(self) -> None:
@@ -110,11 +117,11 @@ class _WatchedCall:
             due = affordable or session.checks or self._explicit or place.count == 1
             if due and self._marks.notice_reset():  # its stream is a new one now
                 self._find_stream()
-            if due and checklist.wanted(self._seam.kind, occasion := self._occasion(place)):
-                self._check(occasion)
+            if due and checklist.wanted(self._point.kind, trigger := self._trigger(place)):
+                self._check(trigger)
                 now = perf_counter()
             if not ((affordable or session.checks) and self._mark_start(place, now)):
-                self._share(place)
+                self._coalesce(place)
         except Exception as error:
             if isinstance(error, LaunchError) and (error.code is None or self._stepper):
                 raise  # a check's refusal, or the fault that --step has met
@@ -122,7 +129,7 @@ class _WatchedCall:
 
     def _find_stream(self) -> bool:
         """Finds the call's name and its stream's marks. Returns whether it is to be watched."""
-        target = self._seam.locate(self._args, self._kwargs)
+        target = self._point.locate(self._args, self._kwargs)
         if target is None or not (readiness.can_mark or readiness.find_out(_end_cell)):
             return False
         self._name, index, handle, self._owner = target
@@ -143,7 +150,7 @@ class _WatchedCall:
             frame = None
         # A library's own thread has no caller, and works only while another waits for it.
         if frame is not None and self._marks.thread != (thread := get_ident()):
-            self._marks.note_thread(thread, bool(_budget.next_mark or self._marks.shared_calls))
+            self._marks.note_thread(thread, bool(_budget.next_mark or self._marks.coalesced))
         self._caller, hidden, packages = frame, self._hidden, stacks.packages
         while frame is not None and packages[frame.f_globals.get("__name__")] in hidden:
             frame = frame.f_back
@@ -154,27 +161,27 @@ class _WatchedCall:
     def _stream(self) -> Stream:
         return Stream(self._marks.name, self._marks.device, self._marks.handle)
 
-    def _occasion(self, place: Place) -> Occasion:
+    def _trigger(self, place: Place) -> Trigger:
         if not (session.checks or self._explicit or place.count == 1 or place.is_suspect):
             return _MARK
-        if self._seam.kind is _KERNEL and not self._explicit and not _is_users(self._line):
+        if self._point.kind is _KERNEL and not self._explicit and not _is_users(self._line):
             return _MARK
         if session.checks:
-            return Occasion.CHECK
-        return Occasion.LAUNCH if self._explicit else Occasion.FIRST
+            return Trigger.CHECK
+        return Trigger.LAUNCH if self._explicit else Trigger.FIRST
 
-    def _check(self, occasion: Occasion) -> None:
-        seam = self._seam
+    def _check(self, trigger: Trigger) -> None:
+        point = self._point
         try:
-            details = seam.describe(self._args, self._kwargs) if seam.describe else None
+            details = point.describe(self._args, self._kwargs) if point.describe else None
         except Exception as error:
             return self._keep_bug(error)
         if details is not None:
             call = Description(
-                kind=seam.kind,
+                kind=point.kind,
                 stream=self._stream(),
                 details=details,
-                occasion=occasion,
+                trigger=trigger,
                 caller=self._caller,
                 line=self._line,
                 hidden=self._hidden,
@@ -183,7 +190,7 @@ class _WatchedCall:
             self.checks.prepare()
             if self._place is not None and isinstance(details, Launch):
                 self._place.is_suspect = bool(call.findings)
-                self._place.can_look_inside = details.can_be_diverted()
+                self._place.can_look_inside = details.can_be_substituted()
 
     def _mark_start(self, place: Place, start: float) -> bool:
         """Queues the mark before the call. Returns False for a timed one, which is to share."""
@@ -196,7 +203,7 @@ class _WatchedCall:
         if active and stepping and not backend_for(DeviceType.CUDA).is_capturing(self._stream()):
             self._statement, self._stepper = active.statement, active
             active.begin_call(site, self._stream())
-        if self._seam.note is not None and not session.checks:
+        if self._point.note is not None and not session.checks:
             self._keep(site)
         self._marks.begin_call(site, may_be_capturing=self._copy is None)
         if session.on_unguarded_call is not None and not session.guards and self._marks.calls:
@@ -209,15 +216,15 @@ class _WatchedCall:
     def _keep(self, site: Site) -> None:
         """Queues a copy of the call's indices, or notes why there is none."""
         marks, found = self._marks, "%config GPUMagic.keep_indices is False"
-        assert self._seam.note is not None and site.call is not None
+        assert self._point.note is not None and site.call is not None
         try:
             if session.keep_indices:
-                note = self._seam.note(self._args, self._kwargs, self._caller)
+                note = self._point.note(self._args, self._kwargs, self._caller)
                 if isinstance(note, str):
                     found = note
                 elif not note.spans or is_captured(marks.device, marks.handle):
                     return
-                elif isinstance(copy := kept.queue(note, site, marks), str):
+                elif isinstance(copy := snapshots.queue(note, site, marks), str):
                     found = copy
                 else:
                     self._copy = copy
@@ -237,8 +244,8 @@ class _WatchedCall:
         elif around is not None:
             cell, file, lines = around[:3]
         call = Call(
-            is_kernel=self._seam.kind is _KERNEL,
-            bounds=self._seam.bounds(self._args) if self._seam.bounds else "",
+            is_kernel=self._point.kind is _KERNEL,
+            bounds=self._point.bounds(self._args) if self._point.bounds else "",
             number=place.count if place.uncounted else _budget.count_stack(self._name, stack),
             by_line=place.uncounted,
             thread=thread,
@@ -256,16 +263,16 @@ class _WatchedCall:
             call=call,
         )
 
-    def _share(self, place: Place) -> None:
+    def _coalesce(self, place: Place) -> None:
         marks, frame = self._marks, self._line
         place.uncounted = True
-        if shared := marks.shared_calls or sharing.begin(marks, self._owner, _budget.calls):
-            shared.last = _budget.calls
-            if place not in shared.places:
+        if coalesced := marks.coalesced or coalescing.begin(marks, self._owner, _budget.calls):
+            coalesced.last = _budget.calls
+            if place not in coalesced.places:
                 stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
-                shared.places[place] = self._name, self._seam.kind is _KERNEL, stack
-                shared.is_timed |= bool(place.timed_until)
-                shared.can_look_inside |= place.can_look_inside
+                coalesced.places[place] = self._name, self._point.kind is _KERNEL, stack
+                coalesced.is_timed |= bool(place.timed_until)
+                coalesced.can_look_inside |= place.can_look_inside
 
     def end(self) -> None:
         """Queues the mark behind the call, and lets --step and the checks wait for it."""
@@ -306,7 +313,7 @@ class _WatchedCall:
                 self._stepper = None  # the call stays the open site, which the report names
             if code in codes.REFUSED_LAUNCH:
                 self.close(error)
-                self._check(Occasion.REFUSED)
+                self._check(Trigger.REFUSED)
                 place.uncounted, self._site = True, None
             if recognise.may_be_failure(error):
                 found = stacks.walk(self._caller, self._hidden)
@@ -336,14 +343,14 @@ def forget_stacks() -> None:
     """Lets go of the code in the stacks of all calls so far, as the process ends."""
     global _budget
     _budget = Budget()
-    kept.forget_calls()
+    snapshots.forget_calls()
     stream_marks.forget_calls()
 
 
 def _end_cell() -> None:
-    """Gives shared calls their mark, and the next cell a new budget."""
+    """Gives coalesced calls their mark, and the next cell a new budget."""
     global _budget
     if _budget.calls:
         _budget = Budget()
         with bugs.contained("some calls got no mark"):
-            sharing.end_all()
+            coalescing.end_all()

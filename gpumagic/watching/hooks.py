@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ..core import bugs
-from ..libraries import seams
+from ..libraries import hook_points
 from ..libraries.imports import when_imported
 from ..libraries.library import Library
 from ..libraries.registry import LIBRARIES
@@ -15,7 +15,7 @@ _CHECKED = [each for each in LIBRARIES if type(each).follow_checks is not Librar
 
 
 def install() -> None:
-    """Wraps each library's seams, now or when it is imported. Give it to `session.once`."""
+    """Wraps each library's hook points, now or when it is imported. Give it to `session.once`."""
     for library in LIBRARIES:
         if type(library).intercept is not Library.intercept:
             when_imported(library.module, functools.partial(_intercept, library))
@@ -24,7 +24,7 @@ def install() -> None:
 def _intercept(library: Library, module: Any) -> None:
     from .calls import watched
 
-    seams.attempt(library.name, lambda: library.intercept(module, watched))
+    hook_points.attempt(library.name, lambda: library.intercept(module, watched))
 
 
 def turn(on: bool, requested: bool = True) -> None:

@@ -13,10 +13,10 @@ from ..core.polling import poll
 from ..core.undo import UndoStack
 from ..faults import blame, report
 from ..libraries import recognise
+from ..libraries.hook_points import Step
 from ..libraries.imports import when_imported
 from ..libraries.library import Library
 from ..libraries.registry import LIBRARIES
-from ..libraries.seams import Step
 from ..marks import sites, stacks, stream_marks
 from ..marks.sites import Call, Site
 from ..session import session

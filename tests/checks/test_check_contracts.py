@@ -64,25 +64,25 @@ def test_a_kernel_first_compiled_on_a_new_thread_still_finds_its_context(shell):
     assert isinstance(error, gm.BoundsError) and "writes x[64]" in str(error)
 
 
-def test_bands_that_arrive_late_are_waited_for(shell, machine):
+def test_redzones_that_arrive_late_are_waited_for(shell, machine):
     machine.quirks.pageable_copies_lag = True
     shell.ok("double(x, x)\nraw((1,), (1,), (x, one), stream=s)")
-    # Two bands of the first launch, and the record of the second.
+    # Two redzones of the first launch, and the record of the second.
     assert machine.calls["cuMemcpyDtoHAsync"] == 3 and shell.variables["x"][0] == 1
 
 
-def test_a_spoilt_band_that_arrives_late_is_read_rightly(shell, machine, monkeypatch):
+def test_a_corrupted_redzone_that_arrives_late_is_read_rightly(shell, machine, monkeypatch):
     machine.quirks.pageable_copies_lag = True
     end = shell.variables["x"].data.ptr + 256
     launch = machine.scheduler.submit
 
-    def spoil(stream, work, *after):
+    def corrupt(stream, work, *after):
         step = launch(stream, work, *after)
         if work.name.startswith("double_it"):
             machine.memory.fill(end, b"\0", 4, stream)
         return step
 
-    monkeypatch.setattr(machine.scheduler, "submit", spoil)
+    monkeypatch.setattr(machine.scheduler, "submit", corrupt)
     error = shell.fails("double(x, x)")
     assert isinstance(error, gm.BoundsError) and "wrote 4 bytes past the end" in str(error)
 

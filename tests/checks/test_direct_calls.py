@@ -1,4 +1,4 @@
-"""The checks of direct launches: refusals under --check, notices without it, and guard bands."""
+"""The checks of direct launches: refusals under --check, notices without it, and redzones."""
 
 import sysconfig
 
@@ -97,7 +97,7 @@ def test_a_template_is_checked_by_the_drivers_record(shell, arguments, said):
 
 
 def writer(start, size):
-    """Returns the code of a kernel that hides where its pointer is from, so that only bands see."""
+    """Returns a kernel that hides its pointer's origin, so that only redzones catch it."""
     body = "__shared__ char* volatile p; p = (char*)y;"
     return f'make("writer", "float* y", "{body} memset(p + {start}, 0xAB, {size});")'
 
@@ -113,7 +113,7 @@ def writer(start, size):
     ],
 )
 @pytest.mark.parametrize("call", ["k((1,), (1,), (y{},))", "gm.launch(k, (1,), (1,), (y{},))"])
-def test_a_write_into_a_guard_band_is_an_error(shell, surfacing, start, size, view, said, call):
+def test_a_write_into_a_guard_redzone_is_an_error(shell, surfacing, start, size, view, said, call):
     shell.ok(f"%device 0 --stream s --check\nk = {writer(start, size)}")
     shell.ok("y, neighbour = cp.zeros(100, 'f'), cp.zeros(100, 'f')")
     error = shell.run(call.format(view)).error_in_exec
@@ -126,7 +126,7 @@ def test_a_write_into_a_guard_band_is_an_error(shell, surfacing, start, size, vi
     assert not shell.ok("neighbour.get().any()")
 
 
-def test_a_capture_holds_no_band_work(shell, machine):
+def test_a_capture_holds_no_redzone_work(shell, machine):
     shell.ok("%device 0 --check\ns = cp.cuda.Stream(non_blocking=True)\nstep(one)")
     shell.ok("x = cp.zeros(256, 'f')")
     shell.ok("with s:\n  s.begin_capture()\n  step(one)\n  graph = s.end_capture()")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpumagic as gm
-from gpumagic.checks import copies, inside
+from gpumagic.checks import inside, instrumented
 
 HELPERS = r"""
 #define COUNTED asm volatile("bar.sync 1, 64;")
@@ -107,7 +107,7 @@ for (int step = 0; step < n; step++) {
 def test_a_cooperative_kernel_needs_no_more_registers(cp, make, bounds):
     kernel = make(STENCIL, bounds, enable_cooperative_groups=True)
     kernel((1,), (256,), (cp.zeros(16, "i"), np.int32(4)))
-    (plan,) = copies._plans.values()
+    (plan,) = instrumented._plans.values()
     assert plan.idle[0].registers() <= max(32, kernel.num_regs)
 
 

@@ -1,4 +1,4 @@
-"""Seeded random kernels: a copy agrees with its original, and finds one spoilt index."""
+"""Seeded random kernels: a copy agrees with its original, and finds one corrupted index."""
 
 import random
 
@@ -39,15 +39,15 @@ WRITES = ["{x}[{i}] = (int)sum % 50;", "{{ auto p = &{x}[{i}]; *p += 1; }}"]
 def generate(chance):
     """Returns a kernel in which one line's index is moved by `by`, and what that line accesses."""
     count = chance.randint(3, 7)
-    spoilt, lines = chance.randrange(count), []
+    corrupted, lines = chance.randrange(count), []
     for number in range(count):
         name, index = chance.choice([*TYPES, *SHARED, *CONSTANT]), chance.choice(list(INDICES))
         forms = (
             READS + WRITES * (name not in CONSTANT) + ["atomicAdd(&{x}[{i}], 1);"] * (name in "ab")
         )
-        moved = f"({index}) + by" if number == spoilt else index
+        moved = f"({index}) + by" if number == corrupted else index
         lines.append("__syncthreads(); " + chance.choice(forms).format(x=name, i=moved))
-        if number == spoilt:
+        if number == corrupted:
             found = name, INDICES[index], HEAD.count("\n") + number + 1
     end = "\n__syncthreads(); out[t] = sum + s[t] + s[n - 1 - t];\n}"
     return HEAD + "\n".join(lines) + end, *found
@@ -60,7 +60,7 @@ def run(cp, kernel, by):
 
 
 @pytest.mark.stress
-def test_a_copy_agrees_with_its_original_and_finds_a_spoilt_index(cp, size, monkeypatch, capsys):
+def test_a_copy_agrees_with_its_original_and_finds_a_corrupted_index(cp, size, monkeypatch, capsys):
     from cuda.bindings import nvjitlink
 
     texts, instrument = [], ptx.instrument

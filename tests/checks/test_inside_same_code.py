@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpumagic as gm
-from gpumagic.checks import copies, kernel_lines
+from gpumagic.checks import instrumented, kernel_lines
 from shells import Shell
 
 ONE = (1,), (1,)
@@ -118,7 +118,7 @@ def test_a_kernel_that_is_looked_up_at_each_launch_is_instrumented_once(cp, mach
 
 
 def test_the_least_recently_used_kernel_is_unloaded(cp, machine, monkeypatch):
-    monkeypatch.setattr(copies, "_MOST_KERNELS", 2)
+    monkeypatch.setattr(instrumented, "_MOST_KERNELS", 2)
     first, second, third = (cp.RawKernel(f"#define K {n}\n{SET}", "k") for n in (1, 2, 3))
     gm.watch(check=True)
     gc.disable()

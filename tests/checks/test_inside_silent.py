@@ -9,7 +9,7 @@ import pytest
 
 import gpumagic as gm
 from gpumagic import ptx
-from gpumagic.checks import copies
+from gpumagic.checks import instrumented
 
 HALF = "#include <cuda_fp16.h>"
 WORD_OF_A_HALF = """
@@ -187,7 +187,7 @@ def refuse_to_launch(monkeypatch):
 
 
 @pytest.mark.parametrize("why", ["binary", "pointer", "refused its copy", "could not be launched"])
-def test_without_a_copy_the_original_runs_once_with_its_bands(
+def test_without_a_copy_the_original_runs_once_with_its_redzones(
     cp, make, capsys, monkeypatch, tmp_path, why
 ):
     before = "__device__ int a(int n) { return n; } __device__ int (*f[])(int) = {a};"
@@ -215,7 +215,7 @@ def test_without_a_copy_the_original_runs_once_with_its_bands(
 
 def test_ptx_that_is_newer_than_the_driver_is_lowered(cp, make, checked, monkeypatch):
     monkeypatch.setattr("stand_in.compilers._NEWEST_PTX", (8, 5))
-    monkeypatch.setattr(copies.detect, "driver_cuda_version", lambda: 12060)
+    monkeypatch.setattr(instrumented.detect, "driver_cuda_version", lambda: 12060)
     kernel, x = make("float* x", "x[4] = 1;"), cp.zeros(4, "f")
     with pytest.raises(gm.BoundsError, match=r"writes x\[4\]"):
         checked(lambda: kernel((1,), (1,), (x,)))

@@ -101,7 +101,7 @@ NO_ASSERTS = """
 fail = machine.timeline.fail
 machine.timeline.fail = lambda device, code: code == 710 or fail(device, code)
 """
-FOLLOWER_RUNS_AHEAD = """
+PROXY_STREAM_RUNS_AHEAD = """
 ahead_of = machine.scheduler._ahead_of
 def only_its_own(stream):
     return [step for step in ahead_of(stream) if step is machine.scheduler._busy.get(stream)]
@@ -143,7 +143,7 @@ DRIVERS = {
     "no asserts": (NO_ASSERTS, 1, ["assert FAILED: a deliberate failed assert raised no error"]),
     "another code for a trap": (TRAP_IS_715, 0, ["trap ok: a deliberate trap raised error 715"]),
     "marks ignore the default stream": (
-        FOLLOWER_RUNS_AHEAD,
+        PROXY_STREAM_RUNS_AHEAD,
         1,
         ["marks ok", "default stream FAILED", "assert ok"],
     ),

@@ -34,7 +34,7 @@ def test_a_launcher_inside_a_slurm_job_overrides_the_inherited_rank(monkeypatch,
     assert local_rank() == 2
 
 
-def test_a_process_that_is_no_worker_is_told_what_to_type(monkeypatch):
+def test_a_process_that_is_no_worker_has_notified_what_to_type(monkeypatch):
     assert host_and_rank() is None
     with pytest.raises(UsageError, match="Put %%px above %%device local"):
         local_rank()
@@ -43,7 +43,7 @@ def test_a_process_that_is_no_worker_is_told_what_to_type(monkeypatch):
 
 
 @pytest.mark.parametrize("value", ["-1", "one", "1.5"])
-def test_a_bad_rank_is_refused_but_spoils_no_report(monkeypatch, value):
+def test_a_bad_rank_is_refused_but_corrupts_no_report(monkeypatch, value):
     monkeypatch.setenv("LOCAL_RANK", value)
     with pytest.raises(UsageError, match=f"LOCAL_RANK is '{value}'"):
         local_rank()

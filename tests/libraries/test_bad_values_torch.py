@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gpumagic as gm
-from gpumagic.marks import kept
+from gpumagic.marks import snapshots
 from gpumagic.watching import budget
 
 pytestmark = pytest.mark.gpus(1)
@@ -41,7 +41,7 @@ def test_a_bad_token_has_its_value_position_and_module(
     ]
     assert record.indices.tolist() == shell.variables["loader"][20][0].tolist()
     advice = "%config GPUMagic.check = True"
-    assert advice in record.notes[-1] and "spoil the file" in str(record)
+    assert advice in record.notes[-1] and "corrupt the file" in str(record)
     assert pickle.loads(pickle.dumps(record)) == record and json.dumps(gm.status().to_dict())
 
 
@@ -85,13 +85,13 @@ def test_a_call_that_ended_well_or_never_began_is_not_blamed(shell, plant):
 
 
 def test_the_ring_gives_back_what_each_call_had(shell, monkeypatch):
-    monkeypatch.setattr(kept, "RING_BYTES", 8192)
+    monkeypatch.setattr(snapshots, "RING_BYTES", 8192)
     chance, table, sent = random.Random(0), torch.ones(9, 64).cuda(), []
     for number in range(200):
         sent.append(torch.full((chance.choice([1, 40, 300, 1000]),), number))
         torch.embedding(table, sent[-1].cuda())
         torch.cuda.synchronize()
-        copies = [spans[0] for _, spans in kept.arrived()]
+        copies = [spans[0] for _, spans in snapshots.arrived()]
         assert copies and copies == [each.numpy().tobytes() for each in sent[-len(copies) :]]
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpumagic as gm
-from gpumagic.libraries.seams import Operands
+from gpumagic.libraries.hook_points import Operands
 from gpumagic.libraries.torch import tensors
 from gpumagic.libraries.torch.index_rules import RULES
 from gpumagic.libraries.torch.operations import OPERATIONS
@@ -44,17 +44,17 @@ class Inputs:
             return tensor
         return torch.stack([tensor, torch.full_like(tensor, 99)], -1)[..., 0]
 
-    def spoilt(self, tensor, *values):
+    def corrupted(self, tensor, *values):
         if self.random.random() < 0.6:
             tensor.view(-1)[self.random.randrange(tensor.numel())] = self.random.choice(values)
         return self.laid_out(tensor)
 
     def index(self, *shape, size=None):
         n = size or self.n
-        return self.spoilt(torch.randint(n, shape), -n - 1, -n, -1, n - 1, n, n + 9, -100)
+        return self.corrupted(torch.randint(n, shape), -n - 1, -n, -1, n - 1, n, n + 9, -100)
 
     def chances(self, *shape):
-        return self.spoilt(torch.rand(shape), 0, 1, -0.01, 1.01, float("nan"), float("inf"))
+        return self.corrupted(torch.rand(shape), 0, 1, -0.01, 1.01, float("nan"), float("inf"))
 
     def data(self, *shape):
         return torch.rand(shape or (3, self.n))
@@ -93,9 +93,9 @@ CASES = {
     "with replacement": lambda g: torch.multinomial(g.chances(2, 3), 2, True),
     "bernoulli": lambda g: torch.bernoulli(g.chances(4)),
     "bernoulli_": lambda g: g.data(4).bernoulli_(g.chances(4)),
-    "poisson": lambda g: torch.poisson(g.spoilt(g.data(), -1, 0, float("nan"))),
+    "poisson": lambda g: torch.poisson(g.corrupted(g.data(), -1, 0, float("nan"))),
     "repeat_interleave": lambda g: torch.repeat_interleave(
-        g.spoilt(torch.ones(3).long(), -1, 1, 2), output_size=3
+        g.corrupted(torch.ones(3).long(), -1, 1, 2), output_size=3
     ),
     "masked_scatter": lambda g: g.data().masked_scatter_(g.data(g.n) > 0.5, g.data(3)),
 }

@@ -12,7 +12,7 @@ import gpumagic as gm
 import typical
 import typical_triton
 from gpumagic import ptx
-from gpumagic.checks import copies
+from gpumagic.checks import instrumented
 from shells import Shell
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("triton", "3.5")]
@@ -44,7 +44,7 @@ def test_typical_kernels(capsys, name, said):
     typical.assert_silent_when_right_and_caught_with_a_slip(typical_triton, name, said, capsys)
 
 
-def test_an_access_with_no_mask_is_told_so():
+def test_an_access_with_no_mask_has_notified_so():
     shell = Shell(SETUP)
     shell.ok("add[(1,)](x[10:20], 1, out, 10, 64)")
     error = shell.fails("add[(2,)](x, 1, out, 100, 64)")
@@ -74,8 +74,10 @@ def test_a_pipelined_product_is_silent_until_it_reads_too_far(capsys):
 
 
 def test_the_autotuner_times_the_original_after_one_checked_launch(machine, monkeypatch):
-    shell, read, reads = Shell(SETUP), copies.Copy.read, []
-    monkeypatch.setattr(copies.Copy, "read", lambda *a: reads.append(a) or read(*a))
+    shell, read, reads = Shell(SETUP), instrumented.InstrumentedKernel.read, []
+    monkeypatch.setattr(
+        instrumented.InstrumentedKernel, "read", lambda *a: reads.append(a) or read(*a)
+    )
     shell.ok(
         "bench = lambda f, quantiles: triton.testing.do_bench(f, 1, 5, quantiles=quantiles)\n"
         "def tuned(*sizes):\n"
@@ -103,7 +105,7 @@ def test_with_an_old_triton_a_kernel_runs_as_it_is_after_one_notice(monkeypatch,
 
 
 def test_an_evicted_kernel_is_unloaded(machine, monkeypatch):
-    monkeypatch.setattr(copies, "_MOST_KERNELS", 1)
+    monkeypatch.setattr(instrumented, "_MOST_KERNELS", 1)
     shell = Shell(SETUP)
     shell.ok("for block in (2, 4, 8): add[(1,)](x, 2.0, out, 100, BLOCK=block)")
     assert machine.calls["cuModuleUnload"] == 2

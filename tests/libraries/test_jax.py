@@ -154,7 +154,7 @@ def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch
 
 
 @pytest.mark.gpus(1)
-def test_running_out_of_memory_leads_to_its_share(machine, monkeypatch):
+def test_running_out_of_memory_leads_to_its_coalesce(machine, monkeypatch):
     shell = Shell("import jax")
     cell = (
         "raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')"

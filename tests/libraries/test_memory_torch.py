@@ -61,7 +61,7 @@ def test_free_releases_what_was_promised(shell, capsys, cells):
     assert capsys.readouterr().out.startswith(f"{promised(table)} came back")
 
 
-def test_cublas_workspace_is_told_from_a_tensor_of_its_size(shell, capsys, monkeypatch):
+def test_cublas_workspace_has_notified_from_a_tensor_of_its_size(shell, capsys, monkeypatch):
     shell.ok("x = torch.empty(8, 8).cuda(); x @ x; del x")
     size = torch.cuda.memory_allocated()
     monkeypatch.setattr(re, "hidden", torch.empty(size, dtype=torch.uint8).cuda(), raising=False)

@@ -121,7 +121,7 @@ def run_unruly(output, *arguments, env, hang_limit):
 
 def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     pytest.importorskip("cupy")
-    chosen = ["marks", "doctor", "follower", "sticky", "mark-cost", "loading", "streams"]
+    chosen = ["marks", "doctor", "proxy-stream", "sticky", "mark-cost", "loading", "streams"]
     chosen += ["accounting", "two-gpus", "core-dumps", "driver-log", "inside"]
     done, report = run(tmp_path / "out", "--quick", *chosen, env=env(2))
     assert done.returncode == 0, report
@@ -137,9 +137,9 @@ def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     assert "`gpumagic doctor --check` passed" in report["doctor"]
     assert "| 1 | ILLEGAL_ADDRESS (700) | 1 |" in report["marks"]
     assert "| 1 | ASSERT (710) | 1 |" in report["marks"]
-    assert "made after the launch | ok |" in report["follower"]
+    assert "made after the launch | ok |" in report["proxy-stream"]
     assert "of an idle stream | ILLEGAL_ADDRESS (700) |" in report["sticky"]
-    assert re.search(r"marks on the follower \| [\d.]+ µs", report["mark-cost"])
+    assert re.search(r"marks on the proxy stream \| [\d.]+ µs", report["mark-cost"])
     assert re.search(r"is unused, in a loaded module \| [\d.]+ ms", report["loading"])
     assert report["accounting"].count("| yes |") == 3
     assert re.search(r"`--async` cells \| 32 \| [\d.]+ ms", report["streams"])

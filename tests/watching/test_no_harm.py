@@ -7,15 +7,15 @@ from unittest.mock import Mock
 import pytest
 
 import gpumagic as gm
-from gpumagic.checks.bands import Bands
 from gpumagic.checks.limits import Limits
+from gpumagic.checks.redzones import Redzones
 from gpumagic.libraries.cupy import launches
 from gpumagic.marks import stacks
 from gpumagic.marks.stream_marks import StreamMarks
 from gpumagic.watching import budget
 from shells import KERNELS, Shell
 
-# A kernel that gets guard bands, and no instrumented copy.
+# A kernel that gets redzones, and no instrumented copy.
 COUNT = """
 count = cp.ReductionKernel("int32 x", "int32 y", "x", "a + b", "y = a + 1", "0", "count")
 def run():
@@ -28,8 +28,8 @@ BUGS = [
     (StreamMarks, "end_call", "not watched"),
     (launches, "describe_generated", "not checked"),
     (Limits, "prepare", "not checked"),
-    (Bands, "launch", "not checked"),
-    (Bands, "verify", "not checked"),
+    (Redzones, "launch", "not checked"),
+    (Redzones, "verify", "not checked"),
 ]
 
 

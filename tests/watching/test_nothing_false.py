@@ -134,7 +134,7 @@ def test_with_two_threads_each_launch_lies_before_a_mark_that_names_it(shell, ma
     sys.setswitchinterval(1e-6)
     shell.ok(THREADS)
     for number, site in stream_marks.on_gpu(0, 0)._marks:
-        named[number] = [p[0] for p in site.shared.places] if site.shared else [site.kernel]
+        named[number] = [p[0] for p in site.coalesced.places] if site.coalesced else [site.kernel]
     assert len(launches) == 600 and all(name in named[number] for name, number in launches)
 
 
@@ -185,7 +185,7 @@ def test_a_task_is_not_blamed_on_the_cell_that_defines_it(child_env):
     assert "queued by an asyncio task or callback, during In[3]" in report
 
 
-def test_a_timed_call_is_told_of_step_which_gives_it_a_mark(shell):
+def test_a_timed_call_has_notified_of_step_which_gives_it_a_mark(shell):
     shell.fails(f"%timeit -n1 -r1 bad(*G)\n{SYNC}")
     text = str(gm.last_error())
     assert "call 1, which has no mark of its own" in text

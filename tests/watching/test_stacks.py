@@ -158,7 +158,7 @@ def test_calls_beyond_the_budget_share_a_mark(shell, machine, spent):
     assert (record.kernel, record.stack, record.cell) == (None, (), 3)
 
 
-def test_a_later_cells_work_is_not_taken_for_shared_calls(shell, surfacing, spent):
+def test_a_later_cells_work_is_not_taken_for_coalesced(shell, surfacing, spent):
     shell.ok(LOOP + "\nloop(50, None)")
     shell.fails(f"old_bad(*G)\n{SYNC}")
     assert "noop" not in str(gm.last_error())

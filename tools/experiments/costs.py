@@ -38,14 +38,14 @@ def _rounds() -> range:
 
 
 def launches_trial(launches: int) -> Iterator[tuple[str, float, float]]:
-    gpu, named, follower = Gpu(), driver.new_stream(), driver.new_stream()
+    gpu, named, proxy = Gpu(), driver.new_stream(), driver.new_stream()
     noop, address = gpu.warm("noop", named), Mark().address
     launch, write = driver.api().cuLaunchKernel, driver.api().cuStreamWriteValue32
     cases = {
         "a named stream, no marks": (named, None),
         "a named stream, marks on it": (named, named),
         "the default stream, no marks": (LEGACY, None),
-        "the default stream, marks on the follower": (LEGACY, follower),
+        "the default stream, marks on the proxy stream": (LEGACY, proxy),
     }
     queued, finished = defaultdict(list), defaultdict(list)
     for _ in _rounds():

@@ -63,7 +63,7 @@ def compiled(architecture: str) -> bytes:
 
 
 def new_stream(blocking: bool = True) -> Any:
-    """gpumagic's named streams, and its follower of the legacy stream, are blocking ones."""
+    """gpumagic's named streams, and its proxy stream of the legacy stream, are blocking ones."""
     return call("cuStreamCreate", 0 if blocking else 1)
 
 

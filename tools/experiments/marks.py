@@ -14,8 +14,8 @@ from .settings import some
 # Blocks and threads. The large grid is more than any GPU runs at once.
 GRIDS = {"1": (1, 1), "4096 x 256": (4096, 256)}
 MARK_STREAMS = {
-    "early": "the follower, made before the launch",
-    "late": "the follower, made after the launch",
+    "early": "the proxy stream, made before the launch",
+    "late": "the proxy stream, made after the launch",
     "control": "a non-blocking stream, which should not wait",
 }
 
@@ -59,7 +59,7 @@ def behind_a_fault() -> Iterator[str]:
     """Are the marks behind a fault dropped, and the earlier ones readable?
 
     Each row queues a 300 ms spin, mark 1, the fault and mark 2. For the default stream the marks go
-    on the follower. A report can name the line where only mark 1 arrives.
+    on the proxy stream. A report can name the line where only mark 1 arrives.
     """
     require("cuda.bindings")
     yield heading(
@@ -70,7 +70,7 @@ def behind_a_fault() -> Iterator[str]:
         yield fresh(fault_trial, fault, stream, grid, seconds=20).row(fault, stream, grid)
 
 
-def follower_trial(kind: str) -> Iterator[str]:
+def proxy_stream_trial(kind: str) -> Iterator[str]:
     spin, mark = Gpu().warm("spin_300", LEGACY), Mark()
     _prove_marks(LEGACY)
     stream = None if kind == "late" else driver.new_stream(blocking=kind == "early")
@@ -85,8 +85,8 @@ def follower_trial(kind: str) -> Iterator[str]:
     yield yes_or_no(mark.arrived)
 
 
-def on_the_follower() -> Iterator[str]:
-    """Does a mark on the follower wait for the legacy stream?
+def on_the_proxy_stream() -> Iterator[str]:
+    """Does a mark on the proxy stream wait for the legacy stream?
 
     The legacy stream spins for 300 ms. Times count from that launch, and the host makes no CUDA
     call while it looks for the mark.
@@ -94,4 +94,4 @@ def on_the_follower() -> Iterator[str]:
     require("cuda.bindings")
     yield heading("Mark on", "Queueing", "Queued at", "Arrived at", "There after a synchronize")
     for kind in some(MARK_STREAMS):
-        yield fresh(follower_trial, kind).row(MARK_STREAMS[kind])
+        yield fresh(proxy_stream_trial, kind).row(MARK_STREAMS[kind])

@@ -164,7 +164,9 @@ class CudaBackend(Backend):
         with contexts.bound(index):
             stream = self._in_place_of(stream)
             event = CudaEvent(index, timed)
-            driver.call("cuEventRecord", event.handle, stream.handle or contexts.follower(index))
+            driver.call(
+                "cuEventRecord", event.handle, stream.handle or contexts.proxy_stream(index)
+            )
         return event
 
     def wait_event(self, stream: Stream, event: Event) -> None:
@@ -173,8 +175,8 @@ class CudaBackend(Backend):
         index = stream.device.ordinal
         contexts.notice_reset(index)
         with contexts.bound(index):
-            # The legacy stream waits for every blocking stream, and so for its follower.
-            waiter = self._in_place_of(stream).handle or contexts.follower(index)
+            # The legacy stream waits for every blocking stream, and so for its proxy stream.
+            waiter = self._in_place_of(stream).handle or contexts.proxy_stream(index)
             driver.call("cuStreamWaitEvent", waiter, event.handle, 0)
 
     def order(self, stream: Stream, other: Stream) -> None:
@@ -224,8 +226,8 @@ class CudaBackend(Backend):
     def check(self, device: Device) -> None:
         if _has_context(device):
             with contexts.bound(device.ordinal), driver.relaxed():
-                # The query lets the driver see a fault, and the follower is never captured.
-                driver.finished("cuStreamQuery", contexts.follower(device.ordinal))
+                # The query lets the driver see a fault, and the proxy stream is never captured.
+                driver.finished("cuStreamQuery", contexts.proxy_stream(device.ordinal))
             self._answered.add(device.ordinal)
 
     def in_use(self) -> list[Device]:
@@ -247,7 +249,7 @@ class CudaBackend(Backend):
         return device.ordinal in self._answered
 
     def is_capturing(self, stream: Stream) -> bool:
-        # The legacy stream's events and waits go to its follower, which is never captured.
+        # The legacy stream's events and waits go to its proxy stream, which is never captured.
         if stream.handle:
             self.notice_reset(stream.device)
         stream = self._in_place_of(stream)

@@ -18,7 +18,7 @@ _primary: dict[int, int] = {}
 _ids: dict[int, int | None] = {}  # the primary contexts' ids; a reset changes them, not the handles
 _active: set[int] = set()
 _ordinals: dict[int, int] = {}
-_followers: dict[int, int] = {}
+_proxy_streams: dict[int, int] = {}
 
 
 def primary(index: int) -> int:
@@ -69,7 +69,7 @@ def notice_reset(index: int) -> bool:
 def _forget(index: int) -> None:
     # A reset does not release the context, so its handle stays valid, and stays in `_ordinals`.
     _active.discard(index)
-    for table in (_primary, _ids, _followers):
+    for table in (_primary, _ids, _proxy_streams):
         table.pop(index, None)
 
 
@@ -172,14 +172,14 @@ def kept() -> Iterator[None]:
             make_current(before)
 
 
-def follower(index: int) -> int:
+def proxy_stream(index: int) -> int:
     """A private blocking stream, which follows the legacy stream's work.
 
     Events and marks go there: on the legacy stream itself they would be a barrier between the
     user's blocking streams.
     """
-    if index not in _followers:
+    if index not in _proxy_streams:
         with _lock, bound(index):
-            if index not in _followers:
-                _followers[index] = int(driver.call("cuStreamCreateWithPriority", 0, 0))
-    return _followers[index]
+            if index not in _proxy_streams:
+                _proxy_streams[index] = int(driver.call("cuStreamCreateWithPriority", 0, 0))
+    return _proxy_streams[index]

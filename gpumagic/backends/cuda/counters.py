@@ -98,11 +98,11 @@ class CudaCounter:
             return False
 
     def _queue(self, value: int, may_be_capturing: bool) -> bool:
-        # The follower is never captured, so it needs no asking.
+        # The proxy stream is never captured, so it needs no asking.
         if may_be_capturing and self._stream != contexts.LEGACY and driver.capturing(self._stream):
             return False
         self._slot = self._slot or self._slots.take()
-        stream = self._stream or contexts.follower(self._index)
+        stream = self._stream or contexts.proxy_stream(self._index)
         if code := driver.api().cuStreamWriteValue32(stream, self._slot[1], value, 0)[0]:
             raise driver.failure(int(code))
         return True

@@ -10,9 +10,9 @@ from ...core import codes
 from ...core.device import Device, DeviceType
 from .. import error_text
 from ..arrays import Buffer, Extent, Layout, PoolUse
+from ..hook_points import Launch, Target, Unwatched, Watch
 from ..library import Adapter, Bind, Library, lineage
-from ..seams import Launch, Target, Unwatched, Watch
-from . import bands, extents, kernels
+from . import extents, kernels, redzones
 from .adapter import CuPyAdapter
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
@@ -59,7 +59,7 @@ class CuPy(Library):
 
     def follow_checks(self, module: Any, on: bool) -> None:
         if hasattr(module, "RawKernel"):  # it may still be in the middle of its import
-            bands.turn(module, on)
+            redzones.turn(module, on)
             if on:
                 kernels.name_unwatched()
 
@@ -110,7 +110,7 @@ class CuPy(Library):
         if "cupy._ndarray_base" in lineage(array):
             array = sys.modules["cupy._core.core"]._ndarray_base.data.__get__(array)
         memory = array.mem if "cupy.MemoryPointer" in lineage(array) else None
-        if bands.is_banded(memory):  # under --check, the middle of a larger block
+        if redzones.has_redzones(memory):  # under --check, the middle of a larger block
             memory = vars(memory)["block"].mem
         return None if memory is None else Buffer(memory.device_id, memory.ptr, memory.size)
 

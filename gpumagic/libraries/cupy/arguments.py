@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.device import Device
-from ..seams import Problem
+from ..hook_points import Problem
 from .signature import CType, Parameter
 
 _DEVICE_MEMORY = 2  # cudaMemoryTypeDevice

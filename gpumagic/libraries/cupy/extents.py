@@ -4,7 +4,7 @@ from typing import Any
 
 from ..arrays import Extent, span
 from ..library import lineage
-from . import bands
+from . import redzones
 
 
 def _span(array: Any) -> range:
@@ -25,7 +25,7 @@ def extent_of(value: Any) -> Extent | None:
         step=value.strides[0] if value.ndim == 1 else 0,
         # Not its memory, which the pool rounds up.
         base=own if value.base is None else _span(value.base),
-        banded=range(pointer.mem.ptr, pointer.mem.ptr + pointer.mem.size)
-        if bands.is_banded(pointer.mem)
+        between_redzones=range(pointer.mem.ptr, pointer.mem.ptr + pointer.mem.size)
+        if redzones.has_redzones(pointer.mem)
         else None,
     )

@@ -16,9 +16,9 @@ from typing import Any
 from ...core.errors import drop_own_frames
 from ...core.notices import say_once
 from ...session import session
-from ..diversion import diversion
+from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Target, Watch
 from ..imports import when_imported
-from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
+from ..substitution import diversion
 from . import loaded
 
 PACKAGES = ("cupy", "cupy_backends", "cupyx")
@@ -175,7 +175,7 @@ def intercept(cupy: Any, watch: Watch) -> None:
     for name in _KERNELS:
         base = getattr(cupy, name)
         describe = _describer("describe_raw" if name == "RawKernel" else "describe_generated")
-        launch = watch(base.__call__, Seam(Kind.KERNEL, PACKAGES, locate_kernel, describe))
+        launch = watch(base.__call__, HookPoint(Kind.KERNEL, PACKAGES, locate_kernel, describe))
         hooks = {"_get_elementwise_kernel": _compiled} if name == "ElementwiseKernel" else {}
         session.replace(cupy, name, _subclass(base, __call__=launch, **hooks))
 
@@ -195,8 +195,8 @@ def intercept(cupy: Any, watch: Watch) -> None:
 
     def intercept_jit(interface: Any) -> None:
         if kind := getattr(interface, "_JitRawKernel", None):
-            seam = Seam(Kind.KERNEL, PACKAGES, _locate_jit, _describer("describe_jit"))
-            session.replace(kind, "__call__", watch(kind.__call__, seam))
+            point = HookPoint(Kind.KERNEL, PACKAGES, _locate_jit, _describer("describe_jit"))
+            session.replace(kind, "__call__", watch(kind.__call__, point))
 
     when_imported("cupyx.jit._interface", intercept_jit)
     loaded.record(cupy)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.device import Device
-from ..diversion import CompiledKernel, diversion
-from ..seams import Arguments, Keywords, Launch, Problem, Sizes
-from . import arguments, compiled, signature
+from ..hook_points import Arguments, Keywords, Launch, Problem, Sizes
+from ..substitution import CompiledKernel, diversion
+from . import arguments, parameter_sizes, signature
 
 
 class _Sized(Launch):
@@ -46,14 +46,14 @@ class RawLaunch(_Sized):
             if (parameters := self.parameters()) is not None:
                 return arguments.problem(parameters, values, device)
             sizes = compiled_sizes()
-            return None if sizes is None else compiled.problem(sizes, values)
+            return None if sizes is None else parameter_sizes.problem(sizes, values)
         if isinstance(values, numbers.Number) or hasattr(type(values), "__cuda_array_interface__"):
             fix = "Write a single argument with a comma, as in (x,)."
             return Problem("its arguments are not in a tuple", fix)
         return None
 
     def oddity(self) -> Problem | None:
-        for position, value in enumerate(self.values if self.can_be_diverted() else ()):
+        for position, value in enumerate(self.values if self.can_be_substituted() else ()):
             if isinstance(value, sys.modules["cupy"].ndarray) and not value.flags.c_contiguous:
                 return Problem(
                     f"argument {position + 1} is a transposed view, which the kernel sees in "
@@ -62,15 +62,17 @@ class RawLaunch(_Sized):
                 )
         return None
 
-    def can_be_diverted(self) -> bool:
+    def can_be_substituted(self) -> bool:
         return isinstance(self.values, tuple | list)
 
     def make(self, original: Callable[[], object]) -> object:
-        from . import copies
+        from . import compiled_kernels
 
         assert self.sizes is not None and diversion.choose is not None
         (grid, block, shared), kernel = self.sizes, self.kernel
-        copy = diversion.choose(lambda: copies.of_raw(kernel, grid, block, self.values, shared))
+        copy = diversion.choose(
+            lambda: compiled_kernels.of_raw(kernel, grid, block, self.values, shared)
+        )
         if copy is None:
             return original()
         cooperative = kernel.enable_cooperative_groups
@@ -85,13 +87,15 @@ class GeneratedLaunch(Launch):
 
     block_size: int = 128  # CuPy's default
 
-    def can_be_diverted(self) -> bool:
+    def can_be_substituted(self) -> bool:
         return hasattr(self.kernel, "operation") and any(each.raw for each in self.kernel.params)
 
     def compiled(self, function: Any, types: tuple[Any, ...]) -> CompiledKernel:
-        from . import copies
+        from . import compiled_kernels
 
-        return copies.of_elementwise(self.kernel, function, types, self.values, self.block_size)
+        return compiled_kernels.of_elementwise(
+            self.kernel, function, types, self.values, self.block_size
+        )
 
     def names(self) -> Sequence[str]:
         return [each.name for each in self.kernel.in_params + self.kernel.out_params]

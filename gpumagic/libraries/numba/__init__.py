@@ -11,9 +11,9 @@ from ...core import resets
 from ...session import session
 from .. import error_text
 from ..default_stream import ordered_with_guard
-from ..diversion import diversion
+from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Sizes, Target, Watch
 from ..library import Library, lineage
-from ..seams import Arguments, Keywords, Kind, Launch, Seam, Sizes, Target, Watch
+from ..substitution import diversion
 
 # The functions of Numba's driver module that queue a copy or a fill.
 _COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
@@ -49,7 +49,7 @@ class _NumbaLaunch(Launch):
     def names(self) -> Sequence[str]:
         return inspect.getfullargspec(self.kernel.py_func).args
 
-    def can_be_diverted(self) -> bool:
+    def can_be_substituted(self) -> bool:
         kernel = getattr(sys.modules.get("cuda.core"), "Kernel", None)
         return hasattr(sys.modules["numba.cuda.dispatcher"], "launch") and hasattr(kernel, "handle")
 
@@ -76,22 +76,22 @@ def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     return _NumbaLaunch(kernel.py_func.__name__, kernel, values, Sizes(grid, block, shared))
 
 
-def _divertible(launch: Callable[..., object]) -> Callable[..., object]:
+def _substitutable(launch: Callable[..., object]) -> Callable[..., object]:
     """Wraps the launch that gets the flat arguments, after host arrays have been copied."""
 
     @functools.wraps(launch)
-    def divertible(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
+    def substitutable(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
         if diversion.choose is None or diversion.finish is None:
             return launch(stream, config, handle, *flat)
-        from . import copies
+        from . import compiled_kernels
 
         find = functools.partial(diversion.launch.compiled, handle)
-        copy = diversion.choose(lambda: copies.of_launch(find(), config, flat))
+        copy = diversion.choose(lambda: compiled_kernels.of_launch(find(), config, flat))
         launch(stream, config, copy or handle, *flat)
         # Numba's copy back to a host array would block where Ctrl-C cannot reach.
         return diversion.finish()
 
-    return divertible
+    return substitutable
 
 
 def _announce_resets(device_class: Any) -> None:
@@ -121,10 +121,10 @@ class Numba(Library):
             _announce_resets(driver.Device)
             dispatcher = sys.modules["numba.cuda.dispatcher"]
             if hasattr(dispatcher, "launch"):  # older versions call the driver themselves
-                session.replace(dispatcher, "launch", _divertible(dispatcher.launch))
+                session.replace(dispatcher, "launch", _substitutable(dispatcher.launch))
             kernel = dispatcher._Kernel
-            seam = Seam(Kind.KERNEL, self.packages, locate, _describe)
-            session.replace(kernel, "launch", watch(kernel.launch, seam))
+            point = HookPoint(Kind.KERNEL, self.packages, locate, _describe)
+            session.replace(kernel, "launch", watch(kernel.launch, point))
             _order_with_guards(kernel, "launch", stream_position=4)
             for name in _COPIES:
                 _order_with_guards(driver, name, stream_position=3)

@@ -14,12 +14,12 @@ from typing import Any
 from ...core import codes
 from ...core.device import Device, DeviceType
 from ...session import session
-from .. import error_text, seams
+from .. import error_text, hook_points
 from ..arrays import Buffer, Layout, PoolUse
 from ..cupy import CuPy
+from ..hook_points import Stepper, Unwatched, Watch
 from ..library import Adapter, Bind, Library, lineage
 from ..numpy import NumPy
-from ..seams import Stepper, Unwatched, Watch
 from . import operations, switches
 from .adapter import TorchAdapter
 
@@ -89,7 +89,7 @@ class PyTorch(Library):
             # It cannot be taken back, so it does nothing if the session has ended by then.
             due = [functools.partial(hook.Hook, module, watch)]
             session.undo.callback(due.clear)
-            module.cuda._lazy_call(lambda: seams.attempt(self.name, due[0]) if due else None)
+            module.cuda._lazy_call(lambda: hook_points.attempt(self.name, due[0]) if due else None)
 
     def stepping(self, module: Any, step: Stepper) -> Any:
         from .stepping import mode_class

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from ..seams import BadValue
+from ..hook_points import BadValue
 from .index_rules import Range
 from .tensors import Violation
 

@@ -1,4 +1,4 @@
-"""The seam in PyTorch's dispatcher: a Python kernel for each watched operation.
+"""The hook point in PyTorch's dispatcher: a Python kernel for each watched operation.
 
 It sits at the CUDA key, which no CPU tensor reaches, and calls the kernel that was there. PyTorch
 before 2.9 cannot hand that kernel over, so there it sits at BackendSelect, which CPU tensors pass.
@@ -12,11 +12,11 @@ from typing import Any
 
 from ...core import bugs
 from ...session import session
+from ..hook_points import Arguments, HookPoint, Keywords, Kind, Operands, Target, Watch
 from ..imports import when_imported
-from ..seams import Arguments, Keywords, Kind, Operands, Seam, Target, Watch
-from .keeping import noter
 from .operations import OPERATIONS, Operation
 from .plain import plain
+from .snapshots import noter
 
 _HANDLES_KEPT = 4
 
@@ -38,8 +38,8 @@ class _Overload:
     def __init__(self, torch: Any, function: Any, operation: Operation, watch: Watch) -> None:
         self._torch, self._function = torch, function
         self._at_cuda_key = _can_sit_at_cuda_key(torch)
-        seam = _seam(torch._C, function, operation)
-        self._watched: Callable[[Callable[..., Any]], object] = lambda below: watch(below, seam)
+        point = _point(torch._C, function, operation)
+        self._watched: Callable[[Callable[..., Any]], object] = lambda below: watch(below, point)
         # PyTorch hands no named tensor to a Python kernel, and only these operations take any.
         self.is_for_checks_only = hasattr(torch.Tensor, "refine_names") and operation.name in (
             "index_fill",
@@ -163,7 +163,7 @@ def _redispatch(native: Any, function: Any) -> Callable[..., Any]:
     return lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs)
 
 
-def _seam(native: Any, function: Any, operation: Operation) -> Seam:
+def _point(native: Any, function: Any, operation: Operation) -> HookPoint:
     cuda, stream_of = native.DispatchKey.CUDA, native._cuda_getCurrentRawStream
     plainly = native.DisableTorchFunction  # no subclass or mode must see these questions
     gpu_of = native.TensorBase.get_device  # unbound, since a subclass may override it
@@ -190,6 +190,6 @@ def _seam(native: Any, function: Any, operation: Operation) -> Seam:
         arguments = dict(zip(names, args[1:], strict=False), **kwargs)
         return TorchOperands(name, operation.name, arguments)
 
-    return Seam(
+    return HookPoint(
         Kind.OPERATION, ("torch",), locate, describe, bounds, noter(name, operation.name, names)
     )

@@ -7,11 +7,11 @@ from types import FrameType
 from typing import Any
 
 from ...core.errors import BoundsError
-from ..seams import Operands
+from ..hook_points import Operands
 from . import explaining, tensors
-from .keeping import running_modules
 from .operations import WAITS_FOR_BACKWARD
 from .plain import plain
+from .snapshots import running_modules
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ...core.notices import say_once
+from ..hook_points import Step, Stepper
 from ..library import lineage
-from ..seams import Step, Stepper
 
 _ORIGIN = "gpumagic_origin"  # the key in a node's metadata
 Origin = tuple[CodeType, int] | None

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..seams import Operands
+from ..hook_points import Operands
 from .index_rules import RULES, Range
 
 MOST_COPIED = 1 << 15  # elements; more are reduced on the GPU

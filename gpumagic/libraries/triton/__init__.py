@@ -5,9 +5,9 @@ from typing import Any
 
 from ...session import session
 from .. import error_text
-from ..diversion import diversion
+from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Target, Watch
 from ..library import Library
-from ..seams import Arguments, Keywords, Kind, Launch, Seam, Target, Watch
+from ..substitution import diversion
 
 _BEFORE_THE_VALUES = 4  # two records of metadata, and two hooks
 
@@ -15,7 +15,7 @@ _BEFORE_THE_VALUES = 4  # two records of metadata, and two hooks
 class _TritonLaunch(Launch):
     needed_version = "Triton 3.5 or newer"
 
-    def can_be_diverted(self) -> bool:
+    def can_be_substituted(self) -> bool:
         return isinstance(vars(sys.modules["triton"].compiler.CompiledKernel).get("run"), property)
 
 
@@ -23,7 +23,7 @@ def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     return _TritonLaunch(args[0].fn.__name__, args[0], ())
 
 
-def _divertible(run: Any) -> property:
+def _substitutable(run: Any) -> property:
     """Wraps the property that gives a compiled kernel's launcher."""
 
     def launcher(kernel: Any) -> Any:
@@ -32,13 +32,15 @@ def _divertible(run: Any) -> property:
         if choose is None or getattr(kernel.src, "fn", None) is not diversion.launch.kernel:
             return launch
 
-        def diverted(x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> Any:
-            from . import copies
+        def substituted(x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> Any:
+            from . import compiled_kernels
 
-            copy = choose(lambda: copies.of_launch(kernel, (x, y, z), rest[_BEFORE_THE_VALUES:]))
+            copy = choose(
+                lambda: compiled_kernels.of_launch(kernel, (x, y, z), rest[_BEFORE_THE_VALUES:])
+            )
             return launch(x, y, z, stream, copy or function, *rest)
 
-        return diverted
+        return substituted
 
     return property(launcher)
 
@@ -59,11 +61,11 @@ class Triton(Library):
             index = driver.active.get_current_device()
             return args[0].fn.__name__, index, driver.active.get_current_stream(index), None
 
-        seam = Seam(Kind.KERNEL, ("triton", "torch"), locate, _describe)
-        session.replace(function, "run", watch(function.run, seam))
+        point = HookPoint(Kind.KERNEL, ("triton", "torch"), locate, _describe)
+        session.replace(function, "run", watch(function.run, point))
         compiled = module.compiler.CompiledKernel
         if isinstance(vars(compiled).get("run"), property):  # from Triton 3.5
-            session.replace(compiled, "run", _divertible(compiled.run))
+            session.replace(compiled, "run", _substitutable(compiled.run))
 
     def error_code(self, error: Any) -> int | None:
         own = str(error).startswith("Triton Error")

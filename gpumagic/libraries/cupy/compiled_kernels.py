@@ -10,7 +10,7 @@ from typing import Any
 
 from ...ptx import CannotInstrumentError, Pointer, demangled
 from .. import cubins
-from ..diversion import SOURCE_FILE, CompiledKernel, Handles, KernelArray, Program
+from ..substitution import SOURCE_FILE, CompiledKernel, Handles, KernelArray, Program
 from . import loaded, signature
 from .extents import extent_of
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ..core.guards import Guard
 from ..core.stream import Stream
-from .sites import Site
-from .tracker import Tracker
+from ..marks.sites import Site
+from ..marks.tracker import Tracker
 
 
 class Section(Guard):

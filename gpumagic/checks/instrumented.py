@@ -16,7 +16,7 @@ from ..core.errors import LaunchError
 from ..core.polling import poll
 from ..core.stream import Stream
 from ..libraries import recognise
-from ..libraries.diversion import CompiledKernel, Handles, Program
+from ..libraries.substitution import CompiledKernel, Handles, Program
 from ..session import session
 
 _MOST_KERNELS = 256
@@ -60,7 +60,7 @@ def _readable_by_driver(text: str) -> str:
     return re.sub(r"\.version\s+\S+", version, text, count=1)
 
 
-class Copy:
+class InstrumentedKernel:
     """One loaded copy. Its table and its record serve one launch at a time."""
 
     def __init__(self, plan: "Plan", kernel: CompiledKernel) -> None:
@@ -147,20 +147,20 @@ class Plan:
     code: ptx.Instrumented
     original: Handles
     gpu: int
-    idle: list[Copy] = field(default_factory=list)
+    idle: list[InstrumentedKernel] = field(default_factory=list)
     last_passed: object = None  # the sizes and bounds of the last launch that was well
-    is_told: bool = False  # the user has heard of its unchecked accesses
+    has_notified: bool = False  # the user has heard of its unchecked accesses
     is_evicted: bool = False
 
-    def take(self, kernel: CompiledKernel) -> Copy:
+    def take(self, kernel: CompiledKernel) -> InstrumentedKernel:
         """Returns a copy that no other launch is using. One that is not given back is dropped."""
         try:
             return self.idle.pop()
         except IndexError:
             with _in_context_of(self.gpu):
-                return Copy(self, kernel)
+                return InstrumentedKernel(self, kernel)
 
-    def give_back(self, copy: Copy) -> None:
+    def give_back(self, copy: InstrumentedKernel) -> None:
         """Takes back a copy whose launch has ended, or was never made."""
         self.idle.append(copy)
         if self.is_evicted:  # by another thread, meanwhile
@@ -246,7 +246,7 @@ def _make(kernel: CompiledKernel, gpu: int) -> Plan:
     while True:
         plan = Plan(program, ptx.instrument(text, program.entry, options), original, gpu)
         try:
-            plan.idle.append(Copy(plan, kernel))
+            plan.idle.append(InstrumentedKernel(plan, kernel))
             break
         except Exception as error:
             code = recognise.cuda_code(error)

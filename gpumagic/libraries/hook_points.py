@@ -1,4 +1,4 @@
-"""Seams: the places in a library where its launches can be watched, and what is said of a call."""
+"""Hook points: the functions of a library that gpumagic wraps to watch its launches."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ class Launch:
     values: Sequence[Any]
     sizes: Sizes | None = None
     is_raw: ClassVar[bool] = False  # True if its library hands it to the driver unchecked
-    needed_version: ClassVar[str] = ""  # of its library, if only an old one cannot be diverted
+    needed_version: ClassVar[str] = ""  # of its library, if only an old one cannot be substituted
 
     def names(self) -> Sequence[str]:
         """Returns its parameters' names, as far as they are known."""
@@ -77,7 +77,7 @@ class Launch:
         """Returns what may be wrong with a launch that is valid."""
         return None
 
-    def can_be_diverted(self) -> bool:
+    def can_be_substituted(self) -> bool:
         """Whether its library would let a copy of the kernel take the kernel's place."""
         return False
 
@@ -144,7 +144,7 @@ class Unwatched(NamedTuple):
     is_stepped: bool = False  # --step waits after each of its operations
 
 
-class Seam(NamedTuple):
+class HookPoint(NamedTuple):
     """What the watcher must know about one function. Each part gets the call's arguments."""
 
     kind: Kind
@@ -157,11 +157,11 @@ class Seam(NamedTuple):
 
 
 # Wraps a function, so that its calls are watched.
-Watch = Callable[[Callable[..., Any], Seam], Callable[..., Any]]
+Watch = Callable[[Callable[..., Any], HookPoint], Callable[..., Any]]
 
 
 def attempt(library: str, intercept: Callable[[], object]) -> None:
-    """Hooks into a library. A version that lacks a seam gets a notice, and fails nothing."""
+    """Hooks into a library. A version that lacks a hook point gets a notice, and fails nothing."""
     try:
         intercept()
     except Exception as error:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..seams import Arguments, BadValue, Keywords, Note, Operands, Span
+from ..hook_points import Arguments, BadValue, Keywords, Note, Operands, Span
 from .plain import plain
 
 _KEPT = frozenset({"indices", "index", "target", "offsets"})

@@ -1,7 +1,7 @@
 """Calls beyond the budget, which share the next mark on their stream."""
 
 from ..libraries import recognise
-from ..marks.sites import SharedCalls, Site
+from ..marks.sites import CoalescedCalls, Site
 from ..marks.stream_marks import StreamMarks
 from ..session import session
 
@@ -11,28 +11,28 @@ _MOST_STREAMS = 16
 _open: dict[StreamMarks, object] = {}
 
 
-def begin(marks: StreamMarks, stream: object, first: int) -> SharedCalls | None:
-    """Starts a run of shared calls. Returns None if the stream takes no mark just now."""
+def begin(marks: StreamMarks, stream: object, first: int) -> CoalescedCalls | None:
+    """Starts a run of coalesced calls. Returns None if the stream takes no mark just now."""
     if not marks.mark_other_work():
         return None
-    shared = SharedCalls(first=first)
+    coalesced = CoalescedCalls(first=first)
     statement = marks.statement() or Site(session.running.cell or session.cell, "")
-    marks.begin_shared_calls(statement._replace(kernel=None, stack=(), call=None, shared=shared))
+    marks.begin_coalesced(statement._replace(kernel=None, stack=(), call=None, coalesced=coalesced))
     _open[marks] = None if recognise.of(stream).borrows_handle(stream) else stream
     for oldest in list(_open)[:-_MOST_STREAMS]:  # a loop may make a stream for each launch
         _end(oldest)
-    return shared
+    return coalesced
 
 
 def _end(marks: StreamMarks) -> None:
     stream = _open.pop(marks, None)
     # Any other handle may have been destroyed by now.
-    if marks.shared_calls and (stream is not None or marks.kept or not marks.handle):
+    if marks.coalesced and (stream is not None or marks.kept or not marks.handle):
         marks.mark_other_work()
-    marks.shared_calls = None
+    marks.coalesced = None
 
 
 def end_all() -> None:
-    """Gives all shared calls their mark, so that no later work is taken for theirs."""
+    """Gives all coalesced calls their mark, so that no later work is taken for theirs."""
     for marks in list(_open):
         _end(marks)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..backends.cuda import contexts, driver
 from ..core import resets
 from ..core.errors import LaunchError
-from ..libraries.seams import Note
+from ..libraries.hook_points import Note
 from .sites import Site
 from .stream_marks import StreamMarks, dead
 
@@ -22,7 +22,7 @@ _PORTABLE = 1
 
 
 @dataclass(slots=True, eq=False)
-class Copy:
+class IndexSnapshot:
     """One call's indices, which are in the ring for as long as this is in `copies`."""
 
     site: Site | None  # None once the call has raised
@@ -44,7 +44,7 @@ class _Ring:
         self.gpu = gpu  # whose reset unpins it
         self.memory = mmap.mmap(-1, RING_BYTES)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        self.copies: collections.deque[Copy] = collections.deque()  # oldest first
+        self.copies: collections.deque[IndexSnapshot] = collections.deque()  # oldest first
         with contexts.bound(gpu), driver.relaxed():
             driver.call("cuMemHostRegister", self.address, RING_BYTES, _PORTABLE)
 
@@ -70,7 +70,7 @@ _ring: _Ring | str | None = None  # or why there is none
 _lock = threading.Lock()
 
 
-def queue(note: Note, site: Site, marks: StreamMarks) -> Copy | str:
+def queue(note: Note, site: Site, marks: StreamMarks) -> IndexSnapshot | str:
     """Queues the copy on the call's stream, which is not being captured, or says why not."""
     global _ring
     gpu, size = marks.device.ordinal, 0
@@ -93,7 +93,7 @@ def queue(note: Note, site: Site, marks: StreamMarks) -> Copy | str:
         size += -size % _ALIGNMENT
         if (start := ring.room(size)) is None:
             return "those of earlier calls, which had not yet run, filled the 1 MiB that is kept"
-        ring.copies.append(copy := Copy(None, marks, note, start, start + size))
+        ring.copies.append(copy := IndexSnapshot(None, marks, note, start, start + size))
     try:
         if contexts.current() == contexts.primary(gpu):
             _download(note, ring.address + start, marks.handle)
@@ -119,7 +119,7 @@ def _download(note: Note, target: int, stream: int) -> None:
         target += size
 
 
-def arrived() -> list[tuple[Copy, list[bytes]]]:
+def arrived() -> list[tuple[IndexSnapshot, list[bytes]]]:
     """Returns the copies that can be believed, oldest first, each with the bytes of its spans."""
     found = []
     with _lock:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ...ptx import CannotInstrumentError, Pointer
-from ..diversion import CompiledKernel, Handles, Program
+from ..substitution import CompiledKernel, Handles, Program
 from ..torch.extents import extent_of
 
 _SCRATCH_POINTERS = 2  # which come after the user's parameters

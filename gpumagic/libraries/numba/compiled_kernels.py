@@ -14,8 +14,8 @@ from typing import Any
 from ...ptx import CannotInstrumentError, Pointer, Variable
 from .. import cubins
 from ..arrays import span
-from ..diversion import CompiledKernel, Handles, KernelArray, Program
 from ..library import lineage
+from ..substitution import CompiledKernel, Handles, KernelArray, Program
 
 _DATA = 4  # an array is 5 + 2 * ndim parameters, and this one is its address
 _DEBUG_INFO = re.compile(r'(?m)^(!|; ModuleID|source_filename|.*@"?llvm\.dbg\.).*\n?|,? !\w+ !\d+')

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..seams import Problem
+from ..hook_points import Problem
 
 _ADDRESS = 8  # bytes
 
