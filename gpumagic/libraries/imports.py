@@ -29,7 +29,7 @@ def _remove() -> None:
 
 
 class _Loader:
-    """A stand-in for the real loader, until the module's code runs."""
+    """Wraps the real loader, to call back after the module's code has run."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -40,6 +40,8 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._real
+        if module.__spec__ is not None:  # another finder may have passed this loader on
+            module.__spec__.loader = self._real
         self._real.exec_module(module)
         for callback in _waiting.pop(self._spec.name, []):
             callback(module)

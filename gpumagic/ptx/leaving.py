@@ -7,6 +7,8 @@ A thread that simply exits releases only the barriers that wait for the whole bl
 - A thread stays for as long as it may still reach a counted barrier or a `wgmma`, which other warps
   would wait at. It only notes that it wants to leave, and goes on. The whole block then leaves
   together, at its next full barrier.
+- A loop with no full barrier is left only after a failed assert, which may have been all that kept
+  it from being endless. Every thread then leaves it at the same turn.
 """
 
 from collections.abc import Callable
@@ -69,6 +71,7 @@ class Leaving:
         self._flow = Flow(self._body)
         self._staying: set[int] = set()  # the positions at which a thread may not leave alone
         self._leaves_at_barriers = False
+        self._may_fail = any(map(is_failure, everything))
         if any(map(_holds_others_up, everything)):
             self._staying = self._find_staying(function, functions)
             self._leaves_at_barriers = not opcodes & _NEED_AN_ORDERLY_END
@@ -137,7 +140,7 @@ class Leaving:
             f"vote.sync.any.pred %gm_if, %gm_if, 0xFFFFFFFF; @%gm_if bra gm_stopped;\n{whole}:"
         )
 
-    def poll(self, position: int, note_loop: Callable[[str], object]) -> None:
+    def poll(self, branch: Statement, position: int, note_loop: Callable[[str], object]) -> None:
         """Adds, before a loop's branch back, a look at the stop word every so many turns.
 
         `note_loop` adds the code that records the loop if a predicate holds.
@@ -160,10 +163,14 @@ class Leaving:
             # A skipped access of its own may have made the loop endless.
             "or.b32 %gm_stop, %gm_stop, %gm_place; setp.ne.and.u32 %gm_if, %gm_stop, 0, %gm_go;"
         )
-        if stays:
-            self._add("or.pred %gm_leaving, %gm_leaving, %gm_if;")
-        else:
+        if not stays:
             self._add(f"@%gm_if bra gm_stopped;\n{done}:")
+            return
+        self._add("or.pred %gm_leaving, %gm_leaving, %gm_if;")
+        if self._may_fail and self._leaves_at_barriers and not self.can_stop(branch, position):
+            self._add(f"mov.u32 %gm_stop, 0; @%gm_go ld.volatile.global.u32 %gm_stop, {STOP_WORD};")
+            self._add(f"and.b32 %gm_stop, %gm_stop, {Stop.FAILED.value};")
+            self._add("setp.ne.u32 %gm_if, %gm_stop, 0; @%gm_if bra gm_block_stopped;")
 
     def fail(self, statement: Statement, position: int) -> None:
         """Adds the end of a thread whose assert has failed, or that traps. It stops all loops."""

@@ -226,7 +226,7 @@ class _Rewriter:
         outer = [end for begin, end in self._loops if begin <= start and end > position]
         around = self._body[max(outer)].lines if outer else ()
         place = Place(Event.LOOP, branch.lines, around=around)
-        self._leaving.poll(position, functools.partial(self._note, place))
+        self._leaving.poll(branch, position, functools.partial(self._note, place))
         if not self._leaving.can_stop(branch, position):
             self._result.can_be_stopped = False
 

@@ -74,9 +74,9 @@ class Variables:
         return [each for each in (origin.roots if origin else ()) if isinstance(each, Variable)]
 
     def conversion(self, statement: Statement) -> str | None:
-        """Returns the code for a `cvta` that makes a pointer to a copied constant, or else None.
+        """Returns the code for a `cvta` to or from a copied constant, or else None.
 
-        The kernel may store that pointer, or compare it with one that was stored.
+        The kernel may store the generic pointer, or compare it with one that was stored.
         """
         if statement.opcode != "cvta" or "const" not in statement.modifiers or not self.copied:
             return None
@@ -84,15 +84,29 @@ class Variables:
         variables = self._behind(statement, source)
         if variables and not any(each.name in self.copied for each in variables):
             return None
-        if len(variables) != 1 or "to" in statement.modifiers:
-            raise CannotInstrumentError("a pointer to its __constant__ data could not be followed")
-        name, (base, offset) = variables[0].name, base_and_offset(source)
+        base, offset = base_and_offset(source)
+        lines = [
+            "{ .reg .b64 %gm_given, %gm_moved, %gm_from, %gm_to;",
+            f"mov.u64 %gm_given, {base}; add.s64 %gm_given, %gm_given, {offset};",
+            f"{'.'.join(['cvta', *statement.modifiers])} %gm_moved, %gm_given;",
+        ]
+        names = [variables[0].name] if len(variables) == 1 else list(self.copied)
+        # A pointer just past one variable's end may be the start of the next, which must win.
+        for comparison in ("eq", "lt"):
+            for name in names:
+                old, new = name, str(self.copied[name])
+                if "to" in statement.modifiers:
+                    old, new = new, old
+                size = self._module.variables[name].size
+                only_inside = "" if len(variables) == 1 else "@%gm_if "
+                lines.append(
+                    f"mov.u64 %gm_from, {old}; mov.u64 %gm_to, {new}; "
+                    "sub.s64 %gm_wide, %gm_given, %gm_from; "
+                    f"setp.{comparison}.u64 %gm_if, %gm_wide, {size}; "
+                    f"{only_inside}add.s64 %gm_moved, %gm_to, %gm_wide;"
+                )
         guard = statement.guard and f"@{statement.guard}"
-        return (
-            f"mov.u64 %gm_start, {name}; mov.u64 %gm_wide, {base}; "
-            "sub.s64 %gm_wide, %gm_wide, %gm_start; "
-            f"{guard} add.s64 {target}, %gm_wide, {self.copied[name] + offset};"
-        )
+        return "\n".join([*lines, f"{guard} mov.u64 {target}, %gm_moved; }}"])
 
     def refuse_escaping_address(self, statement: Statement) -> None:
         """Raises if the statement stores an address that ends with the instrumented module."""

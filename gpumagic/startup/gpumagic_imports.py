@@ -74,23 +74,31 @@ class _HiddenModules:
             return None
         spec, module = spec_from_later_finders(self, name, path), _hidden[name][name]
         if spec is not None and spec.origin == _origin(module):
-            spec.loader = _Reuse(module)  # type: ignore[assignment]
+            spec.loader = _Reuse(module, spec.loader)  # type: ignore[assignment]
         return spec
 
 
 class _Reuse:
     """A loader that gives a hidden module back, without running its code again."""
 
-    def __init__(self, module: "ModuleType") -> None:
-        self._module, self._spec = module, module.__spec__
+    def __init__(self, module: "ModuleType", loader: "Any") -> None:
+        self._module, self._spec, self._loader = module, module.__spec__, loader
 
     def __getattr__(self, name: str) -> "Any":
-        return getattr(self._module.__loader__, name)
+        return getattr(self._loader, name)
 
-    def create_module(self, spec: "ModuleSpec") -> "ModuleType":
-        return self._module
+    def create_module(self, spec: "ModuleSpec") -> "ModuleType | None":
+        # Unlike an import, a program's own call of module_from_spec wants a fresh module.
+        if sys._getframe(2).f_code.co_name == "_load_unlocked":
+            return self._module
+        spec.loader = self._loader
+        module: ModuleType | None = self._loader.create_module(spec)
+        return module
 
     def exec_module(self, module: "ModuleType") -> None:
+        if module is not self._module:
+            self._loader.exec_module(module)
+            return
         module.__spec__ = self._spec
         _bring_back(module.__name__)
 
@@ -119,11 +127,13 @@ def load_privately(load: "Callable[[], object]", folders: "list[str]") -> None:
 
     `folders` is `sys.path` as it was before the program began.
     """
-    inside = tuple(os.path.join(folder, "") for folder in folders)
     programs = {}
     for name in getattr(sys, "stdlib_module_names", frozenset()).intersection(sys.modules):
         origin = _origin(sys.modules[name])
-        if origin and os.path.isabs(origin) and not origin.startswith(inside):
+        if not (origin and os.path.isabs(origin)):
+            continue
+        pythons = _machinery.PathFinder.find_spec(name, folders)
+        if pythons is not None and pythons.origin != origin:
             programs.update(_take_out(name))
     finder = _StartupPath(folders)
     sys.meta_path.insert(0, finder)

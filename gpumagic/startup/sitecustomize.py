@@ -31,18 +31,44 @@ class _FirstGpuImport:
     ) -> "ModuleSpec | None":
         if not (self._is_due and name in GPU_LIBRARIES):
             return None
-        self._is_due = False
-        try:
-            self._imports.load_privately(self._watch, self._folders)
-        except (ImportError, SyntaxError) as error:
-            sys.stderr.write(f"gpumagic: {sys.executable} is not watched: {error}\n")
-        # From the start again, since watching has put a finder of its own there.
-        spec: ModuleSpec | None = self._imports.spec_from_later_finders(None, name, path)
+        spec: ModuleSpec | None = self._imports.spec_from_later_finders(self, name, path)
+        if spec is not None:
+            # Python holds its global import lock here, so importing now could deadlock.
+            spec.loader = _WatchFirst(spec.loader, self)  # type: ignore[assignment]
         return spec
+
+    def start(self, name: str) -> "Any":
+        """Starts watching, once. Returns the loader that the library gets from then on."""
+        if self._is_due:
+            self._is_due = False
+            try:
+                self._imports.load_privately(self._watch, self._folders)
+            except Exception as error:
+                sys.stderr.write(f"gpumagic: {sys.executable} is not watched: {error}\n")
+        # From the start again, since watching has put a finder of its own there.
+        return self._imports.spec_from_later_finders(None, name, None).loader
 
     def _watch(self) -> None:
         __import__("gpumagic.runtime.children")
         sys.modules["gpumagic.runtime.children"].start(is_forked=os.getpid() != self._process)
+
+
+class _WatchFirst:
+    """A loader that starts watching, and then hands its module to the real loader."""
+
+    def __init__(self, loader: "Any", finder: _FirstGpuImport) -> None:
+        self._loader, self._finder = loader, finder
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: "Any") -> "Any":
+        spec.loader = self._loader = self._finder.start(spec.name)
+        return self._loader and self._loader.create_module(spec)  # a namespace package has none
+
+    def exec_module(self, module: "Any") -> None:
+        if self._loader is not None:
+            self._loader.exec_module(module)
 
 
 def _start() -> None:

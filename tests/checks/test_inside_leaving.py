@@ -31,6 +31,10 @@ WRONG = {
         "writes x",
     ),
     "a warp fails before a counted barrier": ("assert(n || t < 32); COUNTED;", "assert"),
+    "an assert guards a loop with one": (
+        "assert(n || t < 32); for (int i = 0; i < 9; i += n) { x[1] = i; COUNTED; }",
+        "assert",
+    ),
     "a warp traps before one": ("if (!n && t >= 32) __trap(); COUNTED;", "traps"),
     "a warp leaves a loop with one": (
         "for (int i = 0; i < 3000 + n; i++) { if (t >= 32) x[99 - 99 * n] = i; COUNTED; }",

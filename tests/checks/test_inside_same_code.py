@@ -38,7 +38,7 @@ def test_a_header_counts_as_it_was_compiled(cp, tmp_path, capsys, header, is_edi
     (tmp_path / "h.cuh").write_text(header.format(3 if is_edited else 2))
     gm.watch(check=True)
     assert result_of(cp, kernel) == 2
-    assert ("a header has changed since" in capsys.readouterr().err) == is_edited
+    assert ("a header has changed" in capsys.readouterr().err) == is_edited
     if not is_edited:
         with pytest.raises(gm.BoundsError, match=r"writes x\[1000\]"):
             result_of(cp, kernel, 1000)
@@ -139,3 +139,34 @@ def test_a_kernels_cell_is_found_without_reading_the_others(cp, monkeypatch):
         shell.ok(f"y = {number}")
     error = shell.fails("k((1,), (1,), (cp.zeros(1, 'i'),))")
     assert "In[102], line 1" in str(error) and {cell for _, cell, _ in read} == {102}
+
+
+ROWS = """
+__constant__ float v[2] = {7, 8};
+__constant__ float w[2][2] = {{1, 2}, {3, 4}};
+__device__ __noinline__ float sum(const float* p, const float* end) {
+    float total = 0;
+    for (; p != end; p++) total += *p;
+    return total;
+}
+extern "C" __global__ void k(float* out, int row, int at) {
+    out[at] = sum(w[row], w[row] + 2) + 100 * sum(v, v + row + 1);
+}"""
+
+
+def test_a_part_of_a_constant_may_be_passed_to_a_function(cp):
+    gm.watch(check=True)
+    kernel, out = cp.RawKernel(ROWS, "k"), cp.zeros(1, "f")
+    kernel(*ONE, (out, np.int32(1), np.int32(0)))
+    assert out.item() == 3 + 4 + 100 * (7 + 8)
+    with pytest.raises(gm.BoundsError, match=r"out\[9\]"):
+        kernel(*ONE, (out, np.int32(1), np.int32(9)))
+
+
+def test_an_elementwise_kernel_with_an_assert_and_an_include_path_is_checked(cp, tmp_path):
+    gm.watch(check=True)
+    kernel = cp.ElementwiseKernel(
+        "raw float32 x", "float32 y", "y = x[i + 4]; assert(i < 99)", options=(f"-I{tmp_path}",)
+    )
+    with pytest.raises(gm.BoundsError, match=r"x\[4\]"):
+        kernel(cp.ones(4, "f"), size=1)

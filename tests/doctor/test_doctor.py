@@ -73,7 +73,7 @@ def test_a_broken_install_gets_its_fix(setup, case):
     [("", 13), (DRIVER_12_4, 12), ("stand_in.libnvml.CAPABILITY = 7, 0", 12)],
     ids=["CUDA 13", "CUDA 12", "a card that CUDA 13 has dropped"],
 )
-def test_a_bare_install_has_notified_all_that_it_lacks(setup, change, major):
+def test_a_bare_install_is_told_all_that_it_lacks(setup, change, major):
     status, text = doctor(setup({}, f"{NO_BINDINGS}\nsys.modules['torch'] = None\n{change}"))
     assert status == 1 and "2 problems found" in text
     assert f'pip install "cuda-bindings=={major}.*' in text
@@ -134,7 +134,7 @@ def test_pytorch_of_a_newer_major_is_found_without_importing_it(setup, tmp_path)
     assert status == 1 and "PyTorch 2.13.0, CUDA 13.0" in text and '"torch<2.11"' in text
 
 
-def test_cupy_13_has_notified_where_the_wheel_keeps_nvrtc(setup, tmp_path):
+def test_cupy_13_is_told_where_the_wheel_keeps_nvrtc(setup, tmp_path):
     from gpumagic.doctor.toolkit import loader_finds_nvrtc
 
     if loader_finds_nvrtc(12):

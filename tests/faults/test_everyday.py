@@ -112,7 +112,7 @@ def test_an_earlier_wakeup_descriptor_still_gets_signals_and_is_put_back(cp):
     assert signal.set_wakeup_fd(-1) == writer
 
 
-def test_a_fault_that_no_call_meets_has_notified_under_the_next_cell(shell, machine, capsys):
+def test_a_fault_that_no_call_meets_is_told_under_the_next_cell(shell, machine, capsys):
     machine.early = True
     machine.calls.clear()
     shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")

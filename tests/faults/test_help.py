@@ -78,7 +78,7 @@ def test_a_fault_between_two_calls_may_be_another_streams(child_env):
     assert "suspects without marks: the stream in side" in first_report(child_env(), BESIDE + WAIT)
 
 
-def test_a_script_has_notified_a_command(child_env, tmp_path):
+def test_a_script_is_told_a_command(child_env, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(KERNELS + MANY)
 

@@ -34,7 +34,7 @@ def test_a_launcher_inside_a_slurm_job_overrides_the_inherited_rank(monkeypatch,
     assert local_rank() == 2
 
 
-def test_a_process_that_is_no_worker_has_notified_what_to_type(monkeypatch):
+def test_a_process_that_is_no_worker_is_told_what_to_type(monkeypatch):
     assert host_and_rank() is None
     with pytest.raises(UsageError, match="Put %%px above %%device local"):
         local_rank()

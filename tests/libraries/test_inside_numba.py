@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -139,3 +140,26 @@ def test_a_linked_file_runs_as_it_was_compiled(shell, tmp_path, capsys, is_edite
     header.write_text(f"#define K {3 if is_edited else 2}")
     assert shell.ok("%config GPUMagic.check = True\nx[0] = 0; k[1, 1](x); x[0]") == 2
     assert ("a file that it links has changed" in capsys.readouterr().err) == is_edited
+
+
+CACHED = """\
+import gpumagic, numpy as np
+gpumagic.watch(check=True)
+from numba import cuda, float32
+@cuda.jit(cache=True)
+def far(x):
+    tile = cuda.shared.array(0, float32)
+    tile[0] = 1
+    x[9] = tile[0]
+far[1, 1, 0, 16](cuda.to_device(np.zeros(4, "f4")))
+"""
+
+
+def test_dynamic_shared_memory_keeps_the_line_and_a_cached_kernel_is_checked(child_env, tmp_path):
+    (script := tmp_path / "a.py").write_text(CACHED)
+    compiled, cached = (
+        subprocess.run([sys.executable, script], env=child_env(), capture_output=True, text=True)
+        for _ in range(2)
+    )
+    assert "a.py, line 8" in compiled.stderr
+    assert "BoundsError: kernel far writes x[9]" in cached.stderr

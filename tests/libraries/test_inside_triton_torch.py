@@ -44,7 +44,7 @@ def test_typical_kernels(capsys, name, said):
     typical.assert_silent_when_right_and_caught_with_a_slip(typical_triton, name, said, capsys)
 
 
-def test_an_access_with_no_mask_has_notified_so():
+def test_an_access_with_no_mask_is_told_so():
     shell = Shell(SETUP)
     shell.ok("add[(1,)](x[10:20], 1, out, 10, 64)")
     error = shell.fails("add[(2,)](x, 1, out, 100, 64)")

@@ -61,7 +61,7 @@ def test_free_releases_what_was_promised(shell, capsys, cells):
     assert capsys.readouterr().out.startswith(f"{promised(table)} came back")
 
 
-def test_cublas_workspace_has_notified_from_a_tensor_of_its_size(shell, capsys, monkeypatch):
+def test_cublas_workspace_is_distinguished_from_a_tensor_of_its_size(shell, capsys, monkeypatch):
     shell.ok("x = torch.empty(8, 8).cuda(); x @ x; del x")
     size = torch.cuda.memory_allocated()
     monkeypatch.setattr(re, "hidden", torch.empty(size, dtype=torch.uint8).cuda(), raising=False)
@@ -81,3 +81,11 @@ def test_a_script_gets_the_account_too(machine, child_env):
     )
     report = run_python(program, child_env(), check=False).stderr
     assert "saved 70.0 MiB" in report and "cuda:0 has 100.0 MiB" in report and "%gpu" not in report
+
+
+def test_a_gradient_of_a_workspaces_size_is_no_workspace(shell, capsys, monkeypatch):
+    hidden = torch.ones(1 << 18, device="cuda", requires_grad=True)
+    hidden.sin().sum().backward()
+    monkeypatch.setattr(re, "hidden", hidden, raising=False)
+    shell.ok("%gpu memory")
+    assert "workspace" not in capsys.readouterr().out

@@ -173,3 +173,10 @@ def test_step_names_the_forward_line_under_a_checkpoint(shell, plant, reentrant,
     )
     blamed = gm.last_error().stack[0]
     assert (blamed.function, blamed.line) == ("block", line)
+
+
+def test_step_names_the_forward_line_of_a_foreach_operation(shell, plant):
+    shell.ok("x = torch.ones(4).cuda().requires_grad_()")
+    plant("tanh_backward", 700)
+    shell.fails(f"{STEP}y = [x.cos()]\ntorch._foreach_tanh_(y)\ny[0].sum().backward()")
+    assert gm.last_error().stack[0].text == "torch._foreach_tanh_(y)"

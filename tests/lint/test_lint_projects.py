@@ -82,13 +82,13 @@ def test_a_headers_launching_macro_is_reported_where_it_is_used(lint):
     ("limit", "reason"),
     [("MAX_DEPTH", "1 nested includes"), ("MAX_HEADERS", "1 headers"), ("MAX_TOTAL_SIZE", "MiB")],
 )
-def test_a_limit_that_is_hit_has_notified(lint, monkeypatch, limit, reason):
+def test_a_limit_that_is_hit_is_told(lint, monkeypatch, limit, reason):
     monkeypatch.setattr(headers, limit, 1)
     err = lint({"a.cu": f'#include "a.h"\n{BAD}', "a.h": '#include "b.h"', "b.h": CHECK})
     assert "a.cu: findings may be wrong" in err and reason in err
 
 
-def test_an_unreadable_header_has_notified(lint):
+def test_an_unreadable_header_is_told(lint):
     assert '"a.h" was not read: a binary' in lint({"a.cu": '#include "a.h"', "a.h": "\0"})
 
 

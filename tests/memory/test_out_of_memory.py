@@ -24,7 +24,7 @@ def report_of(shell, cell):
 
 
 @HEADERS
-def test_a_retry_has_notified_of_the_last_traceback(shell, header):
+def test_a_retry_is_told_of_the_last_traceback(shell, header):
     shell.ok("x = new(1)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")
     report = report_of(shell, f"{header}train(45)")

@@ -184,3 +184,31 @@ def test_a_childs_own_except_hook_still_runs(cp, python, command, tmp_path):
     )
     done = command(*RUN, python, "a.py")
     assert done.stdout.startswith("mine\n") and "a.py, line 4" in done.stderr
+
+
+def test_a_childs_thread_may_be_importing_during_its_first_gpu_import(cp, python, command):
+    program = (
+        "import threading, faulthandler; faulthandler.dump_traceback_later(60, exit=True)\n"
+        "thread = threading.Thread(target=__import__, args=['logging']); thread.start()\n"
+        "import cupy; thread.join(); print(type(cupy.__spec__.loader).__name__)"
+    )
+    assert command(*RUN, python, "-c", program).stdout == "SourceFileLoader\n"
+
+
+def test_a_childs_own_logging_may_lie_below_its_python_path(python, command, tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "logging.py").write_text("own = True")
+    (tmp_path / "tools" / "a.py").write_text("import logging, cupy; print(logging.own)")
+    line = f"PYTHONPATH=$PYTHONPATH:{tmp_path} {python} tools/a.py"
+    done = command(*RUN, "sh", "-c", line, gpus=0)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_a_module_made_from_its_spec_is_a_fresh_one(command, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import importlib.util as util\n"
+        "spec = util.find_spec('shlex'); fresh = util.module_from_spec(spec)\n"
+        "spec.loader.exec_module(fresh)\n"
+        "import shlex; print(fresh is not shlex, fresh.quote('a b'))"
+    )
+    assert command(*RUN, "a.py", gpus=0).stdout == "True 'a b'\n"

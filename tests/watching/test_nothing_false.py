@@ -185,7 +185,7 @@ def test_a_task_is_not_blamed_on_the_cell_that_defines_it(child_env):
     assert "queued by an asyncio task or callback, during In[3]" in report
 
 
-def test_a_timed_call_has_notified_of_step_which_gives_it_a_mark(shell):
+def test_a_timed_call_is_told_of_step_which_gives_it_a_mark(shell):
     shell.fails(f"%timeit -n1 -r1 bad(*G)\n{SYNC}")
     text = str(gm.last_error())
     assert "call 1, which has no mark of its own" in text

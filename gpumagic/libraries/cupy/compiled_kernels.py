@@ -18,21 +18,27 @@ from .extents import extent_of
 _FILE_NAME = re.compile(rb"[ -~]*[0-9a-f]{32}\.cubin\.cu")
 
 
-def _compile(source: str, options: tuple[str, ...], module: Any, names: Any = None) -> str:
-    """Returns the PTX of the CUDA C behind one of CuPy's modules, with line information."""
+def _compile(
+    source: str, options: tuple[str, ...], module: Any, names: Any = None, header: str = ""
+) -> str:
+    """Returns the PTX of the CUDA C behind one of CuPy's modules, with line information.
+
+    `header` is what CuPy has put before the source. It does not count in the line numbers.
+    """
     core = importlib.import_module("cupy._core.core")
     compiler = importlib.import_module("cupy.cuda.compiler")
     may_have_changed = signature.may_read_own_files(source, options)
     options = core.assemble_cupy_compiler_options(options)
     for name in ("add_runtime_include_dirs", "add_cupy_include_dirs"):  # apart, from CuPy 14.3
         options = getattr(core, name, tuple)(options)
+    options += getattr(compiler, "_get_extra_include_dir_opts", tuple)()  # before CuPy 14
     # CuPy always adds these. Without -ftz the numbers would differ.
     options += ("-ftz=true", "--device-as-default-execution-space")
     target, kind = compiler._get_arch_for_options_for_nvrtc()
 
-    def compiled(file: str, kind: str, *more: str) -> bytes:
+    def compiled(text: str, file: str, kind: str, *more: str) -> bytes:
         try:
-            program = compiler._NVRTCProgram(source, file, name_expressions=names, method=kind)
+            program = compiler._NVRTCProgram(text, file, name_expressions=names, method=kind)
             return bytes(program.compile(options + more)[0])
         except compiler.CompileException:
             raise CannotInstrumentError("its source does not compile a second time") from None
@@ -43,9 +49,14 @@ def _compile(source: str, options: tuple[str, ...], module: Any, names: Any = No
                 "it was compiled before gpumagic was loaded, and its headers may have changed"
             )
         file = found[0].decode() if (found := _FILE_NAME.search(image)) else SOURCE_FILE
-        if not cubins.is_same_code(image, compiled(file, kind, target)):
-            raise CannotInstrumentError("a header has changed since CuPy compiled it")
-    return compiled(SOURCE_FILE, "ptx", "-lineinfo", target.replace("sm_", "compute_")).decode()
+        if not cubins.is_same_code(image, compiled(header + source, file, kind, target)):
+            raise CannotInstrumentError(
+                "it compiles to other code now, as when a header has changed"
+            )
+    text = f"{header}#line 1\n{source}" if header else source
+    return compiled(
+        text, SOURCE_FILE, "ptx", "-lineinfo", target.replace("sm_", "compute_")
+    ).decode()
 
 
 @dataclass
@@ -142,7 +153,7 @@ class _Elementwise(_Compiled):
         code = generate(*self.types, *parts, **kernel.kwargs)
         header = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)
         options = kernel.kwargs.get("options", ())
-        ptx = _compile(f"{header}#line 1\n{code}", options, self.function.module)
+        ptx = _compile(code, options, self.function.module, header=header)
         return Program(ptx, kernel.name, code, (kernel.operation, kernel.preamble))
 
 

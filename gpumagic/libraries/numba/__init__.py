@@ -70,10 +70,19 @@ class _NumbaLaunch(Launch):
         )
 
 
+def _name_of(kernel: Any) -> str:
+    """Returns a compiled kernel's name, during its launch."""
+    if not hasattr(kernel, "py_func"):  # it comes from Numba's disk cache, but its dispatcher knows
+        frames = traceback.walk_stack(sys._getframe())
+        callers: list[Any] = [frame.f_locals.get("self") for frame, _ in frames]
+        kernel.py_func = next(c for c in callers if "numba.CUDADispatcher" in lineage(c)).py_func
+    return str(kernel.py_func.__name__)
+
+
 def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     kernel, values, grid, block = args[:4]
     shared = args[5] if len(args) > 5 else kwargs.get("sharedmem", 0)
-    return _NumbaLaunch(kernel.py_func.__name__, kernel, values, Sizes(grid, block, shared))
+    return _NumbaLaunch(_name_of(kernel), kernel, values, Sizes(grid, block, shared))
 
 
 def _substitutable(launch: Callable[..., object]) -> Callable[..., object]:
@@ -114,7 +123,7 @@ class Numba(Library):
     def intercept(self, module: Any, watch: Watch) -> None:
         def locate(args: Arguments, kwargs: Keywords) -> Target:
             stream = _stream_argument(4, args, kwargs)
-            return args[0].py_func.__name__, None, _handle(stream), None
+            return _name_of(args[0]), None, _handle(stream), None
 
         if not hasattr(module, "simulator") or "numba.cuda.dispatcher" in sys.modules:
             driver = sys.modules["numba.cuda.cudadrv.driver"]

@@ -58,7 +58,9 @@ def _meaning(kernel: Any) -> list[str]:
         value.name: value
         for module in kernel._codelibrary.modules
         for value in module.global_values
-        if getattr(value, "blocks", None) or getattr(value, "initializer", None) is not None
+        if getattr(value, "blocks", None)
+        or getattr(value, "initializer", None) is not None
+        or value.name.startswith("_cudapy_smem")  # dynamic shared memory has no initializer
     }
     reached = [kernel.entry_name]
 

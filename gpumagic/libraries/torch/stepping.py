@@ -114,10 +114,11 @@ def mode_class(torch: Any) -> Callable[[Stepper], Any]:
             result = self._step(Step(name, gpu, stream, detail, origin), call)
             with torch._C.DisableTorchFunction():
                 results = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
-                if results and args and result is args[0]:
+                if args and (result is args[0] or (name.startswith("_foreach") and result is None)):
                     # A write gives its target, and a view's base, a new node only in grad mode.
-                    written = (result, result._base) if torch.is_grad_enabled() else ()
-                    results = [each for each in written if each is not None]
+                    targets = leaves(args[0]) if torch.is_grad_enabled() else []
+                    results = [each for each in targets if isinstance(each, torch.Tensor)]
+                    results += [each._base for each in results if each._base is not None]
                 self._origins.note(results, _own_line(sys._getframe()) or origin)
             return result
 

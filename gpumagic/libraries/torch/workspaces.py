@@ -1,6 +1,7 @@
 """The workspaces that PyTorch keeps for cuBLAS, in its own pool and with no tensor around them."""
 
 import collections
+import contextlib
 import gc
 import os
 import re
@@ -46,13 +47,13 @@ def find(torch: Any, index: int, traced: Collection[int]) -> list[Buffer]:
 
 
 def _addresses_of_tensors(torch: Any) -> set[int]:
-    """Returns where every Python tensor's storage starts, even if no variable reaches it."""
+    """Returns where each Python tensor's storage starts, and its gradient's."""
     addresses, base = set(), torch._C.TensorBase
     with torch._C.DisableTorchFunction():
         for value in gc.get_objects():
             if issubclass(type(value), base) and base.is_cuda.__get__(value):
-                try:
-                    addresses.add(base.untyped_storage(value).data_ptr())
-                except (RuntimeError, TypeError):  # as for a sparse tensor
-                    continue
+                gradient = base.grad.__get__(value) if base.is_leaf.__get__(value) else None
+                for tensor in (value, gradient):
+                    with contextlib.suppress(RuntimeError, TypeError):  # None, or a sparse tensor
+                        addresses.add(base.untyped_storage(tensor).data_ptr())
     return addresses
