@@ -1,4 +1,4 @@
-"""What watching adds to one call on the host, in yardsticks: the time of x[i] on CPU tensors.
+"""What watching adds to one call on the host, as a ratio to the baseline: x[i] on CPU tensors.
 
 The driver's calls and the kernels are stubs, which take the stand-in far longer than a driver.
 """
@@ -19,7 +19,7 @@ import cupy as cp, torch, sample_kernels as kernels
 cp.cuda.Stream().use(); torch.cuda.set_stream(torch.cuda.Stream())
 table, at = torch.ones(9, 4), torch.zeros(2, dtype=torch.long)
 x, i = table.cuda(), at.cuda()"""
-YARDSTICK = "table[at]"
+BASELINE = "table[at]"
 KERNEL, LAUNCH = "k = cp.RawKernel(kernels.noop().code, 'noop')", "k((1,), (1,), ())"
 OPERATION = "x.index_select(0, i)"
 
@@ -39,7 +39,7 @@ ROWS = [
     Row("a marked PyTorch operation, with no copy of its indices", OPERATION, "7", keep=False),
     Row("one with the copy", OPERATION, "9"),
     Row("one beyond the budget", OPERATION, "2.5", spent=True),
-    Row("indexing CPU tensors", YARDSTICK, "nothing"),
+    Row("indexing CPU tensors", BASELINE, "nothing"),
     Row("another PyTorch operation", "x.view(-1)", "nothing"),
     Row("an operation under --check, with the copy left out", OPERATION, "none", check=True),
 ]
@@ -83,7 +83,7 @@ def quickest(statement: str, variables: dict[str, Any]) -> Callable[[], float]:
 
 
 def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
-    """Returns each row's times with and without gpumagic, each beside a yardstick's."""
+    """Returns each row's times with and without gpumagic, each beside the baseline's."""
     from gpumagic.session import session
     from gpumagic.watching import budget
     from stand_in import machine
@@ -100,7 +100,7 @@ def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
             for row, times in zip(ROWS, found[state], strict=True):
                 budget.EXACT_CALLS = 1 if row.spent else 1000
                 session.keep_indices = row.keep
-                timers = [f"quickest({each!r}, globals())()" for each in (row.call, YARDSTICK)]
+                timers = [f"quickest({each!r}, globals())()" for each in (row.call, BASELINE)]
                 header = "%%device 0 --check\n" * (row.check and state == "load")
                 cell(shell, f"{header}took = {', '.join(timers)}")()
                 times.append(variables["took"])
@@ -111,11 +111,11 @@ def measure() -> Iterator[str]:
     if missing := [name for name in ("cupy", "torch") if not find_spec(name)]:
         raise NotMeasuredError(f"{' and '.join(missing)} must be installed")
     found = in_child(time_rows, env=stand_in_environment(1))
-    plain = [yardstick for times in found["unload"] for _, yardstick in times]
-    yardstick = statistics.quantiles(plain, n=10)[0]
-    yield f"a yardstick: {yardstick * 1e6:.1f} µs"
+    plain = [baseline for times in found["unload"] for _, baseline in times]
+    baseline = statistics.quantiles(plain, n=10)[0]
+    yield f"the baseline: {baseline * 1e6:.1f} µs"
     for row, *both in zip(ROWS, found["load"], found["unload"], strict=True):
         # The machine's speed drifts, so only its best tenth is compared.
         loaded, alone = (statistics.quantiles([t for t, _ in each], n=10)[0] for each in both)
-        added = (loaded - alone) / yardstick
-        yield f"{row.subject}: {added:+.1f} yardsticks, to {alone * 1e6:.0f} µs. Goal: {row.goal}"
+        added = (loaded - alone) / baseline
+        yield f"{row.subject}: {added:+.1f} baselines, to {alone * 1e6:.0f} µs. Goal: {row.goal}"

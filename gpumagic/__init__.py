@@ -6,7 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import backends as _backends  # noqa: F401  (registers the device types)
-from .libraries import recognise as _recognise  # noqa: F401  (and the libraries' devices)
 
 if TYPE_CHECKING:
     from . import collectives as collectives
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from .core.guards import MultiStreamGuard as MultiStreamGuard
     from .core.guards import StreamGuard as StreamGuard
     from .core.stream import Stream as Stream
-    from .faults.screens import last_error as last_error
+    from .faults.uncaught import last_error as last_error
     from .monitor.reading import status as status
     from .panel.dashboard import Dashboard as Dashboard
     from .runtime.annotating import annotate as annotate
@@ -42,7 +41,7 @@ _EXPORTS = {
     "core.errors": ["BoundsError", "Error", "LaunchError"],
     "core.guards": ["DeviceGuard", "MultiStreamGuard", "StreamGuard"],
     "core.stream": ["Stream"],
-    "faults.screens": ["last_error"],
+    "faults.uncaught": ["last_error"],
     "monitor.reading": ["status"],
     "panel.dashboard": ["Dashboard"],
     "runtime.annotating": ["annotate"],

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .core.errors import UsageError, drop_own_frames
-from .faults import history
+from .core.health import health
 from .faults.repeats import Quiet
 from .marks.sites import Site
 from .runtime import children, pending, scripts
@@ -59,7 +59,7 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
         raise
     if leaving is not None and _is_failure(leaving):
         raise leaving
-    return int(history.fatal() is not None)
+    return int(health.latest is not None)
 
 
 def _is_failure(leaving: SystemExit | None) -> bool:

@@ -21,6 +21,7 @@ import stand_in
 from gpumagic.backends.cuda import packages
 
 os.environ["GPUMAGIC_RAISE"] = "1"  # so that no test passes over a bug that was contained
+os.environ["COLUMNS"] = "1000"  # so that a test finds a sentence whole; test_layout.py unsets it
 # Hundreds of short-lived children would each start a pool of spinning threads.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -20,7 +20,7 @@ Details = TypeVar("Details", bound=Launch | Operands)
 
 
 class Trigger(enum.IntEnum):
-    """Why a call is looked at."""
+    """What triggered this call's checks."""
 
     CHECK = enum.auto()  # --check is on
     LAUNCH = enum.auto()  # it goes through launch()
@@ -60,7 +60,7 @@ class Description(Generic[Details]):
         if not isinstance(launch, Launch) or not isinstance(launch.values, tuple | list):
             return []
         names = dict(enumerate(launch.names()))
-        extents = enumerate(recognise.of(value).extent(value) for value in launch.values)
+        extents = enumerate(recognise.of(value).watching.extent(value) for value in launch.values)
         return [ArrayArgument(at, names.get(at, ""), each) for at, each in extents if each]
 
     @functools.cached_property

@@ -38,7 +38,7 @@ class Checklist:
         try:
             return step()
         except Exception as error:
-            # Before the launch, a dead context is left for the library to meet.
+            # Before the launch, a dead context is left for the library to detect.
             if isinstance(error, LaunchError) and (
                 error.code is None or (error.sticky and self._launched)
             ):

@@ -1,4 +1,4 @@
-"""The check inside a kernel: an instrumented copy is launched in its place."""
+"""The check inside a kernel: an instrumented kernel is launched in its place."""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +8,15 @@ from ..backends.cuda import contexts, driver
 from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
+from ..faults import caught, message_stack, remedies
+from ..faults.findings import NotChecked
 from ..libraries import recognise
 from ..libraries.hook_points import Kind, Launch
-from ..libraries.substitution import CompiledKernel, diversion
+from ..libraries.substitution import CompiledKernel, Substitution, offered
 from ..marks import sources
-from . import instrumented, kernel_errors, kernel_lines
+from . import coverage, decoding, instrumented, kernel_lines
 from .check import Check, Trigger
+from .coverage import Coverage
 from .redzones import Redzones
 
 NOTICE_SECONDS = 5.0
@@ -29,48 +32,54 @@ def _has_watchdog(gpu: int) -> bool:
 
 
 class Inside(Check[Launch]):
-    """Raises what the copy has recorded. Where there can be no copy, the redzones stand in."""
+    """Raises what the instrumented kernel has recorded. Without one, it checks the redzones."""
 
     kind, triggers = Kind.KERNEL, (Trigger.CHECK,)
     _kernel: CompiledKernel | None = None
-    _copy: instrumented.InstrumentedKernel | None = None  # while its launch may be running
+    _running: instrumented.InstrumentedKernel | None = None  # until its record has been read
     _redzones: Redzones | None = None
     _bug: Exception | None = None  # held, since the library's launch is not to fail of it
     _has_notified = False
 
     def prepare(self) -> bool:
-        if self.call.details.can_be_substituted():
-            return not self.call.is_captured
-        if version := self.call.details.needed_version:
-            self._say_unchecked(f"that needs {version}")
+        launch = self.call.details
+        if launch.can_be_substituted():
+            if not self.call.is_captured:
+                return True
+            self._note(Coverage.NONE, "it went into a graph capture")
+        elif launch.needed_version:
+            self._say_unchecked(f"that needs {launch.needed_version}")
+        else:
+            self._note(Coverage.NONE, "its library cannot launch another kernel in its place")
         return False
 
+    def _note(self, level: Coverage, reason: str = "") -> None:
+        coverage.note(ptx.demangled(self.call.details.name), level, reason)
+        if reason:
+            self.call.findings.append(NotChecked(reason))
+
     def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
+        launch = self.call.details
         try:
-            diversion.launch = self.call.details
-            diversion.choose, diversion.finish = self._choose, finish
-            try:
-                return self.call.details.make(original)
-            except Exception as error:
-                code = recognise.cuda_code(error)
-                if self._copy is None or self._kernel is None or code not in _REFUSALS:
-                    raise
-            # The driver refused the copy, so nothing has run. It may refuse the original too.
-            self._copy.plan.give_back(self._copy)
-            self._copy, diversion.choose = None, None
-            self._fill_redzones()
-            result = original()
-            reason = f"its copy could not be launched: {codes.headline(code)}"
-            instrumented.remember(self._kernel, self.call.device.ordinal, reason)
-            self._say_unchecked(reason)
-            return result
-        finally:
-            diversion.launch = diversion.choose = diversion.finish = None
+            return launch.make(original, Substitution(launch, self._choose, finish))
+        except Exception as error:
+            code = recognise.cuda_code(error)
+            if self._running is None or self._kernel is None or code not in _REFUSALS:
+                raise
+        # The driver has refused it, so nothing has run. It may refuse the original too.
+        self._running.plan.give_back(self._running)
+        self._running = None
+        self._fill_redzones()
+        result = original()
+        reason = f"the instrumented kernel could not be launched: {codes.headline(code)}"
+        instrumented.remember(self._kernel, self.call.device.ordinal, reason)
+        self._say_unchecked(reason)
+        return result
 
     def _choose(self, describe: Callable[[], CompiledKernel]) -> object:
         try:
             try:
-                return self._take_copy(describe())
+                return self._take(describe())
             except ptx.CannotInstrumentError as reason:
                 self._say_unchecked(str(reason))
                 self._fill_redzones()
@@ -78,42 +87,46 @@ class Inside(Check[Launch]):
             self._bug = error
         return None
 
-    def _take_copy(self, kernel: CompiledKernel) -> object:
+    def _take(self, kernel: CompiledKernel) -> object:
         self._kernel, gpu = kernel, self.call.device.ordinal
         plan = instrumented.plan_of(kernel, gpu)
         self._facts = kernel.grid, [each.bounds for each in kernel.arrays]
         if kernel.is_timed and self._facts == plan.last_passed:
             self.waits = False
             return None
-        if plan.code.unchecked:
+        if not plan.code.unchecked:
+            self._note(Coverage.FULL)
+        else:
+            self._note(Coverage.PARTIAL, "some of its accesses cannot be traced to an array")
             self._say_untraced(kernel, plan)
             self._fill_redzones()
         try:
-            copy = self._prepared(plan, kernel)
+            running = self._prepared(plan, kernel)
         except LaunchError as error:
             if error.code != codes.INVALID_CONTEXT:
                 raise
             with contexts.bound(gpu):  # a new thread has no context until it launches
-                copy = self._prepared(plan, kernel)
-        self._copy = copy
-        return copy.launchable
+                running = self._prepared(plan, kernel)
+        self._running = running
+        return running.launchable
 
     def _prepared(
         self, plan: instrumented.Plan, kernel: CompiledKernel
     ) -> instrumented.InstrumentedKernel:
-        copy = plan.take(kernel)
+        running = plan.take(kernel)
         try:
-            copy.prepare(kernel, self.call.stream)
+            running.prepare(kernel, self.call.stream)
         except LaunchError:
-            plan.give_back(copy)
+            plan.give_back(running)
             raise
-        return copy
+        return running
 
     def _fill_redzones(self) -> None:
         redzones = Redzones(self.call)
         self._redzones = redzones if redzones.fill() else None
 
     def _say_unchecked(self, reason: str) -> None:
+        self._note(Coverage.NONE, reason)
         name = ptx.demangled(self.call.details.name)
         say_once(
             ("not instrumented", name, reason),
@@ -138,7 +151,7 @@ class Inside(Check[Launch]):
 
     def waiting(self, seconds: float) -> None:
         soonest = min(NOTICE_SECONDS, NOTICE_SECONDS_WITH_A_WATCHDOG)
-        if seconds < soonest or self._has_notified or not (self._copy and self._kernel):
+        if seconds < soonest or self._has_notified or not (self._running and self._kernel):
             return
         has_watchdog = _has_watchdog(self.call.device.ordinal)
         limit = soonest if has_watchdog else NOTICE_SECONDS
@@ -147,8 +160,8 @@ class Inside(Check[Launch]):
         self._has_notified = True
         unit = "second" if limit == 1 else "seconds"
         text = f"kernel {self._kernel.name} has not ended after {limit:g} {unit}."
-        if self._copy.plan.code.can_be_stopped:
-            text += " Ctrl-C stops it, and names the loop that it is in."
+        if self._running.plan.code.can_be_stopped:
+            text += f" If it is in a loop, {remedies.interrupt()} stops it, and names that loop."
         if has_watchdog:
             text += (
                 f" {self.call.device} drives a display, so its watchdog ends a kernel after a few "
@@ -156,16 +169,17 @@ class Inside(Check[Launch]):
             )
         say(text)
 
-    def _read(self, copy: instrumented.InstrumentedKernel) -> ptx.Fault | None:
-        fault = copy.read(self.call.stream)
-        self._copy = None
-        copy.plan.last_passed = None if fault else self._facts
-        copy.plan.give_back(copy)
+    def _read(self, running: instrumented.InstrumentedKernel) -> ptx.Fault | None:
+        fault = running.read(self.call.stream)
+        self._running = None
+        running.plan.last_passed = None if fault else self._facts
+        running.plan.give_back(running)
         return fault
 
     def verify(self) -> None:
-        if (copy := self._copy) and self._kernel and (fault := self._read(copy)):
-            raise kernel_errors.error_of(fault, self._kernel, copy.plan, self.call)
+        if (running := self._running) and self._kernel and (fault := self._read(running)):
+            finding = decoding.finding_of(fault, self._kernel, running.plan, self.call.line)
+            raise caught.error_of(finding, self.call.device)
         if self._redzones is not None:
             self._redzones.verify()
         if self._bug is not None:
@@ -174,16 +188,18 @@ class Inside(Check[Launch]):
 
     def raised(self, error: BaseException) -> None:
         self._bug = None
-        diversion.launch = diversion.choose = diversion.finish = None
-        copy, kernel = self._copy, self._kernel
-        if copy is None or kernel is None or not isinstance(error, KeyboardInterrupt):
+        offered.substitution = None  # an interrupt may have left it
+        running, kernel = self._running, self._kernel
+        if running is None or kernel is None or not isinstance(error, KeyboardInterrupt):
             return
         with contexts.bound(self.call.device.ordinal), driver.relaxed():
-            if not copy.stop(self.call.stream):
-                self._copy = None
-                error.add_note(
-                    f"note: kernel {kernel.name} has not stopped. It may be at a barrier that some "
+            if not running.stop(self.call.stream):
+                self._running = None
+                text = (
+                    f"kernel {kernel.name} has not stopped. It may be at a barrier that some "
                     "threads never reach, or behind other work. Only a restart ends a deadlock."
                 )
-            elif fault := self._read(copy):
-                kernel_errors.describe_interrupt(error, fault, kernel, copy.plan, self.call)
+                error.add_note(message_stack.note(text))
+            elif fault := self._read(running):
+                finding = decoding.finding_of(fault, kernel, running.plan, self.call.line)
+                caught.describe_interrupt(error, finding, self.call.device)

@@ -1,4 +1,4 @@
-"""Instrumented copies of kernels: made once, loaded, given their bounds, and read."""
+"""Instrumented kernels: made once, loaded, given their bounds, and read."""
 
 import collections
 import contextlib
@@ -61,7 +61,7 @@ def _readable_by_driver(text: str) -> str:
 
 
 class InstrumentedKernel:
-    """One loaded copy. Its table and its record serve one launch at a time."""
+    """One loaded module. Its table and its record serve one launch at a time."""
 
     def __init__(self, plan: "Plan", kernel: CompiledKernel) -> None:
         self.plan = plan
@@ -149,25 +149,25 @@ class Plan:
     gpu: int
     idle: list[InstrumentedKernel] = field(default_factory=list)
     last_passed: object = None  # the sizes and bounds of the last launch that was well
-    has_notified: bool = False  # the user has heard of its unchecked accesses
+    has_notified: bool = False  # the user has been notified of its unchecked accesses
     is_evicted: bool = False
 
     def take(self, kernel: CompiledKernel) -> InstrumentedKernel:
-        """Returns a copy that no other launch is using. One that is not given back is dropped."""
+        """Returns a kernel that no other launch is using. One not given back is dropped."""
         try:
             return self.idle.pop()
         except IndexError:
             with _in_context_of(self.gpu):
                 return InstrumentedKernel(self, kernel)
 
-    def give_back(self, copy: InstrumentedKernel) -> None:
-        """Takes back a copy whose launch has ended, or was never made."""
-        self.idle.append(copy)
+    def give_back(self, kernel: InstrumentedKernel) -> None:
+        """Takes back a kernel whose launch has ended, or was never made."""
+        self.idle.append(kernel)
         if self.is_evicted:  # by another thread, meanwhile
             self.evict()
 
     def evict(self) -> None:
-        """Unloads its copies, now or as they are given back."""
+        """Unloads its kernels, now or as they are given back."""
         self.is_evicted = True
         with contextlib.suppress(IndexError):
             while True:
@@ -220,10 +220,10 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
         address = _address(original.module, variable.name)
         if address is None and (variable.space == "global" or not variable.initializer):
             name = ptx.demangled(variable.name)
-            raise ptx.CannotInstrumentError(f"its copy could not share the variable {name}")
+            raise ptx.CannotInstrumentError(f"the variable {name} could not be found in it")
         return address
 
-    # More registers must not keep the copy from any block that the original takes.
+    # More registers must not keep it from any block that the original takes.
     threads = driver.function_attribute(original.function, "MAX_THREADS_PER_BLOCK")
     registers = min(_MOST_REGISTERS, _REGISTERS_PER_BLOCK // (threads + -threads % 128) // 8 * 8)
     if kernel.cooperative:  # all its blocks must fit at once, as the original's do
@@ -257,7 +257,9 @@ def _make(kernel: CompiledKernel, gpu: int) -> Plan:
         elif code == codes.INVALID_PTX and options.table_space == "const":
             options = replace(options, table_space="global")  # its constant memory may be full
         else:
-            raise ptx.CannotInstrumentError(f"the driver refused its copy: {codes.headline(code)}")
+            raise ptx.CannotInstrumentError(
+                f"the driver refused the instrumented code: {codes.headline(code)}"
+            )
     # CuPy would shrink the grid without a word, if fewer blocks fitted on the GPU.
     if kernel.cooperative and plan.idle[0].registers() > (options.registers or _MOST_REGISTERS):
         plan.evict()

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
+from ..core.report import Line
 from ..libraries.substitution import SOURCE_FILE, Program
 from ..marks import cell_index, sources, stacks
-from ..marks.sources import Line
 from ..ptx import Location, demangled
 from ..session import session
 
@@ -33,6 +33,7 @@ def _line(location: Location, program: Program, frame: FrameType | None) -> Line
             at = location.line - 1 if string == program.source else _index_in(string, text)
             if at is not None and (found := _holder(string.split("\n"), at, frame)):
                 return Line(function, found[0], found[2], string.split("\n")[at].strip(), found[1])
+        sources.remember(sources.KERNEL_SOURCE, program.source.split("\n"))
         return Line(function, sources.KERNEL_SOURCE, location.line, text, None)
     # A compiler puts a folder before a cell's made-up name.
     file = name if name in linecache.cache else location.file
@@ -113,6 +114,8 @@ def _holder(
             )
             if matches > most:
                 best, most = (file, cell, number + 1), matches
+                if cell is not None:
+                    sources.remember(file, lines)
         if most == len(wanted):
             break
     return best

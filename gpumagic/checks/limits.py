@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from ..backends.cuda import contexts, detect, driver
 from ..core import codes
 from ..core.device import Device
-from ..core.errors import LaunchError
 from ..core.notices import say_once
 from ..core.sizes import MOST_STATIC_SHARED
+from ..faults import caught
+from ..faults.findings import RefusedLaunch
 from ..libraries.hook_points import Kind, Launch, Problem
 from ..marks import sources
 from .check import Check, Trigger
@@ -43,9 +44,7 @@ class Limits(Check[Launch]):
                 self._say(odd, "It is launched all the same.")
             return False
         if call.trigger in (Trigger.CHECK, Trigger.LAUNCH):
-            error = LaunchError(f"{name} was not launched: {found.what}", device=call.device)
-            error.notes.append(f"help: {found.fix}")
-            raise error
+            raise caught.error_of(RefusedLaunch(name, found), call.device)
         call.findings.append(found)
         if call.trigger is Trigger.FIRST and not found.is_limit:
             self._say(found, "It is launched all the same; --check refuses it.")

@@ -1,7 +1,8 @@
 """The check of the redzones around a kernel's arrays, which show a write just past an end."""
 
 from ..backends.cuda import contexts, driver
-from ..core.errors import BoundsError
+from ..faults import caught
+from ..faults.findings import RedzoneWrite
 from ..libraries.arrays import REDZONE
 from ..libraries.hook_points import Kind, Launch
 from .check import ArrayArgument, Check, Trigger
@@ -21,7 +22,8 @@ class Redzones(Check[Launch]):
     kind, triggers = Kind.KERNEL, (Trigger.CHECK,)
 
     def prepare(self) -> bool:
-        return not self.call.details.can_be_substituted() and self.fill()  # a copy sees more
+        # An instrumented kernel sees more.
+        return not self.call.details.can_be_substituted() and self.fill()
 
     def fill(self) -> bool:
         """Queues the filling of the redzones, and returns whether there are any."""
@@ -54,32 +56,10 @@ class Redzones(Check[Launch]):
                 driver.call("cuStreamSynchronize", stream.handle)
         for array in self._arrays:
             before, after = (copies[start] for start in _starts(array))
-            for side, redzone in (("past the end", after), ("before the start", before[::-1])):
+            # Each redzone's bytes run away from the array.
+            for is_past_the_end, redzone in ((True, after), (False, before[::-1])):
+                size = array.extent.itemsize
                 if redzone != _UNTOUCHED:
-                    raise self._error(array, side, redzone)
-
-    def _error(self, array: ArrayArgument, side: str, redzone: bytearray) -> BoundsError:
-        """Returns the error for a corrupted redzone, whose bytes run away from the array."""
-        extent, size = array.extent, array.extent.itemsize
-        items = {at // size for at, byte in enumerate(redzone) if byte != _FILL}
-        name = f" (`{array.name}`)" if array.name else ""
-        more = " or more" if max(items) >= (REDZONE - 1) // size else ""
-        whose = (
-            "" if extent.size * size == len(extent.between_redzones or ()) else "the array behind "
-        )
-        error = BoundsError(
-            f"{self.call.details.name} wrote {len(items) * size} bytes{more} {side} of "
-            f"{whose}argument {array.position + 1}{name}"
-        )
-        error.append_message(
-            f"which has {len(extent.between_redzones or ()) // size:,} elements of {extent.dtype}; "
-            f"the farthest write was {max(items) + 1}{more} {side}"
-        )
-        error.notes += [
-            "note: CUDA is still usable, and those bytes were no other array's.",
-            "help: the grid may have more threads than there are elements. "
-            "Test the index first, as in `if (i < n)`"
-            if "end" in side
-            else "help: an index went below 0, as x[i - 1] does for the first thread",
-        ]
-        return error
+                    written = {at // size for at, byte in enumerate(redzone) if byte != _FILL}
+                    write = RedzoneWrite(self.call.details.name, *array, is_past_the_end, written)
+                    raise caught.error_of(write, stream.device)

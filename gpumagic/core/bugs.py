@@ -1,4 +1,4 @@
-"""The one policy for a bug of gpumagic's own, met while it watches or checks the user's code.
+"""The one policy for a bug of gpumagic's own, hit while it watches or checks the user's code.
 
 The user's code runs on, one notice says what was lost, and the traceback goes to the `gpumagic`
 logger. With GPUMAGIC_RAISE=1, as in the tests, the bug is raised instead.

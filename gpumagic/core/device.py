@@ -4,7 +4,6 @@ import enum
 import functools
 import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +63,15 @@ def _checked_index(index: Any) -> int | None:
     return None if index == -1 else operator.index(index)
 
 
-# Each reads a library's own device object, or gives None.
-readers: list[Callable[[Any], Device | None]] = []
+def _of_library(value: Any) -> Device | None:
+    """Reads PyTorch's or CuPy's device object, without importing either."""
+    for kind in type(value).__mro__:
+        name = f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}"
+        if name == "torch.device":
+            return Device(value.type, value.index)
+        if name == "cupy.Device":
+            return Device(DeviceType.CUDA, value.id)
+    return None
 
 
 @functools.lru_cache(maxsize=64)
@@ -83,7 +89,7 @@ def as_device(value: Any) -> Device:
     if isinstance(value, str):
         if device := _typed(value):
             return device
-    elif device := next(filter(None, (read(value) for read in readers)), None):
+    elif device := _of_library(value):
         return device
     elif hasattr(value, "__index__"):
         return Device(DeviceType.CUDA, value)

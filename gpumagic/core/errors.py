@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .device import Device
 
 _RENDERING = "_render_traceback_"
-_BRIEF = "_gpumagic_brief"
+CASE = "_gpumagic_case"  # the attribute of an exception that holds its report
 
 
 def render(messages: Sequence[str], notes: Sequence[str] = ()) -> str:
@@ -55,6 +55,10 @@ class LaunchError(Error):
     restarts. `stream` is the stream's name.
     """
 
+    # What its raiser has for the notes and the remedies of its report.
+    remarks: tuple[str, ...] = ()
+    fixes: tuple[str, ...] = ()
+
     def __init__(
         self,
         message: str,
@@ -95,13 +99,8 @@ def render_as(error: BaseException, lines: list[str] | None) -> None:
         vars(error)[_RENDERING] = functools.partial(list, lines)
 
 
-def make_brief(error: BaseException) -> None:
-    """Notes that the error's text holds its stack, so that it is shown without a traceback."""
-    vars(error)[_BRIEF] = True
-
-
-def is_brief(error: BaseException) -> bool:
-    return _BRIEF in vars(error)
+def has_report(error: BaseException) -> bool:
+    return vars(error).get(CASE) is not None
 
 
 def is_rendered(error: BaseException) -> bool:
@@ -127,22 +126,3 @@ def shorten(error: BaseException) -> None:
     """Drops the frames so far from an Error, whose messages say more than they do."""
     if isinstance(error, Error):
         error.__traceback__ = None
-
-
-class _Reporting:
-    """The one way from an exception to its report. As a block, it reports what leaves it."""
-
-    explain: Callable[[BaseException], object] | None = None  # set by the faults package
-
-    def __call__(self, error: BaseException | None) -> None:
-        if error is not None and self.explain is not None:
-            self.explain(error)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self(error)
-
-
-reporting = _Reporting()

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from .backend import backend_for, selection
 from .device import Device, as_device
-from .errors import UsageError, reporting
+from .errors import UsageError
 from .stream import Stream
 from .undo import UndoStack, count_changes, revert_changes
 from .with_frames import entering_frame, has_ended
@@ -39,8 +39,6 @@ class Guard:
     No Python code can catch an interrupt that comes as `__exit__` starts. A guard that is hit
     there stays open until the guard around it is left, or `close_abandoned` is called.
     """
-
-    reports = False  # whether a failure gets its report here, while the state is still set
 
     def __init__(self) -> None:
         self._undo = UndoStack()
@@ -91,8 +89,7 @@ class Guard:
             raise
 
     def _report(self, error: BaseException | None) -> None:
-        if self.reports and isinstance(error, Exception):
-            reporting(error)
+        """Lets a subclass give a failure its report, while the state is still set."""
 
     def abandon(self, error: BaseException | None) -> None:
         """Leaves a block whose `__exit__` was cut short, or never ran. It may run twice."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from . import resets
 from .backend import backend_for
 from .device import Device, DeviceType
-from .errors import UsageError, reporting
+from .errors import UsageError
 
 PER_THREAD = 2  # the highest of the handles that stand for a context's default streams
 
@@ -32,12 +33,12 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for the stream's work, interruptibly, and raises its failure."""
-        with reporting:
+        with _explaining():
             backend_for(self.device.type).finish(self.device, [self], everything=False)
 
     def query(self) -> bool:
         """Whether all its work has ended. Raises its failure, if one is known."""
-        with reporting:
+        with _explaining():
             return backend_for(self.device.type).query(self)
 
     def wait(self, other: Stream) -> None:
@@ -47,7 +48,7 @@ class Stream:
                 f"{self!r} can wait only for a {self.device.type} Stream, not for {other!r}. "
                 "gpumagic.stream(x) converts a library's stream."
             )
-        with reporting:
+        with _explaining():
             backend = backend_for(self.device.type)
             backend.wait_event(self, backend.record(other))
 
@@ -61,6 +62,13 @@ class Stream:
 
     def __repr__(self) -> str:
         return f'<Stream "{self.name}" on {self.device}>'
+
+
+def _explaining() -> AbstractContextManager[None]:
+    # The core's one import from above: these public methods raise errors with their reports.
+    from ..faults.explain import explaining
+
+    return explaining()
 
 
 def is_destroyed(stream: Stream) -> bool:

@@ -191,8 +191,8 @@ def _one_result(ordinal: int, step: str, stepping: bool) -> Iterator[Result]:
         marks = PASSED, "the marks stopped at it"
     verdicts = {report[0]} if stepping else {marks[0], report[0]}
     worst = next(each for each in (FAILED, NOT_TRIED, PASSED) if each in verdicts)
-    told = [fault[1], *([] if stepping else [marks[1]]), report[1].replace("it", "the report", 1)]
-    yield worst, "; ".join(told)
+    parts = [fault[1], *([] if stepping else [marks[1]]), report[1].replace("it", "the report", 1)]
+    yield worst, "; ".join(parts)
 
 
 def _until_error(results: Iterator[Result]) -> Iterator[Result]:

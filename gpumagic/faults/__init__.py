@@ -1,1 +1,1 @@
-"""From an exception to its report: blame, evidence and history."""
+"""From an exception and its evidence to a report, and from the report to text."""

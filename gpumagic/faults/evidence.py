@@ -1,4 +1,4 @@
-"""What the driver and the compiler have to say about an error, as a report's notes."""
+"""What the driver and the compiler have to say about an error, for a report."""
 
 import contextlib
 import re
@@ -31,8 +31,8 @@ def driver_log(code: int) -> list[str]:
     _log_cursor = _log_cursor if failed else cursor
     text = "" if int(status) else buffer[:size].decode(errors="replace")
     lines = [re.sub(r"^(\[[^]]*\]\s*)+", "", line).strip("\0 ") for line in text.splitlines()]
-    told = list(dict.fromkeys(_about(code, lines)))
-    return [f"note: driver log: {line}" for line in told[-_MOST_LOG_LINES:]]
+    relevant = list(dict.fromkeys(_about(code, lines)))
+    return [f"driver log: {line}" for line in relevant[-_MOST_LOG_LINES:]]
 
 
 def _about(code: int, lines: list[str]) -> list[str]:
@@ -58,4 +58,4 @@ def asserts(code: int | None, dead: Sequence[Device]) -> list[str]:
         with contextlib.suppress(LaunchError), contexts.bound(device.ordinal):
             driver.attempt("cuCtxSynchronize")
     output.flush()
-    return [f"note: {line}" for line in output.take_asserts()]
+    return output.take_asserts()

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import threading
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,11 +54,10 @@ _lock = threading.RLock()  # a destructor's repeat may come in the middle of any
 _records: collections.deque[ErrorRecord] = collections.deque(maxlen=KEPT)
 _fatal: ErrorRecord | None = None
 _fatal_cleared = False
-_dead: dict[Device, ErrorRecord] = {}
 
 
-def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
-    """Records an error, and pins a fatal one. `killed` are the GPUs that died with it."""
+def add(record: ErrorRecord) -> None:
+    """Records an error, and pins a fatal one."""
     global _fatal, _fatal_cleared
     with _lock:
         if not record.sticky:
@@ -68,32 +66,13 @@ def add(record: ErrorRecord, killed: Collection[Device] = ()) -> None:
         if _fatal is not None and not _fatal_cleared:
             _records.append(_fatal)
         _fatal, _fatal_cleared = record, False
-        _dead.update(dict.fromkeys(killed, record))
 
 
-def retract(record: ErrorRecord) -> list[Device]:
-    """Takes back the latest fatal error, which is to be recorded afresh. Returns its GPUs."""
-    global _fatal
+def amend_fatal(record: ErrorRecord) -> None:
+    """Replaces the pinned record with a fuller one of the same fault."""
+    global _fatal, _fatal_cleared
     with _lock:
-        killed = [device for device, each in _dead.items() if each.time == record.time]
-        for device in killed:
-            del _dead[device]
-        _fatal = next(reversed(_dead.values()), None)
-        if _fatal is not None and _fatal in _records:
-            _records.remove(_fatal)
-        return killed
-
-
-def fatal(device: Device | None = None) -> ErrorRecord | None:
-    """Returns the error that killed that GPU, or else the last to kill any. Clearing keeps it."""
-    return _dead.get(device, _fatal) if device else _fatal
-
-
-def extend_fatal(device: Device) -> None:
-    """Notes that the latest fatal error has reached that GPU too."""
-    with _lock:
-        if _fatal is not None:
-            _dead[device] = _fatal
+        _fatal, _fatal_cleared = record, False
 
 
 def count_repeat(again_in_sight: bool) -> None:

@@ -1,4 +1,4 @@
-"""Repeats of a fatal error, as from each CUDA object's destructor. They are only counted."""
+"""Keeps the repeats of a fatal error off the screen, as from each CUDA object's destructor."""
 
 import sys
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from ..core import codes
+from ..core.health import health
 from ..libraries import recognise
 from ..libraries.error_text import NO_CODE
 from ..session import session
@@ -16,11 +17,22 @@ ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None]
 
 def is_repeat(error: BaseException | None) -> bool:
     """Whether it only repeats the fatal error, which has been reported."""
-    first = history.fatal()
-    if first is None or error is None:
+    if health.latest is None or error is None:
         return False
     code = recognise.cuda_code(error)
-    return code is not None and (code in (first.code, NO_CODE) or code in codes.FATAL)
+    return code is not None and (
+        code in (health.latest.report.code, NO_CODE) or code in codes.FATAL
+    )
+
+
+def _is_silenced(error: BaseException | None) -> bool:
+    """Whether a destructor's error is a repeat, or a fatal fault whose report is still to come."""
+    if is_repeat(error):
+        return True
+    if error is None or recognise.cuda_code(error) not in codes.FATAL:
+        return False
+    health.is_in_doubt = True  # so that it is reported even if no call raises it
+    return True
 
 
 class Quiet:
@@ -35,15 +47,16 @@ class Quiet:
         # A destructor at exit has no caller either, but its traceback begins in Cython.
         in_cython = traceback is not None and traceback.tb_frame.f_code.co_filename.endswith(".pyx")
         ends_the_program = sys._getframe().f_back is None and not (in_cython or sys.is_finalizing())
-        if ends_the_program or not is_repeat(error):
+        if ends_the_program or not _is_silenced(error):
             self.hook(kind, error, traceback)
 
 
 def silence_destructors() -> None:
+    """Installs the hooks that do so. Give it to `session.once`."""
     previous = sys.unraisablehook
 
     def unraisablehook(unraisable: Any) -> None:
-        if is_repeat(unraisable.exc_value):
+        if _is_silenced(unraisable.exc_value):
             history.count_repeat(again_in_sight=False)
         else:
             previous(unraisable)

@@ -1,4 +1,4 @@
-"""The notices for a Ctrl-C that leaves GPU work running, or that a blocked call keeps out.
+"""The notices for an interrupt that leaves GPU work running, or that a blocked call keeps out.
 
 Python handles a signal only between bytecodes, but writes its number to the wake-up descriptor at
 once. A thread reads it there.
@@ -14,12 +14,13 @@ import time
 from types import FrameType
 
 from ..core.device import DeviceType
+from ..core.health import health
 from ..core.notices import say
 from ..marks import sources, stacks, stream_marks
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks
 from ..session import session
-from . import blame
+from . import locating, message_stack, remedies
 
 _PATIENCE = 0.5  # seconds
 
@@ -77,7 +78,7 @@ def _unfinished() -> list[tuple[StreamMarks, Site]]:
     for marks in stream_marks.all_marks():
         # A call that is still being made may block by itself, as Numba's does for a host array.
         site = marks.queued() or next(iter(marks.calls[:]), None) or marks.unfinished()
-        if site and marks.device not in stream_marks.dead:
+        if site and marks.device not in health.dead:
             found.append((marks, site))
     return found
 
@@ -90,7 +91,8 @@ def _notice(work: list[tuple[StreamMarks, Site]]) -> str:
     ]
     where = "".join(f" {sources.describe(sources.locate(*each))}" for each in own[:1])
     head = (
-        f"Ctrl-C cannot break the call{where}\nIt may be waiting for the GPU, which is still busy:"
+        f"{remedies.interrupt()} cannot break the call{where}\n"
+        "It may be waiting for the GPU, which is still busy:"
     )
     return _about(head, work)
 
@@ -105,17 +107,16 @@ def say_what_goes_on() -> None:
 def _about(head: str, work: list[tuple[StreamMarks, Site]]) -> str:
     lines = []
     for marks, site in work:
-        known = [] if site.is_older else blame.at_site(site, "queued", marks).messages
+        known = [] if site.is_older else message_stack.of_blame(locating.blame_of(site))
         lines += known or [f'earlier work on stream "{marks.name}" of {marks.device}']
-    calls = [site.call or site.coalesced for _, site in work]
-    how = "under %%device --isolate, Ctrl-C stops it"
-    if all(each and each.can_look_inside for each in calls):
-        how = "with %config GPUMagic.check = True, Ctrl-C stops it and names its loop"
-    advice = [
-        "If that work never ends, only a restart of the Jupyter kernel stops it.",
-        f"Next time, {how}.",
-    ]
-    return "\n".join([head, *(f"  {line}" for line in lines), *advice * bool(session.namespace)])
+    lines = [head, *(f"  {line}" for line in lines)]
+    if session.namespace:
+        calls = [site.call or site.coalesced for _, site in work]
+        lines.append("If that work never ends, only a restart of the Jupyter kernel stops it.")
+        lines.append(
+            remedies.for_endless_work(all(each and each.can_look_inside for each in calls))
+        )
+    return "\n".join(lines)
 
 
 def listen() -> None:

@@ -21,6 +21,9 @@ class Suspects(NamedTuple):
     threads: list[str]
     gpus: list[str]
 
+    def names(self) -> list[str]:
+        return [*self.streams, *self.threads, *self.gpus]
+
 
 def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> Suspects:
     """Returns the streams, threads and GPUs that may have had work without marks.
@@ -40,7 +43,8 @@ def beside(marked: Collection[tuple[Device, int]], gpus: Collection[Device]) -> 
         for (device, handle), text in seen.items()
         if device in gpus and handle not in handles and (device, handle) not in marked
     ]
-    streams[_MOST_NAMED:] = ["other streams"] * (len(streams) > _MOST_NAMED)
+    if streams[_MOST_NAMED:]:
+        streams[_MOST_NAMED:] = ["other streams"]
     others = [str(gpu) for gpu in gpus if all(gpu != device for device, _ in marked)]
     return Suspects(streams, _threads(), [f"other GPUs ({', '.join(others)})"] if others else [])
 

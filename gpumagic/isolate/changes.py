@@ -47,7 +47,7 @@ def fields_of(value: Any) -> dict[Any, Any]:
         except AttributeError:
             continue
         found |= field if name == "__dict__" else {name: field}
-    return found | recognise.of(value).fields(value)
+    return found | recognise.of(value).transfer.fields(value)
 
 
 def _write_fields(target: Any, written: dict[Any, Any], removed: list[Any]) -> None:

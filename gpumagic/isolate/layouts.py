@@ -10,7 +10,7 @@ from ..libraries.arrays import Layout
 
 
 def layout_of(array: Any) -> Layout | None:
-    return recognise.of(array).layout(array)
+    return recognise.of(array).transfer.layout(array)
 
 
 def _on(gpu: int | None) -> contextlib.AbstractContextManager[object]:
@@ -21,7 +21,9 @@ def allocate(libraries: set[str], gpu: int | None, size: int) -> tuple[Any, int]
     """Bytes that those libraries' arrays can all view, and their address."""
     # A tensor needs a storage of PyTorch's own, and the others can borrow any address.
     with _on(gpu):
-        block = registry.named("torch" if "torch" in libraries else min(libraries)).empty(size, gpu)
+        block = registry.named("torch" if "torch" in libraries else min(libraries)).transfer.empty(
+            size, gpu
+        )
     layout = layout_of(block)
     assert layout is not None
     return block, layout.address
@@ -29,4 +31,4 @@ def allocate(libraries: set[str], gpu: int | None, size: int) -> tuple[Any, int]
 
 def view(layout: Layout, owners: Sequence[Any]) -> Any:
     with _on(layout.gpu):
-        return registry.named(layout.library).view(layout, owners)
+        return registry.named(layout.library).transfer.view(layout, owners)

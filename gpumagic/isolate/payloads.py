@@ -59,7 +59,10 @@ class Packing:
         count, lost = len(self.packer.arrays), len(self.packer.lost)
         self.packer.dump(value)
         self.names.append(name)
-        losses = (recognise.of(array).lost_in_a_copy(array) for array in self.packer.arrays[count:])
+        losses = (
+            recognise.of(array).transfer.lost_in_a_copy(array)
+            for array in self.packer.arrays[count:]
+        )
         self._owners += [name] * (len(self.packer.arrays) - len(self._owners))
         for loss in (
             {*filter(None, losses), *self.packer.lost[lost:]} if name.isidentifier() else ()
@@ -194,5 +197,5 @@ def cannot_travel(name: str, why: str) -> UsageError:
     what = f"The variable {name}" if name.isidentifier() else "An object inside the variables"
     return UsageError(
         f"{what} cannot travel between the notebook and the isolated worker: {why}. "
-        "No variable has changed. Make it inside the cell, or leave --isolate out."
+        "Make it inside the cell, or leave --isolate out."
     )

@@ -104,7 +104,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.own_names.add(name)
         if issubclass(kind, BaseException):
             self.errors.append(value)
-            self.lost += [views.TRACEBACK] * (value.__traceback__ is not None)
+            if value.__traceback__ is not None:
+                self.lost.append(views.TRACEBACK)
             if kind not in copyreg.dispatch_table and (own := exceptions.reduce(value)):
                 return own
         if kind is memoryview:
@@ -123,7 +124,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if _can_be_mapped_again(value):
             mode, order = value.mode.replace("w", "r"), "C" if value.flags.c_contiguous else "F"
             return _map, (value.filename, value.dtype, mode, value.offset, value.shape, order)
-        if recognise.is_stream(value) or recognise.of(value).is_handle(value):
+        if recognise.is_stream(value) or recognise.of(value).transfer.is_handle(value):
             raise TypeError(f"a {kind.__name__} holds a handle that only one process can use")
         if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             raise TypeError("it holds an open file")  # cloudpickle would swap it for a StringIO
@@ -228,7 +229,7 @@ class Unpacker(pickle.Unpickler):
 
 
 class Known:
-    """In the worker, the objects that have a twin in the notebook."""
+    """In the worker, the objects that have a counterpart in the notebook."""
 
     def __init__(self, namespace: dict[str, Any], objects: dict[int, Any]) -> None:
         self._namespace = namespace

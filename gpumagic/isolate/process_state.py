@@ -10,9 +10,9 @@ import random
 import sys
 from typing import Any, NamedTuple
 
+from ..core.health import health
 from ..libraries import registry
 from ..libraries.imports import when_imported
-from ..marks import stream_marks
 
 _NOT_SHARED = "CUDA_VISIBLE_DEVICES"  # the worker has it by UUID
 _due: dict[str, dict[str, Any]] = {}  # by library, the state that awaits its import
@@ -34,7 +34,7 @@ class ProcessState(NamedTuple):
             directory = os.getcwd()
         environment = {name: value for name, value in os.environ.items() if name != _NOT_SHARED}
         libraries = {
-            library.module: library.global_state(module, not stream_marks.dead)
+            library.module: library.transfer.global_state(module, not health.dead)
             for library in registry.LIBRARIES
             if (module := sys.modules.get(library.state_in))
         }
@@ -71,4 +71,4 @@ class ProcessState(NamedTuple):
 
 
 def _set(name: str, module: Any) -> None:
-    registry.named(name).set_global_state(module, _due.pop(name), not stream_marks.dead)
+    registry.named(name).transfer.set_global_state(module, _due.pop(name), not health.dead)

@@ -4,7 +4,8 @@ import pickle
 from typing import IO, Any, NamedTuple
 
 from ..core.errors import Error
-from ..faults.history import ErrorRecord
+from ..core.report import Report
+from ..faults.screen import Screen
 from ..runtime.request import Request
 from .payloads import Payload
 from .process_state import ProcessState
@@ -62,7 +63,8 @@ class Failure(NamedTuple):
     stand_by: Error  # raised if the error itself cannot come back
     traceback: list[str]
     error: Payload | None
-    record: ErrorRecord | None
+    report: Report | None
+    screen: Screen | None  # to show in place of the traceback
 
 
 def send(message: object, pipe: IO[bytes]) -> None:

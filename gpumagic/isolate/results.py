@@ -120,7 +120,7 @@ class Inputs:
             f"{name} could not come back from the isolated worker: {why}."
             for name, why in left_behind.items()
         ]
-        notices += filter(None, (library.left_behind() for library in registry.LIBRARIES))
+        notices += filter(None, (library.transfer.left_behind() for library in registry.LIBRARIES))
         return protocol.Success(
             outputs=packing.payload(written[len(borrowed) :], borrowed),
             changed=self._changed(written[: len(borrowed)], box),

@@ -74,7 +74,7 @@ class Snapshot:
         self._parts = known.fingerprints_of_parts(target) if opaque else None
         self._fields = fields_of(target) if self._base and kind not in _BASES else {}
         self._items = self._items_now()
-        # What a __setstate__ made here has no twin in the notebook, so it is compared by value.
+        # What a __setstate__ made here has no original in the notebook, so it is compared by value.
         held = [*self._fields.values(), *self._values(self._items)]
         self._prints = {
             id(each): known.fingerprint(each)
@@ -118,7 +118,10 @@ class Snapshot:
                 yield self._new_state(parts)
                 return
         if self._layout is not None and (layout := layout_of(target)) != self._layout:
-            if not (layout and (moved := recognise.of(target).moved(target, self._layout, layout))):
+            if not (
+                layout
+                and (moved := recognise.of(target).transfer.moved(target, self._layout, layout))
+            ):
                 raise CannotPatchError
             yield Change(target, "layout", moved)
         now = fields_of(target) if type(target) not in _BASES else {}

@@ -3,6 +3,7 @@
 import ast
 import bisect
 import contextlib
+import dataclasses
 import importlib
 import math
 import os
@@ -14,12 +15,12 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..core.errors import Error, LaunchError, UsageError, render_as, reporting
+from ..core.errors import LaunchError, UsageError, is_rendered, render_as
+from ..core.health import health
 from ..core.notices import say, say_once
-from ..faults import report
-from ..faults.advice import ISOLATED
+from ..faults import attached, message_stack, screen
+from ..faults.explain import explain
 from ..libraries import recognise
-from ..marks import stream_marks
 from ..marks.sites import Site
 from ..memory import walk
 from ..runtime import activity, pending
@@ -35,6 +36,7 @@ from . import (
     pickling,
     process,
     protocol,
+    reports,
     spans,
     views,
 )
@@ -76,12 +78,10 @@ def run(shell: Any, request: Request, text: str, site: Site, since: int | None =
                 process.replace(interrupted=isinstance(error, KeyboardInterrupt))
                 raise
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt):
-            error.add_note(_TOO_LATE if transaction.committed else transaction.true(ISOLATED))
-        elif isinstance(error, Error):
-            error.messages[:], error.notes[:] = (
-                [*map(transaction.true, lines)] for lines in (error.messages, error.notes)
-            )
+        if isinstance(error, KeyboardInterrupt) and transaction.committed:
+            error.add_note(_TOO_LATE)
+        elif isinstance(error, KeyboardInterrupt | UsageError) and not is_rendered(error):
+            error.add_note(message_stack.note(reports.unchanged(since)))
         raise
 
 
@@ -92,7 +92,7 @@ def _on_the_timeline(site: Site, request: Request) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        reporting(error)
+        explain(error)
         bar.note(error)
         raise
     finally:
@@ -109,15 +109,6 @@ class _Transaction:
         self._packing = payloads.Packing(self._namespace)
         self._sent: dict[str, Any] = {}
         self.committed = False
-
-    def true(self, text: str) -> str:
-        """Limits the text's claim that no variable has changed to this part of the cell."""
-        claim = "o variable has changed"
-        return (
-            text.replace(f"{claim}.", f"{claim} from line {self._since} on.")
-            if self._since
-            else text
-        )
 
     def pack(self, wanted: needs.Needs, imported: list[types.ModuleType]) -> None:
         """Packs the variables that the cell needs. Raises UsageError if one cannot travel."""
@@ -186,7 +177,7 @@ class _Transaction:
                 inputs=self._packing.payload(written, [])._replace(held=list(self._known)),
                 submodules=self._submodules(wanted),
                 imports=sorted(wanted.imports),
-                dead_gpus=[gpu.ordinal for gpu in stream_marks.dead],
+                dead_gpus=[gpu.ordinal for gpu in health.dead],
                 process_state=ProcessState.here(),
                 future_flags=self._shell.compile.flags,
                 colors=self._shell.colors,
@@ -209,7 +200,7 @@ class _Transaction:
                     return outcome
                 case _:
                     device = self._request.devices[0].device
-                    raise crashes.error_for(*worker.post_mortem(), self._site, device)
+                    raise crashes.error_for(*worker.post_mortem(), self._site, device, self._since)
 
     def _unpack(self, payload: payloads.Payload, worker: process.Worker) -> payloads.Contents:
         return payloads.unpack(payload, worker.outbox, self._namespace, self._known, self._lent)
@@ -219,23 +210,27 @@ class _Transaction:
         if failure.error is not None:
             with contextlib.suppress(Exception):
                 error = self._unpack(failure.error, worker).variables[payloads.ERROR]
-        lines = list(failure.traceback)
-        if lines and ISOLATED not in "".join(lines):
-            lines.append(ISOLATED)
-        if (unsent := _UNPICKLED.search(str(failure.stand_by))) and self._has(unsent[1]):
-            lines.append(
-                f"help: the worker gets only what the cell names. Add a line with just {unsent[1]}"
-            )
         if isinstance(error, LaunchError):
             error.sticky = False
-        if failure.record is not None:
-            verdict = report.adopt(error, failure.record)
-            lines = [line.replace(ISOLATED, verdict) for line in lines]
+        outcome = reports.unchanged(self._since)
+        if failure.report is not None:
+            vars(error).pop("__notes__", None)  # they hold the worker's text of the report
+            outcome = reports.adopt(error, failure.report, self._since).outcome
+        if failure.screen is not None:
+            shown = dataclasses.replace(failure.screen.report, outcome=outcome)
+            # The traceback has stayed in the worker.
+            style = screen.style_of(self._shell)._replace(has_magics=False)
+            lines = [screen.render(failure.screen._replace(report=shown), style)]
+        else:
+            lines = [*failure.traceback, message_stack.note(outcome)]
+        if (unsent := _UNPICKLED.search(str(failure.stand_by))) and self._has(unsent[1]):
+            fix = f"the worker gets only what the cell names. Add a line with just {unsent[1]}"
+            lines.append(message_stack.remedy(fix))
         if isinstance(error, SyntaxError):  # IPython draws these itself, from the file
             error.filename = self._site.file
-        report.mark_explained(error)
-        if lines:
-            render_as(error, [self.true(line) for line in lines])
+        attached.mark_explained(error)
+        if failure.traceback:
+            render_as(error, lines)
         return error
 
     def _commit(self, success: protocol.Success, worker: process.Worker) -> object:
@@ -260,7 +255,7 @@ class _Transaction:
                     gpu, address, size, _, offset = self._lent[position].span
                     arena.upload_changes(old + offset, new + changed.offset, gpu, address, size)
                     for array in self._lent[position].owners:
-                        recognise.of(array).note_write(array)
+                        recognise.of(array).transfer.note_write(array)
             changes.apply(contents.changes)
             success.process_state.adopt()
             self._namespace.update(rebound | contents.variables)
@@ -298,7 +293,7 @@ class _Transaction:
                 name = next(iter(self._holders({id(each) for each in block.owners})), "an array")
                 raise UsageError(
                     f"The cell wrote to {name}, whose memory is read-only, as a memory map's can "
-                    "be. No variable has changed. Copy it first, as with .clone()."
+                    "be. Copy it first, as with .clone()."
                 )
 
 

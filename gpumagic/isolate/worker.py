@@ -21,8 +21,9 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ..core.errors import Error, reporting
-from ..faults import output, report
+from ..core.errors import Error
+from ..faults import attached, output, uncaught
+from ..faults.explain import explain
 from ..memory import pools
 from ..runtime import pending
 from ..session import RUNNER, session
@@ -190,7 +191,7 @@ def _run(
         if error is None:
             return _succeed(shell, inputs, outbox, job)
     except Exception as raised:
-        reporting(raised)
+        explain(raised)
         error = raised
         if isinstance(raised, Error):
             shell.traceback = [f"{type(raised).__name__}: {raised}"]
@@ -204,7 +205,8 @@ def _run(
         stand_by=stand_by,
         traceback=shell.traceback,
         error=inputs.payload_of_error(error) if inputs else None,
-        record=report.record_of(error),
+        report=attached.report_of(error),
+        screen=uncaught.screen_for(error) if attached.is_explained(error) else None,
     )
 
 

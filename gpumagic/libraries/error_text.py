@@ -3,6 +3,7 @@
 import re
 
 from ..core import codes
+from .library import Mistake
 
 # For cuBLAS and its kin, which report a status of their own also when the context is dead.
 NO_CODE = 0
@@ -33,7 +34,8 @@ def code_by_words(error: BaseException, prefix: str) -> int | None:
 def code_in_any_words(error: BaseException) -> int | None:
     """Returns the code of CUDA's own words in an exception of any class.
 
-    Words prove no death, so those of a fatal fault give NO_CODE, and the GPU is asked.
+    A message alone does not prove that CUDA has died. So a fatal fault's gives NO_CODE, which makes
+    gpumagic query the GPU.
     """
     text = " ".join(each for each in error.args if isinstance(each, str))
     if isinstance(error, AssertionError) or not _ABOUT_CUDA.search(text):  # a test may quote them
@@ -48,6 +50,8 @@ def own_status(error: BaseException) -> int | None:
     return NO_CODE if re.search(_OWN_STATUS, _text(error)) else None
 
 
-def too_much_shared(error: BaseException) -> str | None:
-    """Returns the mistake "shared" if the assembler has refused a kernel's shared memory."""
-    return "shared" if "uses too much shared data" in str(error) else None
+def too_much_shared(error: BaseException) -> Mistake | None:
+    """Returns the mistake if the assembler has refused a kernel's shared memory."""
+    if isinstance(error, AssertionError) or "uses too much shared data" not in str(error):
+        return None
+    return Mistake.SHARED_MEMORY

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..core import bugs
 from ..core.device import Device
-from ..core.errors import BoundsError
 from ..core.notices import say_once
+from .substitution import Substitution, offered
 
 # A call's name, its GPU (None for the current one), its stream's handle, and that stream's object.
 Target = tuple[str, int | None, int, object]
@@ -78,12 +78,16 @@ class Launch:
         return None
 
     def can_be_substituted(self) -> bool:
-        """Whether its library would let a copy of the kernel take the kernel's place."""
+        """Whether its library can launch an instrumented kernel in the kernel's place."""
         return False
 
-    def make(self, original: Callable[[], object]) -> object:
-        """Makes the launch while `diversion` is set. Most libraries have a hook below for that."""
-        return original()
+    def make(self, original: Callable[[], object], substitution: Substitution) -> object:
+        """Makes the launch. Most libraries have a hook further down, which finds the offer."""
+        try:
+            offered.substitution = substitution
+            return original()
+        finally:
+            offered.substitution = None
 
 
 @dataclass
@@ -94,7 +98,7 @@ class Operands:
     name: str  # as users call it
     arguments: dict[str, Any]
 
-    def judge(self, caller: FrameType | None) -> Callable[[], BoundsError | None] | None:
+    def judge(self, caller: FrameType | None) -> Callable[[], "BadValue | None"] | None:
         """Returns the function that reads the values and finds a bad one, if any must be read."""
         return None
 

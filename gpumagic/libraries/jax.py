@@ -14,20 +14,22 @@ from ..core.notices import say_once
 from ..session import session
 from . import error_text
 from .imports import when_imported
-from .library import Library, lineage
+from .library import Errors, Library, Memory, lineage
 
 _TYPES = {"cpu": DeviceType.CPU, "gpu": DeviceType.CUDA, "cuda": DeviceType.CUDA}
 
 
+# Returns a block after which the thread has the CUDA context that it had before.
+KeepContext = Callable[[], contextlib.AbstractContextManager[object]]
+
+
 class _Thread(threading.local):
+    keep_context: KeepContext  # set with `wanted`
     wanted: tuple[DeviceType, int] | None = None
     given: object = None  # the JAX device that a guard set last
 
 
 _thread = _Thread()
-
-# Puts the thread's CUDA context back after a block. The CUDA backend sets it.
-keeping_context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class _DefaultDevice:
@@ -57,7 +59,7 @@ class _DefaultDevice:
             """
             if _thread.wanted is None or self._bridge._backends:
                 return start()
-            with keeping_context():
+            with _thread.keep_context():
                 return start()
 
         @functools.wraps(read)
@@ -141,9 +143,9 @@ class _DefaultDevice:
 _jax: _DefaultDevice | None = None
 
 
-def follow(kind: DeviceType, index: int) -> None:
+def follow(kind: DeviceType, index: int, keep_context: KeepContext) -> None:
     """Makes that device JAX's default on this thread, now or once JAX has started."""
-    _thread.wanted = kind, index
+    _thread.keep_context, _thread.wanted = keep_context, (kind, index)
     if _jax is not None:
         _jax.apply()
 
@@ -187,10 +189,8 @@ def has_started_on_cuda() -> bool:
     return "cuda" in getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
 
 
-class Jax(Library):
-    """What is known about JAX, apart from its default device."""
-
-    name, module, packages = "JAX", "jax", ("jax", "jaxlib")
+class JaxErrors(Errors):
+    """How JAX's errors are recognised."""
 
     def error_code(self, error: Any) -> int | None:
         own = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
@@ -198,7 +198,20 @@ class Jax(Library):
             return codes.OUT_OF_MEMORY
         return error_text.code_by_name(error) if own else None
 
+
+class JaxMemory(Memory):
+    """How JAX holds GPU memory."""
+
     def is_gpu_array(self, value: Any) -> bool | None:
         if "jaxlib.ArrayImpl" not in lineage(value):
             return False
         return any(device.platform == "gpu" for device in value.sharding.device_set)
+
+
+class Jax(Library):
+    """What is known about JAX, apart from its default device."""
+
+    name, module, packages = "JAX", "jax", ("jax", "jaxlib")
+
+    errors = JaxErrors()
+    memory = JaxMemory()

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -29,23 +30,17 @@ def lineage(value: object) -> frozenset[str]:
     return class_lineage(kind)
 
 
-class Library:
-    """What is known about one library. It never imports or starts the library by itself.
+class Mistake(enum.Enum):
+    """The everyday errors that have no CUDA code."""
 
-    It is asked only about values of its own classes, and runs no code of their subclasses.
-    """
+    MIXED_DEVICES = enum.auto()
+    FORK = enum.auto()  # a forked child has used CUDA
+    SHARED_MEMORY = enum.auto()  # a kernel declares too much of it
+    CPU_BUILD = enum.auto()  # the library is built without CUDA
 
-    name = ""
-    module: str  # to wait for
-    packages: tuple[str, ...]  # where its classes come from
-    waits_in = ""  # the function in which a caller waits for the library's own thread
-    state_in = ""  # the module that has its global generator and switches
-    # Classes, as `lineage` names them.
-    streams: tuple[str, ...] = ()
-    tools: tuple[str, ...] = ()  # the endings of those that hold no data, such as kernels
 
-    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
-        """Calls `wake` once its current device and stream can be set, if it has its own."""
+class Watching:
+    """How a library's calls are watched and checked."""
 
     def intercept(self, module: Any, watch: Watch) -> None:
         """Wraps its hook points until the session ends. Raises if this version lacks one."""
@@ -65,36 +60,40 @@ class Library:
     def unwatched(self, module: Any) -> Unwatched | None:
         """Returns which of its work may have run with no marks."""
 
-    def last_error(self, module: Any) -> int | None:
-        """Returns the thread's last error in a runtime that it shares with extensions."""
-
     def extent(self, value: Any) -> Extent | None:
         """Returns what a kernel reaches through one of its GPU arrays, or else None."""
-
-    def assert_cause(self, operations: Sequence[str], text: str) -> str | None:
-        """Returns why one of those operations of its own, or an assert with that text, fails."""
-
-    def device(self, value: Any) -> Device | None:
-        """The device that a device object stands for, or that a stream says it is on."""
-
-    def stream_handle(self, stream: Any) -> int | None:
-        """Returns the handle of a stream, which may lack `__cuda_stream__`."""
-
-    def borrows_handle(self, stream: Any) -> bool:
-        """Whether the stream owns nothing, so that its handle may dangle."""
-        return False
 
     def kernel_name(self, function: Any) -> str | None:
         return None
 
+
+class Errors:
+    """How a library's errors are recognised and explained."""
+
+    def last_error(self, module: Any) -> int | None:
+        """Returns the thread's last error in a runtime that it shares with extensions."""
+
+    def assert_cause(self, operations: Sequence[str], text: str) -> str | None:
+        """Returns why one of those operations of its own, or an assert with that text, fails."""
+
     def error_code(self, error: Any) -> int | None:
         """CUDA's code, or NO_CODE for a failure that a dead context may be behind."""
 
-    def mistake(self, error: Any) -> str | None:
-        """Returns what an error without a code is about: "devices", a "fork" or "shared" memory."""
+    def mistake(self, error: Any) -> Mistake | None:
+        """Returns what an error without a code is about."""
+
+    def danger_after_a_fault(self) -> str | None:
+        """Returns a sentence on what the user must not do with it once CUDA has died."""
 
     def compile_errors(self, error: Any) -> list[str] | None:
-        """Returns notes for a report, if the error is its compiler's."""
+        """Returns each error with its source line, if the error is its compiler's."""
+
+
+class Memory:
+    """How a library's arrays and pool hold GPU memory."""
+
+    def limit_reached(self, error: Any) -> str | None:
+        """Returns how to raise its pool's limit, if that is why it has run out of memory."""
 
     def is_gpu_array(self, value: Any) -> bool | None:
         """Returns whether it is an array on a GPU. None leaves it to `__cuda_array_interface__`."""
@@ -126,6 +125,10 @@ class Library:
 
     def release(self, index: int) -> None:
         """Gives its cache back to the driver."""
+
+
+class Transfer:
+    """How a library's arrays and global state travel to the isolated worker, and back."""
 
     def is_handle(self, value: Any) -> bool:
         """Whether it would pickle, and then use an address that means nothing elsewhere."""
@@ -164,6 +167,40 @@ class Library:
 
     def view(self, layout: Layout, owners: Sequence[Any]) -> Any:
         """An array at the layout's address, which lies in the memory of `owners`."""
+
+
+class Library:
+    """What is known about one library. It never imports or starts the library by itself.
+
+    It is asked only about values of its own classes, and runs no code of their subclasses.
+    """
+
+    name = ""
+    module: str  # to wait for
+    packages: tuple[str, ...]  # where its classes come from
+    waits_in = ""  # the function in which a caller waits for the library's own thread
+    state_in = ""  # the module that has its global generator and switches
+    # Classes, as `lineage` names them.
+    streams: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()  # the endings of those that hold no data, such as kernels
+
+    watching = Watching()
+    errors = Errors()
+    memory = Memory()
+    transfer = Transfer()
+
+    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+        """Calls `wake` once its current device and stream can be set, if it has its own."""
+
+    def stream_device(self, stream: Any) -> Device | None:
+        """Returns the device that a stream says it is on."""
+
+    def stream_handle(self, stream: Any) -> int | None:
+        """Returns the handle of a stream, which may lack `__cuda_stream__`."""
+
+    def borrows_handle(self, stream: Any) -> bool:
+        """Whether the stream owns nothing, so that its handle may dangle."""
+        return False
 
 
 class Adapter(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Layout
-from .library import Library, lineage
+from .library import Library, Transfer, lineage
 
 
 class _Borrowed:
@@ -80,12 +80,8 @@ def _view_of_objects(owner: Any, start: int, shape: Any, strides: Any, writable:
     return tricks.as_strided(owner.ravel("K")[start:], shape, strides, writeable=writable)
 
 
-class NumPy(Library):
-    """What is known about NumPy."""
-
-    name, module, packages = "NumPy", "numpy", ("numpy",)
-    state_in = "numpy.random"
-    tools = ("numpy.generic", "numpy.dtype", "numpy.ufunc", "numpy._ArrayFunctionDispatcher")
+class NumPyTransfer(Transfer):
+    """How NumPy's arrays and state travel to the isolated worker."""
 
     def layout(self, array: Any) -> Layout | None:
         # Other subclasses have state of their own.
@@ -116,3 +112,13 @@ class NumPy(Library):
         array = numpy.ndarray(layout.shape, layout.dtype, memory, offset, layout.strides)
         array.flags.writeable = layout.writable
         return array.view(numpy.memmap) if layout.subclass else array
+
+
+class NumPy(Library):
+    """What is known about NumPy."""
+
+    name, module, packages = "NumPy", "numpy", ("numpy",)
+    state_in = "numpy.random"
+    tools = ("numpy.generic", "numpy.dtype", "numpy.ufunc", "numpy._ArrayFunctionDispatcher")
+
+    transfer = NumPyTransfer()

@@ -4,16 +4,13 @@ import functools
 import types
 from typing import Any
 
-from ..core import codes, device
+from ..core import codes
 from ..core.errors import Error, LaunchError
 from . import error_text
-from .library import Library, class_lineage
+from .library import Library, Mistake, class_lineage
 from .registry import LIBRARIES, library_of
 
-_NO_CUDA_BUILD = "Torch not compiled with CUDA enabled"
 _ARRAY_PROTOCOL = "__cuda_array_interface__"
-
-device.readers.append(lambda value: None if is_stream(value) else of(value).device(value))
 
 
 def of(value: object) -> Library:
@@ -27,21 +24,19 @@ def cuda_code(error: BaseException) -> int | None:
         return error.code
     # Older versions raise a plain RuntimeError, which any of them may own.
     asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
-    code = next((c for each in asked if (c := each.error_code(error)) is not None), None)
+    code = next((c for each in asked if (c := each.errors.error_code(error)) is not None), None)
     # Our own errors may quote CUDA's words.
     is_foreign = isinstance(error, Exception) and not isinstance(error, Error)
     return error_text.code_in_any_words(error) if code is None and is_foreign else code
 
 
 def compile_errors(error: BaseException) -> list[str] | None:
-    return of(error).compile_errors(error)
+    return of(error).errors.compile_errors(error)
 
 
-def mistake(error: BaseException) -> str | None:
-    if type(error) is AssertionError and error.args == (_NO_CUDA_BUILD,):
-        return "build"
-    asked = LIBRARIES if type(error) is RuntimeError else [of(error)]
-    return next(filter(None, (library.mistake(error) for library in asked)), None)
+def mistake(error: BaseException) -> Mistake | None:
+    asked = LIBRARIES if type(error) in (RuntimeError, AssertionError) else [of(error)]
+    return next(filter(None, (library.errors.mistake(error) for library in asked)), None)
 
 
 def kind_of_holder(value: object) -> str:
@@ -67,7 +62,7 @@ class unless_dead:
 
 
 def kernel_name(function: Any) -> str:
-    name = of(function).kernel_name(function) or getattr(function, "__name__", None)
+    name = of(function).watching.kernel_name(function) or getattr(function, "__name__", None)
     name = name or getattr(function, "name", None)
     if not isinstance(name, str) and hasattr(function, "func"):  # functools.partial
         return kernel_name(function.func)
@@ -81,7 +76,7 @@ def _from_class(kind: type, name: str) -> Any:
 
 def is_gpu_array(value: object) -> bool:
     kind: type = type(value)
-    if (known := library_of(kind).is_gpu_array(value)) is not None:
+    if (known := library_of(kind).memory.is_gpu_array(value)) is not None:
         return known
     if _from_class(kind, _ARRAY_PROTOCOL) is not None:
         return True

@@ -1,4 +1,4 @@
-"""The point, low in a library's launch, where a copy of the kernel can take the kernel's place."""
+"""Kernel substitution: a library launches an instrumented kernel in place of the user's."""
 
 from __future__ import annotations
 
@@ -79,14 +79,20 @@ class CompiledKernel:
         return None
 
 
-class _Diversion(threading.local):
-    """What --check has set for the launch that this thread is making."""
+class Substitution(NamedTuple):
+    """What --check offers for one launch."""
 
-    launch: Any = None  # the library's own subclass of Launch
+    launch: Any  # the library's own subclass of Launch
     # Gets the function that describes the kernel. Returns what to launch in its place, or None.
-    choose: Callable[[Callable[[], CompiledKernel]], Any] | None = None
+    choose: Callable[[Callable[[], CompiledKernel]], Any]
     # Waits and verifies now, for a library that would go on to block or to free an array.
-    finish: Callable[[], object] | None = None
+    finish: Callable[[], object]
 
 
-diversion = _Diversion()
+class _Offered(threading.local):
+    """The substitution for this thread's launch, where the library's own code lies in between."""
+
+    substitution: Substitution | None = None
+
+
+offered = _Offered()

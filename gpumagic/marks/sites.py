@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from ..core.report import Line
 from ..session import session
 from . import sources, stacks
 from .stacks import Stack
@@ -28,18 +29,11 @@ class Call:
 
     is_kernel: bool = True  # and no library's operation
     bounds: str = ""  # such as `on a table of 100 rows`
-    number: int = 0  # among its stack's calls in this cell
-    by_line: bool = False  # the number counts the innermost line's calls, from any stack
+    number: int = 0  # how often its line has made it in this cell
     thread: str | None = None  # as in a Walk
     findings: Sequence[object] = ()  # that its checks have left for a report
     can_look_inside: bool = False  # --check would launch an instrumented copy
     not_kept: str = ""  # why there is no copy of its indices
-
-
-class KernelStack(NamedTuple):
-    """A check's finding: the lines inside the kernel at which it went wrong, innermost first."""
-
-    lines: list[sources.Line]
 
 
 @dataclass
@@ -73,11 +67,11 @@ class Site(NamedTuple):
         """Whether it stands for all the earlier work on its stream, as a guard's entry does."""
         return self.lines is None and self.call is None and self.coalesced is None
 
-    def located(self) -> list[sources.Line]:
+    def located(self) -> list[Line]:
         """Returns the lines of its stack, innermost first."""
         return [sources.locate(code, line, self.cell, self.file) for code, line in self.stack]
 
-    def inner_lines(self) -> list[sources.Line]:
+    def inner_lines(self) -> list[Line]:
         """Returns the lines between its call and its statement, innermost first."""
         inner, (first, last) = [e for e in self.located() if e.has_source], self.lines or (0, -1)
         own = [n for n, e in enumerate(inner) if e.file == self.file and first <= e.line <= last]
@@ -89,7 +83,7 @@ class Site(NamedTuple):
         if self.call is None or self.call.thread or not self.stack:
             return self
         found = self.located()
-        if (own := next((each for each in found if each.is_under_magic), None)) is None:
+        if (own := next((each for each in found if sources.is_under_magic(each)), None)) is None:
             if self.lines is not None:
                 return self
             users = [each for each in found if not stacks.is_installed(each.file)]
@@ -109,18 +103,24 @@ class Site(NamedTuple):
         first, last = self.lines
         return f"{where}, line {first}" if first == last else f"{where}, lines {first}-{last}"
 
+    def first_line(self) -> str:
+        """Returns the source of its first line, or an empty string."""
+        if self.lines is None:
+            return ""
+        code = next((code for code, _ in self.stack[::-1] if code.co_filename == self.file), None)
+        if code is None:
+            return sources.text_of(self.file, self.lines[0])
+        return sources.locate(code, self.lines[0]).text
+
+    def text(self) -> str:
+        """Returns its source as a report shows it."""
+        first, last = self.lines or (0, 0)
+        return sources.shown(self.first_line(), more=last > first)
+
     def describe(self) -> str:
         """Returns the place and its source text."""
         site = self.with_lines()
-        text = ""
-        if site.lines:
-            first, last = site.lines
-            code = next(
-                (code for code, _ in site.stack[::-1] if code.co_filename == site.file), None
-            )
-            line = sources.locate(code, first).text if code else sources.text_of(site.file, first)
-            text = sources.shown(line, more=last > first)
-        return f"{site.place()}: {text}" if text else site.place()
+        return f"{site.place()}: {text}" if (text := site.text()) else site.place()
 
     def is_block(self) -> bool:
         """Whether it is a whole compound statement, whose inside has no marks."""
@@ -151,6 +151,24 @@ class Site(NamedTuple):
 
 
 UNWATCHED = Site(None, "")  # work outside any guard and any watched call
+
+
+def of_call(found: stacks.Walk, name: str | None, call: Call, around: Site | None = None) -> Site:
+    """Returns the site of a call with that stack. `around` is its statement, if that is known."""
+    call.thread = found.thread
+    if around is None:
+        cell = (session.running.cell or session.cell) if found.in_cell or found.thread else None
+        around = Site(cell, found.stack[-1][0].co_filename if found.in_cell else "")
+    return Site(
+        around.cell,
+        around.file,
+        around.lines,
+        kernel=name,
+        annotations=annotated.get(),
+        stack=found.stack,
+        iterations=around.iterations,
+        call=call,
+    )
 
 
 def site_of(frame: FrameType) -> Site:

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from ..backends.cuda import contexts, driver
 from ..core import resets
 from ..core.errors import LaunchError
+from ..core.health import health
 from ..libraries.hook_points import Note
 from .sites import Site
-from .stream_marks import StreamMarks, dead
+from .stream_marks import StreamMarks
 
 RING_BYTES = 1 << 20
 _ALIGNMENT = 256
@@ -60,7 +61,7 @@ class _Ring:
         ):
             oldest = copies[0]
             is_over = oldest.call_has_ended() if oldest.site else oldest.has_arrived()
-            if not (is_over or oldest.marks.device in dead):
+            if not (is_over or oldest.marks.device in health.dead):
                 return None
             copies.popleft()
         return 0 if wraps else start

@@ -8,12 +8,14 @@ import functools
 import linecache
 import os
 import re
+import textwrap
+import traceback
 import warnings
 from collections.abc import Iterator
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FrameType
 
-from ..session import session
+from ..core.report import Line
+from ..session import RUNNER, session
 from . import cell_index, stacks
 
 KERNEL_SOURCE = "<kernel source>"  # the file of CUDA C that no cell or file was found to hold
@@ -25,27 +27,19 @@ _BODY = "<body of In["  # begins the name that the lines under a cell magic have
 _HEADER = re.compile(r"(?:\s*\n)*%%(\w+).*\n(?:\s*\n)*")
 _TRANSLATED_MAGIC = re.compile(r"get_ipython\(\)\.run_(line|cell)_magic\('(\w+)', '(.*?)'[,)\n].*")
 
+_HEADER_MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
+
 _bodies: dict[str, list[str]] = {}
 
 
-class Line(NamedTuple):
-    """A line of code. `cell` is its cell's number, if it is in one."""
+def is_under_magic(line: Line) -> bool:
+    """Whether it is a top-level line under a cell magic such as %%time."""
+    return line.file.startswith(_BODY) and line.function == "<module>"
 
-    function: str
-    file: str
-    line: int
-    text: str
-    cell: int | None
 
-    @property
-    def has_source(self) -> bool:
-        """Whether it has a name or a text, which the top level of %time or exec has not."""
-        return bool(self.text) or "<" not in self.file or "<" not in self.function
-
-    @property
-    def is_under_magic(self) -> bool:
-        """Whether it is a top-level line under a cell magic such as %%time."""
-        return self.file.startswith(_BODY) and self.function == "<module>"
+def remember(file: str, lines: list[str]) -> None:
+    """Keeps the lines of a source that is no file, under a made-up name."""
+    _bodies[file] = lines
 
 
 def lines_of(file: str) -> list[str]:
@@ -125,10 +119,10 @@ def _line_now(code: CodeType, line: int) -> int | None:
         return [i for i in dis.get_instructions(each) if i.opname not in _LAYOUT_ONLY]
 
     text, own = "".join(lines_of(code.co_filename)), essence(code)
-    twins = [each for each in _compiled(text) if each.co_name == own[0] and essence(each) == own]
-    if len(twins) != 1:
+    matches = [each for each in _compiled(text) if each.co_name == own[0] and essence(each) == own]
+    if len(matches) != 1:
         return None
-    pairs = zip(steps(code), steps(twins[0]), strict=False)
+    pairs = zip(steps(code), steps(matches[0]), strict=False)
     places = ((old.positions, new.positions) for old, new in pairs)
     return next((new.lineno for old, new in places if old and new and old.lineno == line), None)
 
@@ -154,9 +148,8 @@ def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | 
         return None
     own = "".join(linecache.getlines(code.co_filename)).strip()
     for number, magic, above, body in _magic_cells():
-        text = (
-            session.shell.transform_cell(body) if timed == magic * (magic in _COMPILED_AS) else ""
-        )
+        compiles_it = timed == magic if magic in _COMPILED_AS else not timed
+        text = session.shell.transform_cell(body) if compiles_it else ""
         if not timed:
             is_it = text.strip() == own
         elif code.co_name == "<module>":  # %%time compiles its last line apart from the others
@@ -165,31 +158,63 @@ def _under_magic(code: CodeType, running: int | None) -> tuple[int, str, int] | 
         else:
             is_it = _comes_from(code, text)
         if is_it:
-            _bodies[file := f"{_BODY}{number}], from {above}>"] = ["\n"] * above + text.splitlines(
-                True
-            )
+            file = f"{_BODY}{number}], from {above}>"
+            remember(file, ["\n"] * above + text.splitlines(True))
             return number, file, above
     return None
 
 
+def as_typed(text: str) -> str:
+    """Returns a line of a cell with its magic or its header, which IPython has made into a call."""
+    if magic := _TRANSLATED_MAGIC.fullmatch(text.lstrip()):
+        indent = text[: len(text) - len(text.lstrip())]
+        return f"{indent}{'%' if magic[1] == 'line' else '%%'}{magic[2]} {magic[3]}".rstrip()
+    return _HEADER_MARKER.sub(r"\1", text)
+
+
 def shown(text: str, more: bool = False) -> str:
     """Returns a line as a report shows it. `more` says that its statement goes on."""
-    if magic := _TRANSLATED_MAGIC.fullmatch(text):
-        text = f"{'%' if magic[1] == 'line' else '%%'}{magic[2]} {magic[3]}".strip()
+    text = as_typed(text)
     return f"{text[:_WIDEST]} ..." if len(text) > _WIDEST or (text and more) else text
+
+
+def place_of(line: Line) -> str:
+    """Returns a text such as `In[3], line 8`."""
+    if line.file == KERNEL_SOURCE:
+        return f"line {line.line} of its source"
+    where = stacks.short_path(line.file) if line.cell is None else f"In[{line.cell}]"
+    return f"{where}, line {line.line}"
+
+
+def frame_of(line: Line) -> str:
+    """Returns a text such as `in train, In[3], line 8`."""
+    lead = "at" if line.function == "<module>" else f"in {line.function},"
+    return f"{lead} {place_of(line)}"
 
 
 def describe(line: Line) -> str:
     """Returns a text such as `in train, In[3], line 8: net(ids)`."""
-    where = stacks.short_path(line.file) if line.cell is None else f"In[{line.cell}]"
-    lead = "at" if line.function == "<module>" else f"in {line.function},"
-    text = shown(line.text)
-    where = (
-        f"line {line.line} of its source"
-        if line.file == KERNEL_SOURCE
-        else f"{where}, line {line.line}"
-    )
-    return f"{lead} {where}" + (f": {text}" if text else "")
+    return f"{frame_of(line)}: {shown(line.text)}" if line.text else frame_of(line)
+
+
+def failed_expressions(error: BaseException) -> Iterator[tuple[FrameType, ast.AST | None]]:
+    """Yields each frame of a traceback, with the expression that it was evaluating, if known."""
+    frames = traceback.walk_tb(error.__traceback__)
+    for (frame, line), at in zip(frames, traceback.extract_tb(error.__traceback__), strict=False):
+        lines = [each.encode() for each in lines_of(at.filename)[line - 1 : at.end_lineno or line]]
+        if lines and at.colno is not None:  # the columns count bytes
+            lines[-1] = lines[-1][: at.end_colno]
+            lines[0] = lines[0][at.colno :]
+        text = b"".join(lines).decode(errors="replace")
+        yield frame, _parsed(f"({text}\n)") or _parsed(textwrap.dedent(text))
+
+
+def _parsed(text: str) -> ast.AST | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return None
 
 
 @functools.lru_cache(maxsize=64)

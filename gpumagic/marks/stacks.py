@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 import threading
+import traceback
 from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -80,6 +81,21 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
             outer = walk(waiting[0], WAITS[waiting[0].f_code.co_name], follow=False)
             return outer._replace(stack=(*stack, *outer.stack), thread=None)
     return Walk(tuple(stack), False, timed)
+
+
+def of_traceback(error: BaseException, hidden: Collection[str]) -> Walk:
+    """Returns the stack at which an error was raised, without the frames of `hidden`."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if packages[frame.f_globals.get("__name__")] not in hidden
+    ]
+    if not frames:
+        return Walk((), False, False)
+    # A traceback reaches only as far out as the error has come so far.
+    outer = walk(frames[0][0], hidden)
+    inner = [(frame.f_code, line) for frame, line in reversed(frames)]
+    return outer._replace(stack=(*inner, *outer.stack[1:]))
 
 
 def runs_a_file() -> bool:

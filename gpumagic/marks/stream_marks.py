@@ -10,6 +10,7 @@ from ..core import resets
 from ..core.backend import Counter, backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
+from ..core.health import health
 from ..core.stream import PER_THREAD, Stream
 from .sites import UNWATCHED, CoalescedCalls, Site
 
@@ -132,7 +133,7 @@ class StreamMarks:
                 self.calls.remove(site)
 
     def note_thread(self, thread: int, is_beyond_budget: bool) -> None:
-        """Notes another thread's turn. Calls that share a mark may land between any two."""
+        """Notes another thread's turn. Coalesced calls may land between any two."""
         self.has_several_threads |= is_beyond_budget and self.thread is not None
         self.thread = thread
 
@@ -225,11 +226,9 @@ class StreamMarks:
     @property
     def busy(self) -> bool:
         """Whether a guard is using the stream, or marked work is still on it."""
-        return self.device not in dead and (bool(self.writers) or self.queued() is not None)
+        return self.device not in health.dead and (bool(self.writers) or self.queued() is not None)
 
 
-# The GPUs that a recorded error has killed. A driver may leave the others alive.
-dead: set[Device] = set()
 # The newest exception that a watched call raised, with that call and its stream.
 last_raised: tuple[Callable[[], object], Site, StreamMarks] | None = None
 _by_stream: dict[tuple[object, ...], StreamMarks] = {}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..core.errors import reporting
 from ..core.stream import Stream
 from . import sites, waiting
 from .sites import Site
@@ -32,7 +31,13 @@ class Tracker:
     tracker also waits after each site, and so do the trackers inside it.
     """
 
-    def __init__(self, streams: Sequence[Stream], stepping: bool = False) -> None:
+    def __init__(
+        self,
+        streams: Sequence[Stream],
+        report: Callable[[BaseException], object],
+        stepping: bool = False,
+    ) -> None:
+        self._report = report  # gets the failure of a wait, while the site is still known
         self.streams = streams
         self.stepping = stepping
         self.entry: Site | None = None
@@ -110,9 +115,12 @@ class Tracker:
         return earlier.merged(self.site) if earlier and self.site else earlier or self.site
 
     def step(self) -> None:
-        with reporting:
+        try:
             if waiting.for_streams(self.streams, self.entry, all_gpus=True):
                 self.settle()
+        except Exception as error:
+            self._report(error)
+            raise
 
     def settle(self) -> None:
         """Forgets the finished work, after a wait for all its streams has succeeded."""

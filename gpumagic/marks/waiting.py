@@ -6,8 +6,9 @@ from ..core import codes
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
+from ..core.health import health
 from ..core.stream import Stream
-from . import captures, stream_marks, stream_variables
+from . import captures, stream_variables
 from .sites import Site
 
 
@@ -22,7 +23,7 @@ def for_streams(
     if all(device.type is DeviceType.CPU for device in devices):
         return for_devices(devices, streams, whole_cpu)
     if all_gpus:
-        devices += [d for d in backend_for(DeviceType.CUDA).in_use() if d not in stream_marks.dead]
+        devices += [d for d in backend_for(DeviceType.CUDA).in_use() if d not in health.dead]
     known = [*streams, *stream_variables.cuda_streams(nested=captures.possible(site)).values()]
     return for_devices(list(dict.fromkeys(devices)), known, whole_cpu)
 
@@ -36,9 +37,9 @@ def for_devices(devices: Sequence[Device], streams: Sequence[Stream], whole_cpu:
             complete &= backend.finish(device, known, whole_cpu or device.type is DeviceType.CUDA)
         except LaunchError as error:
             if error.code == codes.CAPTURE_UNSUPPORTED:
-                error.notes.append(
-                    "note: gpumagic's own wait broke a capture on a stream that it did not know. "
-                    "Keep that stream in a variable, or end the capture within the statement."
+                error.remarks += (
+                    "gpumagic's own wait broke a capture on a stream that it did not know. "
+                    "Keep that stream in a variable, or end the capture within the statement.",
                 )
             raise
     return complete

@@ -1,25 +1,18 @@
 """Who holds GPU memory, largest first. The result holds only names and numbers."""
 
 import collections
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..libraries import recognise
 from ..libraries.arrays import Buffer
 from . import kept_by_ipython, pools
-from .kept_by_ipython import TRACEBACK
+from .kept_by_ipython import Local
+from .labels import Label, Role
 from .walk import Search, users_variables
 
-GRAPH = "the autograd graph behind "
-PINNED = "free, but in one block with "
-OLDER = f", kept by {TRACEBACK}"
-GARBAGE = "garbage that reference cycles kept alive"
-WORKSPACE = "cuBLAS's workspace"
-_IN_SHARED_BLOCKS = "free, but in blocks with other arrays"
-_LOCAL = "<local> "  # and its position, until it is known to be worth a name
 _MOST_ALIASES = 6
-FEW = 4  # arrays, as in one batch's tuple
+_FEW = 4  # arrays, as in one batch's tuple
 _COLLECTIONS = (list, tuple, dict, collections.deque)
 _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 
@@ -27,7 +20,7 @@ _WORTH_A_ROW = 2**21  # less may be an allocator's rounding
 class Holder(NamedTuple):
     """A variable, or anything else that holds memory on one GPU."""
 
-    name: str
+    label: Label
     size: int  # bytes
     device: int
     releasable: bool  # whether `%gpu free` releases it
@@ -42,7 +35,14 @@ class Census(NamedTuple):
     complete: bool
 
 
-_Row = tuple[str, bool, bool]  # a Holder's name, `releasable` and `is_variable`
+class _Row(NamedTuple):
+    """A Holder without its size and device."""
+
+    label: Label
+    releasable: bool = False
+    is_variable: bool = False
+
+
 _Found = dict[Buffer, tuple[Any, list[str]]]  # an array in each buffer, and who holds it
 
 
@@ -51,49 +51,106 @@ def census(namespace: Mapping[str, Any], raising: BaseException | None = None) -
     garbage = pools.collect_garbage()
     shell = kept_by_ipython.current_shell()
     search, rest = Search(namespace), Search(namespace)
-    variables = [*users_variables(namespace), *kept_by_ipython.own_underscores(shell)]
-    # The new error's frames come first, since an older one's may use up the search.
-    errors, frames = (raising, kept_by_ipython.last_exception()), kept_by_ipython.locals_of(raising)
-    new = {f"{_LOCAL}{at}" for at in range(len(frames))}
-    frames += kept_by_ipython.locals_of(errors[1])
-    behind = [
-        *kept_by_ipython.outputs(shell),
-        *((f"{_LOCAL}{at}", value) for at, value in enumerate(frames)),
+    variables: list[tuple[str, Any]] = [
+        *users_variables(namespace),
+        *kept_by_ipython.own_underscores(shell),
     ]
-    caught: list[tuple[str, Any]] = [
-        (n, v) for n, v in variables if issubclass(type(v), BaseException)
+    in_caught = [
+        (name, value)
+        for name, error in variables
+        if issubclass(type(error), BaseException)
+        for value in kept_by_ipython.locals_of(error)
     ]
-    in_caught = [(n, each) for n, error in caught for each in kept_by_ipython.locals_of(error)]
     owned, graphs = _buffers(search, variables + in_caught)
-    unseen, unseen_graphs = _buffers(rest, behind, in_turn=True)
 
-    @functools.cache
-    def graph_label(name: str) -> str:
-        if not name.startswith(_LOCAL):
-            return name
-        local = kept_by_ipython.name_of_local(errors, frames[int(name.removeprefix(_LOCAL))])
-        return GRAPH + local if local else TRACEBACK
+    failed = _FailedFrames(raising, kept_by_ipython.last_exception())
+    roots = [*kept_by_ipython.outputs(shell), *failed.values.items()]
+    unseen, unseen_graphs = _buffers(rest, roots, in_turn=True)
+    rows = {b: _Row(failed.graph_label(names[0]), True) for b, (_, names) in unseen_graphs.items()}
+    arrays_by_root: dict[str, dict[Buffer, Any]] = collections.defaultdict(dict)
+    for buffer, (array, names) in unseen.items():
+        if buffer not in owned:
+            arrays_by_root[names[0]][buffer] = array
+    for root, arrays in arrays_by_root.items():
+        rows |= dict.fromkeys(arrays, _Row(failed.label(root, arrays), True))
 
-    def dated(label: str, name: str) -> str:
-        is_older = name.startswith(_LOCAL) and name not in new and label != TRACEBACK
-        return label + OLDER * is_older
-
-    rows = {b: (dated(graph_label(n[0]), n[0]), True, False) for b, (_, n) in unseen_graphs.items()}
-    local_labels = _local_labels(
-        {b: v for b, v in unseen.items() if b not in owned}, frames, errors
-    )
-    rows |= {
-        b: (dated(local_labels.get(n[0], n[0]), n[0]), True, False) for b, (_, n) in unseen.items()
-    }
-    rows |= {b: (GRAPH + names[0], False, False) for b, (_, names) in graphs.items()}
+    for buffer, (_, names) in graphs.items():
+        label = Label(Role.ACTIVATIONS) if failed.is_in_backward else Label(Role.GRAPH, names[0])
+        rows[buffer] = _Row(label)
     labels = _labels(owned, dict(variables))
     labels |= _gathered(labels, dict(variables))
-    rows |= {b: (label, False, True) for b, label in labels.items()}
+    rows |= {buffer: _Row(label, is_variable=True) for buffer, label in labels.items()}
 
     found = unseen_graphs | unseen | graphs | owned
     owners = {buffer: recognise.of(array).name for buffer, (array, _) in found.items()}
     holders, unexplained = _totals(rows, owners, garbage)
     return Census(holders, unexplained, search.complete and rest.complete)
+
+
+class _FailedFrames:
+    """The values in the frames of the error being raised, and of the one before it."""
+
+    def __init__(self, raising: BaseException | None, older: BaseException | None) -> None:
+        self._errors = raising, older
+        # The new error's come first, since an older one's may use up the search.
+        new = kept_by_ipython.locals_of(raising)
+        values = new + kept_by_ipython.locals_of(older)
+        self.values = {f"<local {at}>": value for at, value in enumerate(values)}
+        self._older = set(list(self.values)[len(new) :])
+        self._locals: dict[str, Local | None] = {}
+        self.is_in_backward = "backward" in kept_by_ipython.functions_of(raising)
+
+    def _local(self, root: str) -> Local | None:
+        if root not in self._locals:
+            self._locals[root] = kept_by_ipython.find_local(self._errors, self.values[root])
+        return self._locals[root]
+
+    def _is_activation(self, root: str, local: Local) -> bool:
+        return local.is_inside_forward and root not in self._older
+
+    def graph_label(self, root: str) -> Label:
+        """Labels what the autograd graph behind a root has saved."""
+        if root not in self.values:
+            return Label(Role.IPYTHON, root)
+        if (local := self._local(root)) is None:
+            return Label(Role.TRACEBACK)
+        if self._is_activation(root, local) or (self.is_in_backward and root not in self._older):
+            return Label(Role.ACTIVATIONS)
+        return Label(Role.GRAPH, local.name, "", local.function, root in self._older)
+
+    def label(self, root: str, arrays: dict[Buffer, Any]) -> Label:
+        """Labels the arrays that a root holds. Only a large local is named."""
+        if root not in self.values:
+            return Label(Role.IPYTHON, root)
+        is_large = sum(buffer.size for buffer in arrays) >= _WORTH_A_ROW
+        if not is_large or (local := self._local(root)) is None:
+            return Label(Role.TRACEBACK)
+        first = next(iter(arrays.values()))
+        if any(map(_is_parameter, arrays.values())):
+            role, contents = Role.PARAMETERS, ""
+        elif self._is_activation(root, local):
+            return Label(Role.ACTIVATIONS)
+        elif len(arrays) == 1:
+            role, contents = Role.LOCAL, f"{_noun(first)} of shape {tuple(first.shape)}"
+        else:
+            role = Role.COLLECTION if len(arrays) > _FEW else Role.LOCAL
+            contents = _contents(self.values[root], first, len(arrays))
+        return Label(role, local.name, contents, local.function, root in self._older)
+
+
+def _is_parameter(array: object) -> bool:
+    return type(array).__name__ == "Parameter"
+
+
+def _noun(array: object) -> str:
+    return "a tensor" if recognise.of(array).name == "PyTorch" else "an array"
+
+
+def _contents(container: object, first: object, count: int) -> str:
+    """Returns a text such as `a list of 12 tensors`."""
+    kind = next((each for each in _COLLECTIONS if issubclass(type(container), each)), None)
+    plural = f"{count:,} {_noun(first).split()[1]}s"
+    return f"a {kind.__name__} of {plural}" if kind else f"an object with {plural}"
 
 
 def _totals(
@@ -104,16 +161,11 @@ def _totals(
     `owners` names each buffer's library. It also returns each GPU's live bytes that nothing
     accounts for.
     """
-
-    def staying(buffer: Buffer) -> bool:
-        return not rows[buffer][1]
-
     uses = list(pools.by_library())
     traced = {buffer.address for buffer in rows}
     for library, device, _ in uses:
         for buffer in pools.workspaces(library, device, traced):
-            rows[buffer], owners[buffer] = (WORKSPACE, False, False), library
-
+            rows[buffer], owners[buffer] = _Row(Label(Role.WORKSPACE)), library
     sizes: collections.Counter[tuple[int, _Row]] = collections.Counter()
     untraced: collections.Counter[int] = collections.Counter()
     buffers = _outermost(list(rows))
@@ -125,52 +177,29 @@ def _totals(
 
     for library, device, use in uses:
         live = [each for each in buffers if each.device == device]
-        # A block with a staying buffer is credited to that one.
-        pins = sorted((b for b in live if owners[b] == library), key=lambda b: not staying(b))
+        # A block with a buffer that stays is credited to that one.
+        pins = sorted((b for b in live if owners[b] == library), key=lambda b: rows[b].releasable)
         free: collections.Counter[_Row] = collections.Counter()
         for pin, spare in pools.pinned(pins, live) if use.cached else ():
-            free[PINNED + rows[pin][0], not staying(pin), False] += min(
-                spare, use.cached - free.total()
-            )
+            row = _Row(Label(Role.PINNED, pinned_by=rows[pin].label), rows[pin].releasable)
+            free[row] += min(spare, use.cached - free.total())
         if untraced[device] > 0:  # what pins those blocks is not known, and may well stay
-            free[_IN_SHARED_BLOCKS, False, False] = max(
-                min(use.stuck, use.cached) - free.total(), 0
-            )
-        free[f"{library}'s cache", True, False] = use.cached - free.total()
+            free[_Row(Label(Role.PINNED))] = max(min(use.stuck, use.cached) - free.total(), 0)
+        free[_Row(Label(Role.CACHE, library), True)] = use.cached - free.total()
         # The collector has just put the garbage among those free bytes.
         collected = garbage.get((library, device), 0)
         for row, size in reversed(free.items()):
             was_garbage = min(size, collected)
             collected -= was_garbage
             sizes[device, row] += size - was_garbage
-            sizes[device, (GARBAGE, row[1], False)] += was_garbage
+            sizes[device, _Row(Label(Role.GARBAGE), row.releasable)] += was_garbage
 
-    holders = [
-        Holder(name, size, device, releasable, is_variable)
-        for (device, (name, releasable, is_variable)), size in sizes.most_common()
-        if size >= (_WORTH_A_ROW if name.startswith(("free, ", GARBAGE)) and not releasable else 1)
-    ]
+    holders = []
+    for (device, row), size in sizes.most_common():
+        may_be_rounding = row.label.role in (Role.PINNED, Role.GARBAGE) and not row.releasable
+        if size >= (_WORTH_A_ROW if may_be_rounding else 1):
+            holders.append(Holder(row.label, size, device, row.releasable, row.is_variable))
     return holders, {device: size for device, size in untraced.items() if size >= _WORTH_A_ROW}
-
-
-def _local_labels(
-    found: _Found, values: list[object], errors: Sequence[BaseException | None]
-) -> dict[str, str]:
-    """Labels the failed frames' large locals, such as `logits in evaluate (40 arrays)`."""
-    held = collections.defaultdict(list)
-    for buffer, (array, names) in found.items():
-        if names[0].startswith(_LOCAL):
-            held[names[0]].append((buffer.size, array))
-    labels = {}
-    for key, arrays in held.items():
-        value = values[int(key.removeprefix(_LOCAL))]
-        is_large = sum(size for size, _ in arrays) >= _WORTH_A_ROW
-        name = kept_by_ipython.name_of_local(errors, value) if is_large else None
-        what = f"{len(arrays):,} arrays" if arrays[1:] else f"shape {tuple(arrays[0][1].shape)}"
-        if any(type(array).__name__ == "Parameter" for _, array in arrays):
-            what = "a model"
-        labels[key] = f"{name} ({what})" if name else TRACEBACK
-    return labels
 
 
 def _buffers(
@@ -178,9 +207,9 @@ def _buffers(
 ) -> tuple[_Found, _Found]:
     """Returns the buffers that the roots hold, and those that autograd graphs have saved.
 
-    `in_turn` credits a buffer to the first root that holds it, and not to the nearest.
+    `in_turn` credits a buffer to the first root that holds it, and not to the nearest. A saved
+    buffer comes with its graph's result.
     """
-    # A saved buffer comes with its graph's result.
     aliases = collections.defaultdict(list)  # a search credits an object to its first name only
     for name, value in roots:
         aliases[id(value)].append(name)
@@ -188,65 +217,70 @@ def _buffers(
     held: _Found = {}
     saved: _Found = {}
     seen: set[object] = set()
-    groups = [[root] for root in roots] if in_turn else [roots]
-    for name, array in (e for group in groups for e in search.find(group, recognise.is_gpu_array)):
-        library = recognise.of(array)
-        if buffer := library.buffer(array):
-            names = held.setdefault(buffer, (array, []))[1]
-            names += [each for each in names_of[name] if each not in names]
-        for each in library.saved(array, seen):
-            if buffer := library.buffer(each):
-                saved.setdefault(buffer, (array, [name]))
+    for group in [[root] for root in roots] if in_turn else [roots]:
+        for name, array in search.find(group, recognise.is_gpu_array):
+            library = recognise.of(array)
+            if buffer := library.memory.buffer(array):
+                names = held.setdefault(buffer, (array, []))[1]
+                names += [each for each in names_of[name] if each not in names]
+            for each in library.memory.saved(array, seen):
+                if buffer := library.memory.buffer(each):
+                    saved.setdefault(buffer, (array, [name]))
     return held, saved
 
 
-def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, str]:
+def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, Label]:
     """Labels each buffer with its holders' names, and its part of a model or an optimizer."""
     kinds = {name: recognise.kind_of_holder(value) for name, value in variables.items()}
     arrays = [array for array, _ in owned.values()]
-    gradients = {id(each) for array in arrays for each in recognise.of(array).attached(array)}
+    gradients = {
+        id(each) for array in arrays for each in recognise.of(array).memory.attached(array)
+    }
     labels = {}
     for buffer, (array, names) in owned.items():
-        part = "gradients" if id(array) in gradients else ""
-        part = "parameters" if type(array).__name__ == "Parameter" else part
-        models = [name for name in names if kinds[name] != "optimizer"]
-        names, part = (models or names, part) if part else (names, "" if models else "state")
-        if part:  # whatever holds a model holds its parts, so the model's own name is enough
+        others = [name for name in names if kinds[name] != "optimizer"]
+        if _is_parameter(array):
+            role, names = Role.PARAMETERS, others or names
+        elif id(array) in gradients:
+            role, names = Role.GRADIENTS, others or names
+        else:
+            role = Role.VARIABLE if others else Role.OPTIMIZER_STATE
+        if role is not Role.VARIABLE:
+            # Whatever holds a model holds its parts, so the model's own name is enough.
             own = min(names, key=lambda name: (kinds[name] != "model", len(name)))
             names = [name for name in names if variables[name] is variables[own]]
-        label = ", ".join(names[:_MOST_ALIASES]) + ", ..." * (len(names) > _MOST_ALIASES)
-        labels[buffer] = (
-            f"{label} ({part})"
-            if part and not recognise.is_gpu_array(variables[names[0]])
-            else label
-        )
+        if recognise.is_gpu_array(variables[names[0]]):
+            role = Role.VARIABLE
+        if names[_MOST_ALIASES:]:
+            names = [*names[:_MOST_ALIASES], "..."]
+        labels[buffer] = Label(role, ", ".join(names))
     return labels
 
 
-def _gathered(labels: dict[Buffer, str], variables: dict[str, Any]) -> dict[Buffer, str]:
-    """Labels large collections in variables or their attributes, as `model.outputs (40 arrays)`."""
-    found: dict[Buffer, str] = {}
-    counts = collections.Counter(labels.values())
-    for name in (name for name in variables.keys() & counts if counts[name] > FEW):
-        for path, value in _collections_in(name, variables[name]):
-            arrays = Search({}).find([(path, value)], recognise.is_gpu_array)
-            buffers = {recognise.of(array).buffer(array) for _, array in arrays}
-            own = [each for each in buffers if each and labels.get(each) == name]
-            if len(own) > FEW and sum(each.size for each in own) >= _WORTH_A_ROW:
-                found |= dict.fromkeys(own, f"{path} ({len(own):,} arrays)")
+def _gathered(labels: dict[Buffer, Label], variables: dict[str, Any]) -> dict[Buffer, Label]:
+    """Labels the large collections in variables or their attributes, such as `model.outputs`."""
+    found: dict[Buffer, Label] = {}
+    for label, count in collections.Counter(labels.values()).items():
+        if label.role is not Role.VARIABLE or label.name not in variables or count <= _FEW:
+            continue
+        for path, value in _collections_in(label.name, variables[label.name]):
+            arrays = [each for _, each in Search({}).find([(path, value)], recognise.is_gpu_array)]
+            buffers = {recognise.of(array).memory.buffer(array) for array in arrays}
+            own = [each for each in buffers if each and labels.get(each) == label]
+            if len(own) > _FEW and sum(each.size for each in own) >= _WORTH_A_ROW:
+                contents = _contents(value, arrays[0], len(own))
+                found |= dict.fromkeys(own, Label(Role.COLLECTION, path, contents))
     return found
 
 
 def _collections_in(name: str, value: object) -> list[tuple[str, object]]:
     if issubclass(type(value), _COLLECTIONS):
         return [(name, value)]
-    public = (
-        (k, v)
-        for k, v in recognise.attributes(value).items()
-        if type(k) is str and k.isidentifier()
-    )
     return [
-        (f"{name}.{k}", v) for k, v in public if k[0] != "_" and issubclass(type(v), _COLLECTIONS)
+        (f"{name}.{key}", each)
+        for key, each in recognise.attributes(value).items()
+        if type(key) is str and key.isidentifier() and key[0] != "_"
+        if issubclass(type(each), _COLLECTIONS)
     ]
 
 

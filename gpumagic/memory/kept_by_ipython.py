@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import chain
 from ..libraries import recognise
@@ -14,7 +14,14 @@ from .walk import Search
 
 UNDERSCORES = ("_", "__", "___")
 _MOST_SEARCHES = 5
-TRACEBACK = "the last traceback"
+
+
+class Local(NamedTuple):
+    """A local variable of a function that has failed."""
+
+    name: str
+    function: str
+    is_inside_forward: bool  # the function is a model's `forward`, or was called by one
 
 
 def current_shell() -> Any:
@@ -63,15 +70,24 @@ def _may_be_locals(frame: FrameType, value: object) -> bool:
     return type(value) is dict and all(type(key) is str and key in names for key in list(value))
 
 
-def name_of_local(errors: Iterable[BaseException | None], value: object) -> str | None:
-    """Names the local that holds the value in the errors' frames, as in `total in train`."""
+def find_local(errors: Iterable[BaseException | None], value: object) -> Local | None:
+    """Returns the outermost local that holds the value in the errors' frames."""
     # Only frames that have ended are asked, as those cannot change.
     running = {frame for frame, _ in traceback.walk_stack(None)}
-    for frame in (frame for error in errors for frame in _frames(error) if frame not in running):
-        if any(each is value for each in gc.get_referents(frame)):
-            name = next((n for n, each in frame.f_locals.items() if each is value), None)
-            return name and f"{name} in {frame.f_code.co_name}"
+    for error in errors:
+        is_inside_forward = False
+        for frame in _frames(error):
+            function = frame.f_code.co_name
+            is_inside_forward |= function in ("forward", "_wrapped_call_impl")
+            if frame not in running and any(each is value for each in gc.get_referents(frame)):
+                name = next((n for n, each in frame.f_locals.items() if each is value), None)
+                return Local(name, function, is_inside_forward) if name else None
     return None
+
+
+def functions_of(error: BaseException | None) -> set[str]:
+    """Returns the names of the functions that the error has come through."""
+    return {frame.f_code.co_name for frame in _frames(error)}
 
 
 def last_exception() -> BaseException | None:

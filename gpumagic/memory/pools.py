@@ -21,7 +21,7 @@ def by_library() -> Iterator[tuple[str, int, PoolUse]]:
     """Each library's use of each GPU that has a live context."""
     for index in _live_gpus():
         with contexts.bound(index):
-            uses = [(library.name, library.pool_use(index)) for library in LIBRARIES]
+            uses = [(library.name, library.memory.pool_use(index)) for library in LIBRARIES]
         yield from ((name, index, use) for name, use in uses if use)
 
 
@@ -37,7 +37,7 @@ def workspaces(name: str, index: int, traced: Collection[int]) -> list[Buffer]:
     """Returns the buffers that a library keeps for cuBLAS. `traced` are the arrays' addresses."""
     library = next(each for each in LIBRARIES if each.name == name)
     with contexts.bound(index):
-        return library.workspaces(index, traced)
+        return library.memory.workspaces(index, traced)
 
 
 def pinned(pins: Sequence[Buffer], live: Sequence[Buffer]) -> list[tuple[Buffer, int]]:
@@ -74,4 +74,4 @@ def release() -> None:
     for index in _live_gpus():
         with contexts.bound(index):
             for library in LIBRARIES:
-                library.release(index)
+                library.memory.release(index)

@@ -51,8 +51,8 @@ class Search:
                 self._seen.add(id(value))
                 library = recognise.of(value)
                 # An array of an unknown kind may wrap a known one.
-                whole = is_wanted and library.is_gpu_array(value)
-                items = library.attached(value) if whole else self._inside(value)
+                whole = is_wanted and library.memory.is_gpu_array(value)
+                items = library.memory.attached(value) if whole else self._inside(value)
                 kept = [(name, item) for item in items if type(item) not in _EMPTY]
                 self._budget -= 1 + len(kept) + len(items) // 20
                 queue.extend(kept)
@@ -82,7 +82,9 @@ def names_holding_gpu_data(namespace: Mapping[str, Any], but_on: Collection[int]
         name
         for name, array in Search(namespace).find(variables, recognise.is_gpu_array)
         if not (
-            but_on and (buffer := recognise.of(array).buffer(array)) and buffer.device in but_on
+            but_on
+            and (buffer := recognise.of(array).memory.buffer(array))
+            and buffer.device in but_on
         )
     }
     objects = {id(value) for name, value in variables if name in holders}  # under all their names

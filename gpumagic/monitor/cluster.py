@@ -9,7 +9,8 @@ from typing import Any
 
 from ..core.errors import UsageError
 from .engine import REQUEST
-from .snapshot import EngineStatus, Status
+from .records import EngineStatus
+from .snapshot import Status
 
 PATIENCE = 2.0  # seconds without an answer, after which a reading is stale
 _INTERVAL = 1.0  # seconds between a panel's requests to one engine

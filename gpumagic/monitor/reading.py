@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..faults import report
+from ..faults import unreported
 from ..runtime import activity
 from .cluster import watcher_of
 from .snapshot import Status, take
@@ -14,7 +14,7 @@ def status(cluster: Any = None) -> Status:
 
     With an ipyparallel client as `cluster`, the same for each of its engines.
     """
-    report.record_unmet_death()
+    unreported.query_gpus()
     activity.publish()
     if cluster is None:
         return take()

@@ -80,15 +80,15 @@ class Snapshot:
         if error and error["lines"]:
             error["lines"] = tuple(error["lines"])
         if error:
-            error["stack"] = tuple(history.Frame(**frame) for frame in error.get("stack", ()))
+            error["stack"] = tuple(history.Frame(**frame) for frame in error["stack"])
         return cls(
             device=_with_device(fields)["device"],
             gpus=tuple(_gpu(gpu) for gpu in fields["gpus"]),
             streams=tuple(StreamStatus(**_with_device(each)) for each in fields["streams"]),
             error=history.ErrorRecord(**error) if error else None,
-            needs_restart=fields.get("needs_restart", False),
-            falls_back=fields.get("falls_back", False),
-            time=fields.get("time"),
+            needs_restart=fields["needs_restart"],
+            falls_back=fields["falls_back"],
+            time=fields["time"],
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _gpu(fields: dict[str, Any]) -> GpuStatus:
-    listed = fields.get("processes")
+    listed = fields["processes"]
     processes = None if listed is None else tuple(Process(**each) for each in listed)
     return dataclasses.replace(GpuStatus(**fields), processes=processes)
 

@@ -4,13 +4,11 @@ import time
 
 from ..backends.cuda import inventory, nvml, processes
 from ..core.errors import UsageError
+from ..core.health import health
 from ..faults import history
-from ..marks import stream_marks
 from ..runtime import activity, devices
 from . import views
-from .records import EngineStatus as EngineStatus  # where stored pickles look for these two
 from .records import GpuStatus, Snapshot
-from .records import StreamStatus as StreamStatus
 from .stream_rows import active_streams
 from .wording import describe
 
@@ -35,7 +33,7 @@ def take(with_processes: bool = True) -> Status:
         gpus=tuple(_read(gpu, with_processes) for gpu in inventory.gpus()),
         streams=active_streams(),
         error=history.last_error(),
-        needs_restart=history.fatal() is not None,
+        needs_restart=health.latest is not None,
         falls_back=_falls_back(),
         time=time.time(),
     )
@@ -51,7 +49,7 @@ def _falls_back() -> bool:
 def _read(gpu: inventory.Gpu, with_processes: bool) -> GpuStatus:
     reading = nvml.read(gpu.card) if gpu.card else nvml.Reading()
     pools, ordinal = activity.pools, -1 if gpu.ordinal is None else gpu.ordinal
-    is_dead = any(device.index == ordinal for device in stream_marks.dead)
+    is_dead = any(device.index == ordinal for device in health.dead)
     unsampled = (None, None) if pools is None or is_dead else (0, 0)
     live, cached = (pools or {}).get(ordinal, unsampled)
     return GpuStatus(

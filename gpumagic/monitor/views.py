@@ -155,9 +155,11 @@ def _gpu_rows(words: StatusWords) -> Rows:
 def _process_rows(words: StatusWords) -> Rows:
     rows = []
     for gpu in words["gpus"]:
-        unknown = [(MISSING, MISSING, MISSING, MISSING, False)] * (gpu["processes"] is None)
+        unknown = [(MISSING, MISSING, MISSING, MISSING, False)] if gpu["processes"] is None else []
         for pid, user, command, memory, is_this in gpu["processes"] or unknown:
-            rows.append((gpu["device"], pid + " (this one)" * is_this, user, command, memory))
+            rows.append(
+                (gpu["device"], f"{pid} (this one)" if is_this else pid, user, command, memory)
+            )
     return [("GPU", "Process", "User", "Command", "Memory"), *rows] if rows else []
 
 

@@ -9,7 +9,6 @@ from typing import TypedDict
 from ..backends.cuda.processes import Process
 from ..core.device import DeviceType
 from ..core.sizes import size_text
-from ..faults import narration
 from ..faults.history import ErrorRecord
 from ..runtime import placement
 from .records import EngineStatus, GpuStatus, Snapshot, StreamStatus
@@ -135,7 +134,7 @@ def describe_error(
         "title": ", ".join(facts),
         "fatal": record.sticky,
         "verdict": "restart needed" if record.sticky else survived,
-        "messages": _clipped(narration.unfolded(record)),
+        "messages": _clipped(record.messages),
         "notes": _clipped(record.notes),
     }
 

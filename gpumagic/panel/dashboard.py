@@ -17,7 +17,7 @@ from IPython import get_ipython
 from IPython.display import display, update_display
 
 from ..faults import unreported
-from ..monitor import reading, snapshot, timeline, views
+from ..monitor import reading, records, snapshot, timeline, views
 from ..monitor.cluster import watcher_of
 from ..monitor.wording import clock, describe, describe_cluster
 from ..runtime import activity, marked_runs
@@ -194,7 +194,7 @@ class Dashboard(anywidget.AnyWidget):
         if not poller.wanted():
             activity.pools = None
 
-    def _poll_engines(self) -> tuple[snapshot.EngineStatus, ...] | None:
+    def _poll_engines(self) -> tuple[records.EngineStatus, ...] | None:
         return None if self._watcher is None else self._watcher.poll()
 
     def _status(self) -> snapshot.Status:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from ..backends.cuda import inventory, nvml, processes
+from ..core.health import health
 from ..faults import history
 from ..monitor import snapshot, timeline
 from ..monitor.records import GpuStatus
@@ -80,7 +81,7 @@ def read_processes(count: int | None = None) -> None:
 
 def earlier_errors() -> list[ErrorWords]:
     records = history.errors()[1 : 1 + EARLIER_ERRORS]
-    dead = history.fatal() is not None
+    dead = health.latest is not None
     return [describe_error(record, clock(record.time), dead) for record in records]
 
 

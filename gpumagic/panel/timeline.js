@@ -91,7 +91,7 @@ function barNodes(bar, burst) {
 
 function track(row, bursts) {
   const nodes = bursts.flatMap((burst) => [
-    ...burst.overlaps.map((span) => element("span", "redzone", [], { style: burst.style(...span) })),
+    ...burst.overlaps.map((span) => element("span", "band", [], { style: burst.style(...span) })),
     ...burst.bars.filter((bar) => bar.row === row).flatMap((bar) => barNodes(bar, burst)),
   ]);
   return element("div", "track", nodes, { role: "cell" });

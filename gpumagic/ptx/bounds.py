@@ -101,7 +101,8 @@ class Tests:
         also = "" if is_first else "%gm_bad"
         if access.is_narrow:
             self._add("cvt.u32.u64 %gm_word, %gm_offset; cvt.u32.u64 %gm_size, %gm_room;")
-            self._add("mov.b64 %gm_first, %gm_offset;" * is_first)
+            if is_first:
+                self._add("mov.b64 %gm_first, %gm_offset;")
             self._add(f"add.s32 %gm_word, %gm_word, {access.used.start};")
             self._add(with_guard("ge.u32", also, "%gm_bad, %gm_word, %gm_size"))
             return

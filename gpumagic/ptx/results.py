@@ -16,7 +16,7 @@ from .tracing import Local, Pointer, Root
 TABLE, RECORD = "gpumagic_table", "gpumagic_record"
 WORDS, PAYLOAD_BITS = 4, 24
 COUNT_OFFSET = 8 * WORDS
-FIRST_OFFSET = COUNT_OFFSET + 8  # the complement of the earliest place that any thread met first
+FIRST_OFFSET = COUNT_OFFSET + 8  # the complement of the earliest place of any first fault
 STOP_OFFSET = FIRST_OFFSET + 8  # of the word with the `Stop` flags
 RECORD_SIZE = STOP_OFFSET + 8
 PLACE_BITS = 16  # the bits above them hold the calls that led there
@@ -68,12 +68,12 @@ class Entry(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """What the lowest bad thread met first."""
+    """The first fault of the lowest bad thread."""
 
     place: Place
     lines: tuple[Location, ...]  # with the calls that led there
     thread: int  # counted through the whole grid
-    threads: int  # the count of those that met anything
+    threads: int  # the count of those that had any fault
     value: int  # an address; for a variable, the offset in it; for an assert, which text
     earliest: Place  # in the code's order, of all the threads' first faults
     is_cut_short: bool = False  # some threads were stopped, and might have gone wrong too

@@ -239,7 +239,9 @@ class _Rewriter:
             return self._add(statement.text)
         self._result.calls.append(statement.lines)
         arguments = f"({', '.join([*call.arguments, 'gm_next_slot', 'gm_next_path'])})"
-        operands = [f"({', '.join(call.results)})"] * bool(call.results) + [call.callee, arguments]
+        operands = [call.callee, arguments]
+        if call.results:
+            operands.insert(0, f"({', '.join(call.results)})")
         self._add(
             f"{_EXTRA_PARAMETERS.format('gm_next').replace(',', ';')}; {_SAVE}\n"
             f"shl.b32 %gm_word, %gm_path, {self._result.call_bits};\n"

@@ -8,7 +8,7 @@ from ..backends.cuda import driver, inventory
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import Error
-from ..faults import report
+from ..faults import attached
 from ..marks import stream_marks, stream_variables
 from .devices import current_device
 
@@ -35,7 +35,7 @@ class Run:
 
     def note(self, error: BaseException | None) -> None:
         if error is not None and self.stopped_by != FAILED:
-            self.stopped_by = FAILED if report.record_of(error) else type(error).__name__
+            self.stopped_by = FAILED if attached.record_of(error) else type(error).__name__
 
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)

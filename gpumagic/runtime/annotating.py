@@ -9,7 +9,7 @@ from ..core.backend import backend_for
 from ..core.device import DeviceType
 from ..core.errors import Error
 from ..core.stream import Stream
-from ..faults import report
+from ..faults import attached
 from ..marks import sites, tracker
 from ..marks.sites import block_at
 from .devices import current_device
@@ -35,7 +35,7 @@ class _Annotation(Section):
             self._open_own_tracker(stream, self._site)
 
     def _finish(self, error: BaseException | None) -> None:
-        if isinstance(error, Error) and not report.is_explained(error):
+        if isinstance(error, Error) and not attached.is_explained(error):
             error.append_message(self._text)
         if self._around is not None:
             self._statement = self._around.statement

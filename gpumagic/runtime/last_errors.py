@@ -15,7 +15,9 @@ _LINT = "gpumagic lint finds an extension's launches that are not checked"
 def peek() -> int:
     """Returns the code that a launch has left for this thread, or 0. It leaves the code there."""
     found = (
-        each.last_error(module) for each in LIBRARIES if (module := sys.modules.get(each.module))
+        each.errors.last_error(module)
+        for each in LIBRARIES
+        if (module := sys.modules.get(each.module))
     )
     return next((code for code in found if code in _OF_A_LAUNCH), 0)
 
@@ -29,7 +31,7 @@ def look(before: int, check: bool) -> None:
         say_once(("left in the runtime", code), f"before this cell, {what}. {_STAYS} {_LINT}.")
     elif check:
         error = LaunchError(what)
-        error.notes += [f"note: its kernel did not run. {_STAYS}", f"help: {_LINT}"]
+        error.remarks, error.fixes = (f"its kernel did not run. {_STAYS}",), (_LINT,)
         raise error
     else:
         say(f"{what}. Its kernel did not run. {_STAYS} {_LINT}.")

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..core.errors import LaunchError, UsageError, reporting, shorten
+from ..core.errors import LaunchError, UsageError, shorten
+from ..core.report import Certainty
 from ..core.stream import Stream
-from ..faults import blame, report, stuck
+from ..faults import attached, locating, stuck
+from ..faults.explain import explaining
 from ..libraries import recognise
 from ..libraries.hook_points import HookPoint, Kind
 from ..marks import tracker, waiting
@@ -59,14 +61,14 @@ def launch(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Non
     if device.type is DeviceType.CUDA:
         choose(device)
         library = recognise.of(function)
-        with reporting:
-            target = library.locate(function, kwargs)
+        with explaining():
+            target = library.watching.locate(function, kwargs)
         if target is not None:
-            describe = functools.partial(library.describe, function, args, kwargs)
+            describe = functools.partial(library.watching.describe, function, args, kwargs)
             point = HookPoint(
                 Kind.KERNEL, library.packages, lambda *_: target, lambda *_: describe()
             )
-            with reporting:
+            with explaining():
                 calls.watched(call, point, explicit=True)()
             return
     name = recognise.kernel_name(function)
@@ -94,7 +96,7 @@ def _run_on_host(call: Callable[[], object], site: Site, stream: Stream) -> None
     except BaseException as cause:
         text = str(cause).partition("\n")[0]
         error = LaunchError(f"{type(cause).__name__}: {text}" if text else type(cause).__name__)
-        report.set_origin(error, blame.at_site(site, "queued", stream))
+        attached.set_origin(error, locating.at_site(site, Certainty.QUEUED, stream))
         below = cause.__traceback__.tb_next if cause.__traceback__ else None
         raise error from cause.with_traceback(below)
 

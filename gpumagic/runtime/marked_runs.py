@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, field
 
 from ..core import resets
+from ..core.health import health
 from ..faults import history
-from ..marks import stream_marks
 from ..marks.stream_marks import StreamMarks
 from ..session import session
 from . import activity, pending
@@ -29,7 +29,7 @@ class _MarkedRun:
 
     def has_passed(self, number: int) -> bool:
         marks = self.marks
-        is_over = marks.device in stream_marks.dead or resets.since(marks.device.index, self.since)
+        is_over = marks.device in health.dead or resets.since(marks.device.index, self.since)
         return is_over or marks.has_passed(number)
 
     def note_start(self) -> None:

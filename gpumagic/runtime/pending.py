@@ -13,12 +13,14 @@ from typing import Any
 
 from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
-from ..core.errors import LaunchError, reporting
+from ..core.errors import LaunchError
+from ..core.health import health
 from ..core.notices import say
 from ..core.stream import Stream
 from ..core.undo import count_changes, revert_changes
-from ..faults import history, output, report
-from ..marks import stream_marks, stream_variables, waiting
+from ..faults import attached, history, output
+from ..faults.explain import explain, explaining, is_repeat
+from ..marks import stream_variables, waiting
 from ..session import session
 from . import references
 from .activity import Run
@@ -209,7 +211,7 @@ def _report_at_exit() -> None:
     console = getattr(sys.stderr, "_original_stdstream_copy", None) or 2  # past ipykernel's pipe
     for line in lines:
         with contextlib.suppress(OSError):
-            os.write(console, f"gpumagic: {line}\nhelp: end the notebook with %gpu sync\n".encode())
+            os.write(console, f"gpumagic: {line}\nEnd the notebook with %gpu sync.\n".encode())
 
 
 def retire() -> None:
@@ -229,8 +231,8 @@ def _retire() -> None:
                 if ended or stream.device.type is DeviceType.CPU:
                     backend_for(stream.device.type).query(stream)
         except LaunchError as error:
-            if not report.is_repeat(error):
-                reporting(error)
+            if not is_repeat(error):
+                explain(error)
                 _unraised.append(error)
         with _lock:
             if not ended or each not in _pending:
@@ -260,12 +262,12 @@ def clear_errors(until: float = math.inf) -> str | None:
     """Forgets the errors up to that time, those of --async cells too. It may return a warning."""
     retire()
     with _lock:
-        records = [(error, report.record_of(error)) for error in _unraised]
+        records = [(error, attached.record_of(error)) for error in _unraised]
         _unraised[:] = [error for error, record in records if record and record.time > until]
     history.clear(until)
     if history.errors():
         return "The errors that were shown are cleared. A later one is kept."
-    if history.fatal() is None:
+    if health.latest is None:
         return None
     return "The report is cleared, but CUDA stays unusable until the kernel restarts."
 
@@ -286,15 +288,15 @@ def current_gpu_streams(behind: Sequence[Pending]) -> list[Stream]:
     if not any(s.device.type is DeviceType.CUDA for each in behind for s in each.streams):
         return []
     cuda = backend_for(DeviceType.CUDA)
-    return [cuda.get_stream(device) for device in cuda.in_use() if device not in stream_marks.dead]
+    return [cuda.get_stream(device) for device in cuda.in_use() if device not in health.dead]
 
 
 def finish_all(dead_too: bool = True) -> None:
     """Waits for every device that is in use, and raises the first failure."""
     gpus, user = backend_for(DeviceType.CUDA).in_use(), object()
-    dead = [gpu for gpu in gpus if gpu in stream_marks.dead]  # last, since they end the wait
+    dead = [gpu for gpu in gpus if gpu in health.dead]  # last, since they end the wait
     devices = [*backend_for(DeviceType.CPU).in_use(), *(gpu for gpu in gpus if gpu not in dead)]
-    with contextlib.ExitStack() as cleanup, reporting:
+    with contextlib.ExitStack() as cleanup, explaining():
         if gpus:
             cleanup.callback(output.detach, user)
             output.attach(user)  # a synchronize is when kernels' printf comes out
@@ -304,4 +306,4 @@ def finish_all(dead_too: bool = True) -> None:
                 event.wait()
         check()
         streams = stream_variables.cuda_streams().values() if gpus else ()
-        waiting.for_devices(devices + dead * dead_too, list(streams), whole_cpu=True)
+        waiting.for_devices(devices + dead if dead_too else devices, list(streams), whole_cpu=True)

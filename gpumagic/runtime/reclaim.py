@@ -3,8 +3,9 @@
 import gc
 
 from ..core.device import DeviceType
+from ..core.health import health
 from ..core.sizes import size_text
-from ..faults import aftermath, history
+from ..faults import survival
 from ..memory import kept_by_ipython, pools, whole_gpu
 from . import pending
 
@@ -15,7 +16,7 @@ def _reserved() -> int:
 
 def free() -> str:
     """Releases the GPU memory that IPython and the caches hold. Returns what to tell the user."""
-    if history.fatal() is not None and not aftermath.probe().alive:
+    if health.latest is not None and not survival.probe().alive:
         return "CUDA is unusable after the fatal error. Only a restart gives its memory back."
     for each in pending.running():  # freeing would wait for them too, but take no Ctrl-C
         for stream, event in each.events:

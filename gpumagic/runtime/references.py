@@ -73,7 +73,7 @@ def arrays_in(values: Iterable[object], variables: Mapping[str, Any]) -> dict[in
 
 
 def _is_array(value: object) -> bool:
-    return recognise.is_gpu_array(value) or recognise.of(value).layout(value) is not None
+    return recognise.is_gpu_array(value) or recognise.of(value).transfer.layout(value) is not None
 
 
 def may_make_streams(code: types.CodeType, variables: Mapping[str, Any]) -> bool:

@@ -11,11 +11,12 @@ from ..backends.cuda import detect, driver
 from ..core import ranks
 from ..core.backend import backend_for, selection
 from ..core.device import DeviceType
-from ..core.errors import LaunchError, reporting
+from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import blame, history, output, report
+from ..faults import attached, blame, history, output
+from ..faults.explain import explain, is_repeat
 from ..marks import waiting
 from ..marks.sites import Site
 from ..marks.stream_marks import all_marks, marks_of
@@ -57,8 +58,6 @@ def close_leaked() -> None:
 class Scope(Guard):
     """A guarded block that begins at `site`. A cell has an `ordering`, and waits for more."""
 
-    reports = True
-
     def __init__(self, request: Request, site: Site, ordering: Ordering | None = None) -> None:
         super().__init__()
         self.request = request
@@ -74,6 +73,9 @@ class Scope(Guard):
         self._steps: object = None
         self._last_error: int | None = None  # the runtime's, as an outermost block on a GPU began
         self._owes_wait = False  # the body's work has been neither waited for nor handed over
+
+    def _report(self, error: BaseException | None) -> None:
+        explain(error)
 
     def _apply(self) -> None:
         if pending.exists() and not _open.scopes:
@@ -202,7 +204,7 @@ class Scope(Guard):
         return any(previous in each.streams for each in pending.running())
 
     def _open_tracker(self) -> None:
-        self._tracker = tracker = Tracker(self.streams, self.request.step)
+        self._tracker = tracker = Tracker(self.streams, explain, self.request.step)
         self._undo.push("the marks", tracker.close)
         tracker.open(Site(self.site.cell, self.site.file))
         if self.request.trace and not all(
@@ -256,7 +258,7 @@ class Scope(Guard):
         try:
             self.wait(report_repeat=False)
         except LaunchError as also:
-            if report.is_explained(also) and also.code != getattr(error, "code", object()):
+            if attached.is_explained(also) and also.code != getattr(error, "code", object()):
                 error.add_note(f"Work queued before this error failed too: {also}")
                 if self._run is not None:
                     self._run.note(also)
@@ -272,7 +274,7 @@ class Scope(Guard):
         pending.add(left)
         sites = [marks_of(stream).queued() for stream in self.streams] if self.is_cell else []
         if busy := next((site.with_lines() for site in sites if site and not site.is_older), None):
-            inside = blame.at_site(busy, "queued", None).messages[:-1]
+            inside = blame.inside(busy)
             head = f"{busy.place()} is still running. Later guarded cells will wait for it."
             say("\n  ".join([head, *inside]))
 
@@ -289,6 +291,6 @@ class Scope(Guard):
             if self._on_gpu:
                 output.flush()
         except LaunchError as error:
-            if report_repeat or not report.is_repeat(error):
-                reporting(error)
+            if report_repeat or not is_repeat(error):
+                explain(error)
             raise

@@ -12,7 +12,9 @@ from typing import Any
 from ..backends.cuda import detect
 from ..core import bugs, ranks
 from ..core.errors import drop_own_frames
-from ..faults import history, report, screens
+from ..core.health import health
+from ..core.notices import say
+from ..faults import message_stack, screen, uncaught, unreported
 from ..libraries.imports import when_imported
 from ..session import session
 from ..watching import hooks
@@ -76,14 +78,19 @@ def _report_before_sending(name: str, module: Any) -> None:
 
 
 def _report_caught() -> None:
-    """Prints the report of a fatal fault that the program has caught, or has never met."""
+    """Reports a fatal fault that the program has caught, or that no call has raised."""
     if session.shell is None and detect.started_here():
         with bugs.contained("a fault may have gone unreported"):
-            report.record_unmet_death()
-            report.take_unmet()
-            if (record := history.fatal()) and record.time not in screens.shown:
-                screens.shown.add(record.time)
-                print(f"gpumagic: this process had a fatal GPU fault: {record}", file=sys.stderr)
+            unreported.query_gpus()
+            health.take_unreported()
+            if (death := health.latest) and not death.is_shown:
+                death.is_shown = True
+                say(f"this process had a fatal GPU fault: {message_stack.text(death.report)}")
+
+
+def _screen_text(error: BaseException | None) -> str | None:
+    found = None if error is None else uncaught.screen_for(error)
+    return None if found is None else screen.render(found, screen.style_of(None))
 
 
 def _report_uncaught() -> None:
@@ -92,14 +99,14 @@ def _report_uncaught() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        if text := screens.in_place_of_traceback(error):
+        if text := _screen_text(error):
             print(text, file=sys.stderr)
         else:
             drop_own_frames(error)
             show(kind, error, error.__traceback__)
 
     def thread_hook(failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_value and (text := screens.in_place_of_traceback(failure.exc_value)):
+        if text := _screen_text(failure.exc_value):
             name = (failure.thread or threading.current_thread()).name
             print(f"Exception in thread {name}:\n{text}", file=sys.stderr)
         else:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 from ..core.guards import Guard
 from ..core.stream import Stream
+from ..faults.explain import explain
 from ..marks.sites import Site
 from ..marks.tracker import Tracker
 
 
 class Section(Guard):
     """A part of the running statement, marked apart from the rest of it."""
-
-    reports = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +29,9 @@ class Section(Guard):
             self.abandon(interrupt)
             raise
 
+    def _report(self, error: BaseException | None) -> None:
+        explain(error)
+
     def _pause(self, around: Tracker) -> None:
         self._around, self._statement = around, around.statement
         self._undo.push("the marks", self._resume)
@@ -40,7 +42,7 @@ class Section(Guard):
             self._around = None
 
     def _open_own_tracker(self, stream: Stream, site: Site) -> None:
-        own = Tracker([stream])
+        own = Tracker([stream], explain)
         self._undo.push("the marks", own.close)
         own.open(Site(site.cell, site.file))
         own.advance(site)

@@ -7,9 +7,9 @@ from typing import Any
 from ..backends.cuda import inventory
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType, as_device
-from ..core.errors import UsageError, reporting
+from ..core.errors import UsageError
 from ..core.stream import Stream, alive, give_name, is_destroyed
-from ..faults import report  # noqa: F401  (gives the streams' errors their reports)
+from ..faults.explain import explaining
 from ..libraries import recognise
 from ..marks import stream_marks, stream_variables
 from .devices import choose, current_device
@@ -76,7 +76,7 @@ def adopt(value: Any, name: str | None = None, home: Device | None = None) -> St
     if known := stream_variables.known(value):
         alive(known)
     on_gpu = home if home is not None and home.type is DeviceType.CUDA else None
-    on_gpu = recognise.of(value).device(value) or on_gpu
+    on_gpu = recognise.of(value).stream_device(value) or on_gpu
     return backend.adopt(recognise.stream_handle(value), name, value, on_gpu)
 
 
@@ -99,7 +99,7 @@ def stream(name: Any, device: Any = None, *, priority: str | None = None) -> Str
 
     `priority` is "high" or "normal", and is fixed when the stream is made.
     """
-    with reporting:
+    with explaining():
         if device is None and not isinstance(name, str):
             device = adopt(name).device
         chosen = choose(current_device() if device is None else device).device

@@ -9,10 +9,15 @@ from ..core.backend import Event, backend_for
 from ..core.device import DeviceType
 from ..core.sizes import size_text
 from ..core.stream import Stream
+from ..faults import message_stack
 from ..libraries.arrays import PoolUse
+from ..libraries.torch import loaders
 from ..memory import pools
+from ..session import session
 
 _SLACK = 0.1  # seconds that a wait may take by itself
+_WORTH_ADVICE = 0.1  # seconds of the host's time
+_PROFILE = "see where the CPU's time goes, with %%prun or a profiler such as torch.profiler"
 _NVML_WINDOW = 1  # second, over which it averages at most
 
 
@@ -29,6 +34,9 @@ class Stopwatch:
         self._streams = streams
         self._on_gpu = streams[0].device.type is DeviceType.CUDA
         self._before = self._pools()
+        if self._on_gpu:
+            session.once(loaders.count_passes)
+        self._passes_before = loaders.passes_without_workers
         self._starts = self._record()
         self._began = time.perf_counter()
         self._ends: list[Event | None] | None = None
@@ -45,6 +53,7 @@ class Stopwatch:
             self._host = time.perf_counter() - self._began
             self._ends = self._record()
             self._after = self._pools()
+            self._has_loaded_here = loaders.passes_without_workers > self._passes_before
             self._busy = (
                 self._utilization() if self._on_gpu and self._host >= _NVML_WINDOW else None
             )
@@ -65,22 +74,31 @@ class Stopwatch:
             parts.append(taken if len(self._streams) == 1 else f"{taken} on {stream.device}")
         kind = "GPU" if self._on_gpu else "Stream"
         times = f"{kind} span: {', '.join(parts)}; host time: {_duration(self._host)}"
-        pace = [self._pace(longest)] if self._on_gpu and longest else []
-        if pace and just_waited and whole > max(longest, self._host) * 1.5 + _SLACK:
-            pace = [f"other streams worked until {_duration(whole)}"]
-        return "\n".join(["; ".join([times, *pace]), *self._memory()])
+        advice = []
+        if self._on_gpu and longest:
+            verdict, gpu_waited = self._who_waited(longest)
+            if just_waited and whole > max(longest, self._host) * 1.5 + _SLACK:
+                verdict = f"other streams worked until {_duration(whole)}"
+            elif gpu_waited and self._host >= _WORTH_ADVICE:
+                advice = [
+                    message_stack.remedy(loaders.ADVICE if self._has_loaded_here else _PROFILE)
+                ]
+            times += f"; {verdict}"
+        return "\n".join([times, *self._memory(), *advice])
 
-    def _pace(self, span: float) -> str:
-        """Says whether the GPU or the host set the pace."""
-        # A span includes idle time, so only a long backlog or NVML tells who was slower.
+    def _who_waited(self, span: float) -> tuple[str, bool]:
+        """Says which of the GPU and the CPU waited for the other, and whether the GPU may have."""
+        # A span includes idle time, so only a long backlog or NVML tells which was slower.
         if span > self._host * 2 + 1e-3:
-            return "the GPU set the pace"
+            return "the CPU waited for the GPU", False
         if self._busy is not None:
-            slower = "GPU" if self._busy >= 80 else "host"
-            return f"the {slower} set the pace (GPU {self._busy}% busy as the host finished)"
+            busy = f"(GPU {self._busy}% busy as the host finished)"
+            if self._busy >= 80:
+                return f"the CPU waited for the GPU {busy}", False
+            return f"the GPU waited for the CPU {busy}", True
         if span > self._host * 1.1 + 1e-3:
-            return f"the GPU finished {_duration(span - self._host)} after the host"
-        return "the host set the pace, or waited for each result"
+            return f"the GPU finished {_duration(span - self._host)} after the host", False
+        return "the GPU waited for the CPU, or the CPU for each result", True
 
     def _utilization(self) -> int | None:
         ordinal = self._streams[0].device.index

@@ -3,22 +3,22 @@
 import ast
 import contextlib
 import linecache
-import re
 import sys
 import threading
 from types import FrameType
 from typing import Any
 
-from ..core.errors import Error, UsageError, is_rendered, reporting
+from ..core.errors import Error, UsageError, is_rendered
+from ..faults.explain import explain
 from ..libraries import recognise
 from ..libraries.cupy import is_raw_kernel
 from ..libraries.cupy.kernels import is_watched
-from ..marks import tracker
+from ..marks import sources, tracker
 from ..marks.sites import Site
 from ..runtime import pending
 from ..runtime.request import Request
 from ..runtime.scope import close_leaked, open_scopes
-from ..session import RUNNER, session
+from ..session import session
 from ..watching import hooks
 from . import header, tracebacks
 from .cell_guard import BehindPending, CellGuard
@@ -27,7 +27,6 @@ from .statements import ONLY_LAUNCHES
 
 _WIDEST_VALUE = 40
 _MOST_HEADERS = 100
-_MARKER = re.compile(rf"{RUNNER}\(.(.*).\)")
 
 
 def _as_written(file: str, first: int, last: int, code: str) -> str:
@@ -36,7 +35,7 @@ def _as_written(file: str, first: int, last: int, code: str) -> str:
     A form feed shifts them.
     """
     lines = linecache.getlines(file)
-    above = [_MARKER.sub(r"\1", line).removeprefix("# ") for line in lines[: first - 1]]
+    above = [sources.as_typed(line).removeprefix("# ") for line in lines[: first - 1]]
     text = "".join([*(f"# {line}" for line in above), *lines[first - 1 : last]])
     with contextlib.suppress(SyntaxError):
         if ast.unparse(ast.parse(text)) == code:
@@ -117,7 +116,7 @@ class Cells:
             return transaction.run(self._shell, request, text, site, first if later else None)
         except BaseException as error:
             if not is_rendered(error):
-                reporting(error)
+                explain(error)
                 tracebacks.from_outside_the_body(error, self._shell)
             else:
                 error.__traceback__ = None

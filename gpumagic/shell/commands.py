@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from IPython.display import display
 
+from ..checks import coverage
 from ..core.errors import UsageError
-from ..faults import history, report, stuck
+from ..core.health import health
+from ..faults import history, stuck, unreported
 from ..memory import holders, listing
 from ..monitor.reading import status
 from ..monitor.views import ErrorView
@@ -31,7 +33,7 @@ def _sync() -> None:
 
 def _error() -> None:
     pending.take_failures()  # the user has seen them now
-    record, dead = history.last_error(), history.fatal() is not None
+    record, dead = history.last_error(), health.latest is not None
     if record or dead:
         display(ErrorView(record, dead))
     else:
@@ -49,12 +51,52 @@ def _doctor(check: bool = False) -> None:
     doctor.run(check)
 
 
+def _turn_check(on: bool) -> None:
+    session.shell.run_line_magic("config", f"GPUMagic.check = {on}")
+    print(_state_of_check())
+
+
+def _state_of_check() -> str:
+    if session.check:
+        return "--check is on for every cell. %gpu check off turns it off."
+    if session.checks:
+        return "--check is on only through a header. %gpu check on turns it on for every cell."
+    return "--check is off. %gpu check on turns it on for every cell."
+
+
+def _show_check() -> None:
+    kernels = coverage.describe() or ["No kernel has been launched under it."]
+    print(_state_of_check(), *kernels, sep="\n")
+
+
+HELP = """\
+A GPU fault's report names its line. These find more, or show more:
+  %gpu check on|off   turn bad indices and overruns into exceptions that CUDA survives
+  %gpu check          whether that is on, and which kernels it has checked
+  %gpu error          the last error's whole report; %gpu error clear forgets the errors
+  %gpu memory         who holds GPU memory; %gpu free releases what no variable holds
+  %gpu                the devices, the streams and the last error; %gpu panel shows them live
+  %gpu sync           wait for all work, and raise its failure
+  %gpu doctor         check the installation; with --check, try the GPU too
+
+%%device 1 runs a cell on cuda:1, and %device 1 runs every later cell there. Their flags:
+  --stream NAME       on a stream of its own; --async returns at once
+  --time              print the GPU's time and the CPU's
+  --check             as %gpu check on, for that cell
+  --trace, --step     find the cause of a fault that the report has left open
+  --isolate           in a worker process, so that a fault loses no variable
+%%device? explains them all."""
+
 COMMANDS: dict[str, Callable[[], object]] = {
     "": lambda: display(status()),
     "panel": _panel,
     "sync": _sync,
     "error": _error,
     "error clear": _clear_error,
+    "check": _show_check,
+    "check on": functools.partial(_turn_check, True),
+    "check off": functools.partial(_turn_check, False),
+    "help": lambda: print(HELP),
     "memory": lambda: print(listing.table(holders.census(session.namespace))),
     "free": lambda: print(reclaim.free()),
     "doctor": _doctor,
@@ -71,7 +113,7 @@ def run(line: str) -> None:
         raise UsageError(f"There is no %gpu {command}. {hint}Write %gpu alone, or with: {known}.")
     pending.retire()  # so that a fault of an --async cell shows
     if command == "error":
-        report.record_unmet_death()
+        unreported.query_gpus()
     COMMANDS[command]()
     if command in ("", "error", "panel"):  # these have shown it
-        report.take_unmet()
+        health.take_unreported()

@@ -5,8 +5,8 @@ import threading
 
 from ..core.device import DeviceType
 from ..core.guards import DeviceGuard, MultiStreamGuard
+from ..core.health import health
 from ..core.notices import say
-from ..marks import stream_marks
 from ..runtime.request import Plan, Request, resolve
 from ..runtime.scope import open_scopes
 from ..session import session
@@ -54,7 +54,7 @@ class DefaultHeader:
             say("this cell is under a guard of its own, so %device takes effect after it.")
 
     def after_cell(self) -> None:
-        if self._wanted and self.request and stream_marks.dead.intersection(self._wanted.devices):
+        if self._wanted and self.request and health.dead.keys() & set(self._wanted.devices):
             if self.request.isolate or session.isolated:
                 return
             self.request = None

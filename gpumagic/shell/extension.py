@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from ..core import codes
-from ..core.errors import reporting
 from ..core.guards import close_abandoned
+from ..core.health import health
 from ..core.notices import say
 from ..libraries import recognise
 from ..session import RUNNER, inside_a_cell, session
@@ -109,9 +109,7 @@ class Extension:
 
         IPython puts the except hook back after each cell, so this is done between cells.
         """
-        from ..faults import history
-
-        if history.fatal() is not None:
+        if health.latest is not None:
             from ..faults import repeats
 
             session.once(repeats.silence_destructors)
@@ -144,10 +142,11 @@ class Extension:
 def _report_if_unguarded(error: BaseException) -> None:
     """Reports an error that was shown by someone else's handler, as with `set_custom_exc`."""
     if recognise.may_be_failure(error):  # an ordinary exception must not load the reporting code
-        from ..faults import report
+        from ..faults import attached, message_stack
+        from ..faults.explain import explain
 
-        if not report.is_explained(error):
-            reporting(error)
-            record = report.record_of(error)
-            if record is not None and (record.sticky or record.code == codes.OUT_OF_MEMORY):
-                say(str(record))
+        if not attached.is_explained(error):
+            explain(error)
+            report = attached.report_of(error)
+            if report is not None and (report.sticky or report.code == codes.OUT_OF_MEMORY):
+                say(message_stack.text(report))

@@ -161,6 +161,9 @@ class GPUMagic(Magics):
         Usage::
 
             %gpu                 the status, as a table
+            %gpu help            all the commands and flags, on one screen
+            %gpu check on|off    run every cell as with --check, or stop that
+            %gpu check           whether that is on, and which kernels it has checked
             %gpu panel           the live panel
             %gpu sync            wait for all work, and raise its failure
             %gpu error           the last error's report

@@ -11,7 +11,8 @@ import IPython
 
 from ..backends.cuda import detect
 from ..core.collector import collector_paused
-from ..core.errors import Error, chain, drop_own_frames, is_brief, is_rendered, render_as, reporting
+from ..core.errors import Error, chain, drop_own_frames, has_report, is_rendered, render_as
+from ..core.report import Kind
 from ..libraries import recognise
 from ..session import session
 
@@ -21,18 +22,20 @@ _SHOWS_NOTES = IPython.version_info[:2] >= (8, 14)
 _shown_in: list[object] = []  # the cell that last showed a fatal report
 
 
-def _name(error: BaseException, shell: Any) -> str:
-    name = type(error).__name__
-    return name if str(shell.colors).lower() == "nocolor" else f"\x1b[31m{name}\x1b[0m"
-
-
 def frameless(error: E, shell: Any) -> E:
     """Makes an error show no traceback but a launched function's, and returns it."""
-    name = _name(error, shell)
+    # Imported here, since a notebook that has no GPU never needs them.
+    from ..faults import attached, screen
+
+    style, name = screen.style_of(shell), type(error).__name__
+    if report := attached.report_of(error):
+        text = screen.render(screen.Screen(name, report, attached.others_notes(error)), style)
+    else:
+        notes = getattr(error, "__notes__", [])
+        text = "\n".join([f"{style.paint(name, screen.RED)}: {error}", *notes])
     cause = error.__cause__
     above = ["".join(traceback.format_exception(cause))] if cause and cause.__traceback__ else []
-    notes = getattr(error, "__notes__", [])
-    render_as(error, [*above, "\n".join([f"{name}: {error}", *notes])])
+    render_as(error, [*above, text])
     return error
 
 
@@ -40,10 +43,13 @@ def frameless(error: E, shell: Any) -> E:
 def plain_errors(shell: Any) -> Iterator[None]:
     """A block whose own errors get their report, and no traceback."""
     try:
-        with reporting:
-            yield
-    except Error as error:
-        frameless(error, shell)
+        yield
+    except Exception as error:
+        from ..faults.explain import explain
+
+        explain(error)
+        if isinstance(error, Error):
+            frameless(error, shell)
         raise
 
 
@@ -80,18 +86,16 @@ def _first_screen(error: BaseException, shell: Any, in_display: bool) -> list[st
     """Returns the lines to show in place of the traceback, or None for the usual one."""
     if is_rendered(error):
         return None
-    is_ours = is_brief(error) or any(map(recognise.may_be_failure, chain(error)))
+    is_ours = has_report(error) or any(map(recognise.may_be_failure, chain(error)))
     if is_ours or detect.cuda_started():
-        from ..faults import report, screens  # not loaded for a notebook that has no GPU
+        from ..faults import screen, uncaught
 
-        text = screens.in_place_of_traceback(error, _name(error, shell))
-        record = report.record_of(error)
-        if text and in_display and record and report.repeats_earlier(record) and _shown_already():
-            return []  # each of a value's formats meets the same fault
-        if text:
+        if found := uncaught.screen_for(error):
+            if in_display and found.report.kind is Kind.REPEAT and _shown_already():
+                return []  # each of a value's formats raises the same fault
             drop_own_frames(error)
             _shown_in[:] = [session.running.info]
-            return [text]
+            return [screen.render(found, screen.style_of(shell))]
     if is_ours or isinstance(error, Error | KeyboardInterrupt):
         drop_own_frames(error)
     notes = getattr(error, "__notes__", None)

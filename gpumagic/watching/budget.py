@@ -2,8 +2,6 @@
 
 from types import CodeType, FrameType
 
-from ..marks.stacks import Stack
-
 EXACT_CALLS = 1000
 _TIME_PER_MARK_TIME = 50  # so that marks take 2% of the time
 
@@ -11,14 +9,13 @@ _TIME_PER_MARK_TIME = 50  # so that marks take 2% of the time
 class Place:
     """The innermost line of some watched calls."""
 
-    __slots__ = ("can_look_inside", "code", "count", "is_suspect", "timed_until", "uncounted")
+    __slots__ = ("can_look_inside", "code", "count", "is_suspect", "timed_until")
 
     def __init__(self, code: CodeType | None) -> None:
         self.code = code  # kept, since its id is in the key
         self.count = 0
         self.can_look_inside = False  # --check would launch an instrumented copy of its kernel
         self.is_suspect = False  # a check has found its last launch wrong
-        self.uncounted = False  # some calls have shared a mark, so their stacks are not known
         self.timed_until = 0.0  # it was last seen under a timer, and is taken to be until then
 
     def note_timer(self, now: float, seconds: float) -> None:
@@ -33,7 +30,6 @@ class Budget:
         self.calls = 0
         self.next_mark = 0.0  # on the clock of perf_counter
         self._places: dict[tuple[object, ...], Place] = {}
-        self._stacks: dict[tuple[object, ...], tuple[int, Stack]] = {}  # which keeps the ids valid
         self._marked = 0
 
     def count(self, name: str, frame: FrameType | None) -> Place:
@@ -43,13 +39,6 @@ class Budget:
         place.count += 1
         self.calls += 1
         return place
-
-    def count_stack(self, name: str, stack: Stack) -> int:
-        """Counts a call with that stack, and returns how many there have been."""
-        key = (name, *[(id(code), line) for code, line in stack])
-        number = self._stacks.get(key, (0,))[0] + 1
-        self._stacks[key] = number, stack
-        return number
 
     def charge(self, seconds: float, now: float) -> None:
         """Pays for a call's marks. Time that was not spent can be spent later."""

@@ -17,9 +17,11 @@ from ..checks.check import Description, Trigger, is_captured
 from ..core import bugs, codes
 from ..core.backend import backend_for
 from ..core.device import DeviceType
-from ..core.errors import LaunchError, drop_own_frames
+from ..core.errors import LaunchError, drop_own_frames, has_report
 from ..core.stream import Stream
 from ..core.undo import revert_changes
+from ..faults import caught
+from ..faults.explain import explain
 from ..libraries import recognise
 from ..libraries.hook_points import Arguments, HookPoint, Keywords, Kind, Launch
 from ..marks import sites, snapshots, stacks, stream_marks, tracker
@@ -90,7 +92,7 @@ class _WatchedCall:
     checks: checklist.Checklist | None = None
     _place: Place | None = None  # None for a call that is let pass
     _site: Site | None = None  # None unless the call has marks of its own
-    _copy: snapshots.IndexSnapshot | None = None
+    _snapshot: snapshots.IndexSnapshot | None = None
     _stepper: tracker.Tracker | None = None
     _bug: tuple[str, Exception] | None = None
 
@@ -106,7 +108,7 @@ class _WatchedCall:
         self._args, self._kwargs = args, kwargs
 
     def begin(self) -> None:
-        """Prepares the call's checks, and queues the mark before it or gives it a shared one."""
+        """Prepares the call's checks, and queues the mark before it or coalesces it."""
         try:
             if (place := self._locate()) is None:
                 return
@@ -124,7 +126,7 @@ class _WatchedCall:
                 self._coalesce(place)
         except Exception as error:
             if isinstance(error, LaunchError) and (error.code is None or self._stepper):
-                raise  # a check's refusal, or the fault that --step has met
+                raise  # a check's refusal, or the fault that --step has detected
             self._keep_bug(error, "a call was not watched")
 
     def _find_stream(self) -> bool:
@@ -193,7 +195,7 @@ class _WatchedCall:
                 self._place.can_look_inside = details.can_be_substituted()
 
     def _mark_start(self, place: Place, start: float) -> bool:
-        """Queues the mark before the call. Returns False for a timed one, which is to share."""
+        """Queues the mark before the call. Returns False for a timed one, which gets none."""
         found, active = stacks.walk(self._caller, self._hidden), tracker.current()
         stepping = active is not None and active.stepping
         if found.timed and not (stepping or session.checks):
@@ -205,12 +207,12 @@ class _WatchedCall:
             active.begin_call(site, self._stream())
         if self._point.note is not None and not session.checks:
             self._keep(site)
-        self._marks.begin_call(site, may_be_capturing=self._copy is None)
+        self._marks.begin_call(site, may_be_capturing=self._snapshot is None)
         if session.on_unguarded_call is not None and not session.guards and self._marks.calls:
             session.on_unguarded_call(self._marks)
         self._seconds = perf_counter() - start
-        if self._copy is not None:  # it may hold up the stream, behind another's download
-            self._seconds += (self._copy.stop - self._copy.start) / _COPIED_PER_SECOND
+        if self._snapshot is not None:  # it may hold up the stream, behind another's download
+            self._seconds += (self._snapshot.stop - self._snapshot.start) / _COPIED_PER_SECOND
         return True
 
     def _keep(self, site: Site) -> None:
@@ -224,48 +226,33 @@ class _WatchedCall:
                     found = note
                 elif not note.spans or is_captured(marks.device, marks.handle):
                     return
-                elif isinstance(copy := snapshots.queue(note, site, marks), str):
-                    found = copy
+                elif isinstance(snapshot := snapshots.queue(note, site, marks), str):
+                    found = snapshot
                 else:
-                    self._copy = copy
+                    self._snapshot = snapshot
                     return
             site.call.not_kept = found
         except Exception as error:
             self._keep_bug(error, "a call's indices were not kept")
 
     def _make_site(self, found: stacks.Walk, place: Place, active: tracker.Tracker | None) -> Site:
-        stack, in_cell, _, thread = found
-        cell = (session.running.cell or session.cell) if in_cell or thread else None
-        file, lines = (stack[-1][0].co_filename if in_cell else ""), None
         around = active.site if active else None
-        if self._explicit and stack:
-            code, line = stack[-1 if in_cell else 0]
-            cell, file, lines = cell if in_cell else None, code.co_filename, (line, line)
-        elif around is not None:
-            cell, file, lines = around[:3]
+        if self._explicit and found.stack:  # launch() narrows the statement to its own line
+            code, line = found.stack[-1 if found.in_cell else 0]
+            cell = (session.running.cell or session.cell) if found.in_cell else None
+            iterations = around.iterations if around else ()
+            around = Site(cell, code.co_filename, (line, line), iterations=iterations)
         call = Call(
             is_kernel=self._point.kind is _KERNEL,
             bounds=self._point.bounds(self._args) if self._point.bounds else "",
-            number=place.count if place.uncounted else _budget.count_stack(self._name, stack),
-            by_line=place.uncounted,
-            thread=thread,
+            number=place.count,
             findings=self.checks.call.findings if self.checks else (),
             can_look_inside=place.can_look_inside,
         )
-        return Site(
-            cell,
-            file,
-            lines,
-            kernel=self._name,
-            annotations=sites.annotated.get(),
-            stack=stack,
-            iterations=around.iterations if around else (),
-            call=call,
-        )
+        return sites.of_call(found, self._name, call, around)
 
     def _coalesce(self, place: Place) -> None:
         marks, frame = self._marks, self._line
-        place.uncounted = True
         if coalesced := marks.coalesced or coalescing.begin(marks, self._owner, _budget.calls):
             coalesced.last = _budget.calls
             if place not in coalesced.places:
@@ -307,18 +294,19 @@ class _WatchedCall:
         with bugs.contained("an error's report may lack its call"):
             if self._site is not None:
                 self._marks.abandon_call(self._site, may_have_launched=code in codes.FATAL)
-            if self._copy is not None and code not in codes.FATAL:
-                self._copy.site = None
+            if self._snapshot is not None and code not in codes.FATAL:
+                self._snapshot.site = None
             if code in codes.FATAL:
                 self._stepper = None  # the call stays the open site, which the report names
             if code in codes.REFUSED_LAUNCH:
                 self.close(error)
                 self._check(Trigger.REFUSED)
-                place.uncounted, self._site = True, None
+                self._site = None
             if recognise.may_be_failure(error):
                 found = stacks.walk(self._caller, self._hidden)
                 site = self._site or self._make_site(found, place, tracker.current())
                 stream_marks.note_raised(error, site, self._marks)
+                caught.locate(error, site, self._marks)
 
     def close(self, error: BaseException) -> None:
         """Ends whatever an error or an interrupt has left open. It may be called again."""
@@ -331,6 +319,9 @@ class _WatchedCall:
         if self.checks is not None:
             self.checks.raised(error)
             self.checks.bug = None
+            if isinstance(error, KeyboardInterrupt) and has_report(error) and self._site:
+                caught.locate(error, self._site, self._marks)
+                explain(error)  # the loop that it has stopped becomes the last error
         self._bug = None  # its traceback holds this call, and so the user's arrays
 
 

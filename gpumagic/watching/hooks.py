@@ -7,24 +7,26 @@ from typing import Any
 from ..core import bugs
 from ..libraries import hook_points
 from ..libraries.imports import when_imported
-from ..libraries.library import Library
+from ..libraries.library import Library, Watching
 from ..libraries.registry import LIBRARIES
 from ..session import session
 
-_CHECKED = [each for each in LIBRARIES if type(each).follow_checks is not Library.follow_checks]
+_CHECKED = [
+    each for each in LIBRARIES if type(each.watching).follow_checks is not Watching.follow_checks
+]
 
 
 def install() -> None:
     """Wraps each library's hook points, now or when it is imported. Give it to `session.once`."""
     for library in LIBRARIES:
-        if type(library).intercept is not Library.intercept:
+        if type(library.watching).intercept is not Watching.intercept:
             when_imported(library.module, functools.partial(_intercept, library))
 
 
 def _intercept(library: Library, module: Any) -> None:
     from .calls import watched
 
-    hook_points.attempt(library.name, lambda: library.intercept(module, watched))
+    hook_points.attempt(library.name, lambda: library.watching.intercept(module, watched))
 
 
 def turn(on: bool, requested: bool = True) -> None:
@@ -80,4 +82,4 @@ def _follow_checks() -> None:
     for library in _CHECKED:
         if module := sys.modules.get(library.module):
             with bugs.contained(f"{library.name} is not fully checked"):
-                library.follow_checks(module, bool(session.checks))
+                library.watching.follow_checks(module, bool(session.checks))

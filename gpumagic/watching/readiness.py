@@ -14,7 +14,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     global can_mark
     # Imported here, since they would slow the loading of the extension.
     from ..backends.cuda import detect, driver
-    from ..faults import output, stuck, unreported
+    from ..faults import output, repeats, stuck, unreported
 
     if not detect.cuda_started():  # as with a library's build for AMD's GPUs
         return False
@@ -29,6 +29,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     session.after_cell += [at_cell_end, unreported.after_cell]
     session.once(output.fold_asserts)
     session.once(stuck.listen)
+    session.once(repeats.silence_destructors)
     return True
 
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from ..backends.cuda import contexts, driver
 from ..core import bugs, codes
-from ..core.errors import LaunchError, drop_own_frames, reporting
+from ..core.errors import LaunchError, drop_own_frames
 from ..core.polling import poll
 from ..core.undo import UndoStack
-from ..faults import blame, report
+from ..faults import attached, blame
+from ..faults.explain import explain
 from ..libraries import recognise
 from ..libraries.hook_points import Step
 from ..libraries.imports import when_imported
-from ..libraries.library import Library
+from ..libraries.library import Library, Watching
 from ..libraries.registry import LIBRARIES
 from ..marks import sites, stacks, stream_marks
 from ..marks.sites import Call, Site
-from ..session import session
 
 
 class Steps:
@@ -31,14 +31,14 @@ class Steps:
         self._last: Site | None = None
         undo.push("the stepping", self._end)
         for library in LIBRARIES:
-            if type(library).stepping is not Library.stepping:
+            if type(library.watching).stepping is not Watching.stepping:
                 when_imported(library.module, functools.partial(self._begin, library))
 
     def _begin(self, library: Library, module: Any) -> None:
         if self._thread == threading.get_ident():
             with bugs.contained(f"--step does not wait after each of {library.name}'s operations"):
                 hidden = stacks.PLUMBING.union(library.packages)
-                mode = library.stepping(module, functools.partial(self._step, hidden))
+                mode = library.watching.stepping(module, functools.partial(self._step, hidden))
                 mode.__enter__()
                 self._modes.append(mode)
 
@@ -48,15 +48,10 @@ class Steps:
             self._modes.pop().__exit__(None, None, None)
 
     def _step(self, hidden: frozenset[str], step: Step, call: Callable[[], Any]) -> Any:
-        stack, in_cell, _, thread = stacks.walk(sys._getframe(1), hidden)
-        site = Site(
-            cell=(session.running.cell or session.cell) if in_cell or thread else None,
-            file=stack[-1][0].co_filename if in_cell else "",
-            kernel=step.name,
-            annotations=sites.annotated.get(),
-            stack=(step.origin, *stack) if step.origin else stack,
-            call=Call(is_kernel=False, bounds=step.detail, thread=thread),
-        )
+        found = stacks.walk(sys._getframe(1), hidden)
+        site = sites.of_call(found, step.name, Call(is_kernel=False, bounds=step.detail))
+        if step.origin:
+            site = site._replace(stack=(step.origin, *site.stack))
         has_begun = False
         try:
             _wait(step)
@@ -64,11 +59,13 @@ class Steps:
             result = call()
             _wait(step)
         except Exception as error:
-            if recognise.cuda_code(error) in codes.FATAL and not report.is_explained(error):
+            if recognise.cuda_code(error) in codes.FATAL and not attached.is_explained(error):
                 marks = stream_marks.on_gpu(step.gpu, step.stream)
-                found = blame.of_step(site, marks) if has_begun else blame.between(self._last, site)
-                report.set_origin(error, found)
-                reporting(error)
+                if has_begun:
+                    attached.set_origin(error, blame.of_step(site, marks))
+                else:
+                    attached.set_origin(error, blame.between(self._last, site))
+                explain(error)
             drop_own_frames(error)
             raise
         self._last = site

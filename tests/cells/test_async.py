@@ -85,7 +85,7 @@ def test_a_fault_is_charged_to_the_async_cell(shell, surfacing, later):
     shell.fails(later)
     record = gm.last_error()
     assert (record.cell, record.lines, record.stream) == (launched.execution_count, (3, 3), "a")
-    assert "suspect" not in str(record)
+    assert "could also have caused" not in str(record)
     shell.ok("saved = 1")
 
 

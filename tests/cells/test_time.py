@@ -19,17 +19,17 @@ def timed(cp, capsys):
 
 def test_a_starved_gpu_is_not_called_busy(timed):
     said = timed("time.sleep(1.1); ok(*G)")
-    assert said.startswith("GPU span: ") and "the host set the pace" in said
+    assert said.startswith("GPU span: ") and "the GPU waited for the CPU" in said
 
 
 def test_a_backlog_means_that_the_gpu_set_the_pace(timed):
-    assert "the GPU set the pace" in timed("for _ in range(3): slow(*G)")
+    assert "the CPU waited for the GPU" in timed("for _ in range(3): slow(*G)")
 
 
 def test_a_host_that_waits_for_a_busy_gpu_is_not_blamed(timed, machine):
     machine.gpus[0].utilization = 97
     body = "for _ in range(4): slow(*G); cp.cuda.Device().synchronize()"
-    assert "the GPU set the pace" in timed(body)
+    assert "the CPU waited for the GPU" in timed(body)
 
 
 def test_net_memory_is_given_and_cupys_unknown_peak_is_left_out(timed):
@@ -40,7 +40,7 @@ def test_net_memory_is_given_and_cupys_unknown_peak_is_left_out(timed):
 
 
 def test_a_short_backlog_after_a_long_pause_does_not_blame_the_gpu(timed):
-    assert "the host set the pace" in timed("time.sleep(1.1); slow(*G)")
+    assert "the GPU waited for the CPU" in timed("time.sleep(1.1); slow(*G)")
 
 
 def test_work_on_another_stream_is_not_taken_for_a_slow_host(timed):

@@ -45,7 +45,7 @@ def test_without_it_a_places_first_call_gets_a_notice_and_runs(shell, machine, c
 def test_a_fault_after_such_a_notice_names_check(shell, machine):
     machine.plant("fill", 700)
     shell.fails("fill((4,), (64,), (1.5, x))\nx.get()")
-    assert gm.last_error().notes[-1].endswith("%config GPUMagic.check = True refuses that")
+    assert gm.last_error().notes[-1].endswith("%gpu check on refuses that.")
 
 
 def test_a_launch_that_the_driver_refuses_names_the_limit(shell, capsys):

@@ -28,13 +28,18 @@ def step(x):
     scale((5,), (256,), (x, np.int64(1)))
 '''
 REPORT = """\
-BoundsError: kernel scale reads x[1024], past the end of its 1,024 elements
-  in scale, In[2], line 4: x[i * stride] *= 2;
-  by thread (0, 0, 0) of block (4, 0, 0); 256 threads went out of bounds
-  in step, In[2], line 7: scale((5,), (256,), (x, np.int64(1)))
-  queued by In[3], line 2: step(x)
-note: those accesses were skipped, so x may hold a partial result. CUDA is still usable.
-help: the grid has 1,280 threads for 1,024 elements. Test the index first, as in `if (i < n)`"""
+BoundsError: kernel scale reads x[1024], but x has 1,024 elements
+
+  In[2], line 4, in kernel scale
+        3      int i = blockIdx.x * blockDim.x + threadIdx.x;
+  --->  4      x[i * stride] *= 2;
+        5  }\""", "scale")
+  by thread (0, 0, 0) of block (4, 0, 0), and 255 more
+  in step, In[2], line 7:  scale((5,), (256,), (x, np.int64(1)))
+  queued by In[3], line 2:  step(x)
+
+help: the grid has 1,280 threads for 1,024 elements. Test the index first, as in `if (i < n)`.
+note: CUDA is still usable, but x may hold a partial result."""
 
 
 @pytest.fixture
@@ -61,11 +66,11 @@ def test_the_report_is_the_whole_screen_and_the_next_cell_works(cp, child_env):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[400], past the end of its 400 elements"),
-        ("reduction", "reads partial[256], past the end of its 256 elements"),
+        ("product", "reads b[400], but b has 400 elements"),
+        ("reduction", "reads partial[256], but partial has 256 elements"),
         ("stencil", "reads u[-1], before the start of its 1,000 elements"),
-        ("histogram", "updates bins[10], past the end of its 10 elements"),
-        ("softmax", "reads x[150], past the end of its 150 elements"),
+        ("histogram", "updates bins[10], but bins has 10 elements"),
+        ("softmax", "reads x[150], but x has 150 elements"),
     ],
 )
 def test_typical_kernels(cp, capsys, name, said):
@@ -78,7 +83,7 @@ FLOATS = "float* x, const float* y, long long n"
 FAULTS = {
     "into another argument": (
         launch(FLOATS, "x[n] = y[0];", "x, y, (y.data.ptr - x.data.ptr) // 4"),
-        ["writes x[", "its 100 elements"],
+        ["writes x[", "x has 100 elements"],
     ),
     "through another name": (
         launch(FLOATS, "float* p = x + 1;\nfloat v = p[n];\nx[0] = v;", "x, y, 99"),
@@ -112,11 +117,11 @@ FAULTS = {
         launch(
             FLOATS, "__shared__ float4 s[8]; s[0].x = *y; __syncthreads(); *x = s[n].x;", "x, y, 8"
         ),
-        ["reads s[8], past the end of its 8 elements"],
+        ["reads s[8], but s has 8 elements"],
     ),
     "shared, at a fixed index": (
         launch(FLOATS, "__shared__ float s[8]; s[n] = *y; __syncthreads(); *x = s[8];", "x, y, 0"),
-        ["reads s[8], past the end of its 8 elements"],
+        ["reads s[8], but s has 8 elements"],
     ),
     "shared, below 0": (
         launch(FLOATS, "__shared__ float s[8]; s[0] = *y; __syncthreads(); *x = s[n];", "x, y, -3"),
@@ -143,10 +148,10 @@ FAULTS = {
         launch(FLOATS, "x[n] = 1;", "x[90:95], y, 10"),
         ["writes x[10], past the end of the array that it is a view of"],
     ),
-    "an empty array": (launch(FLOATS, "x[0] = 1;", "cp.zeros(0, 'f'), y, 0"), ["its 0 elements"]),
+    "an empty array": (launch(FLOATS, "x[0] = 1;", "cp.zeros(0, 'f'), y, 0"), ["x has 0 elements"]),
     "a vector": (
         launch(FLOATS, "((float4*)x)[n] = make_float4(1, 2, 3, 4);", "cp.zeros(6, 'f'), y, 1"),
-        ["writes x[6], past the end of its 6 elements", "takes several elements"],
+        ["writes x[6], but x has 6 elements", "takes several elements"],
     ),
     "either of two": (
         launch(FLOATS, "x[0] = (n % 2 ? x : y)[n];", "x, y, 100"),
@@ -180,11 +185,11 @@ FAULTS = {
     },
     "constant": (
         launch(FLOATS, "x[0] = weights[n];", "x, y, 4", before="__constant__ float weights[4];"),
-        ["reads weights[4], past the end of its 4 elements"],
+        ["reads weights[4], but weights has 4 elements"],
     ),
     "a module's array": (
         launch(FLOATS, "table[n] = 1;", "x, y, 8", before="__device__ short table[8];"),
-        ["writes table[8], past the end of its 8 elements"],
+        ["writes table[8], but table has 8 elements"],
     ),
     "dynamic shared": (
         launch(
@@ -259,7 +264,7 @@ template <typename T> __global__ void copy(T* out, const T* values, int n) {{
 }}""")''')
     error = shell.fails("module.get_function('copy<float>')(*ONE, (x, y, 100))")
     assert error.messages[:4] == [
-        "kernel copy reads values[100], past the end of its 100 elements",
+        "kernel copy reads values[100], but values has 100 elements",
         "in at, In[2], line 3: return p[i];",
         "in twice, In[2], line 6: return at(p, 0) + at(p, i);",
         "in copy, In[2], line 9: *out = twice(values, n);",
@@ -281,9 +286,9 @@ def test_an_elementwise_kernels_raw_arguments_are_checked(shell):
     assert shell.ok("shift(y[::-2], 0, x[:50]).sum().item()") == 50
     error = shell.fails("shift(y[:50], 1, x[:50])")
     assert error.messages[:3] == [
-        "kernel shift reads a[50], past the end of its 50 elements",
+        "kernel shift reads a[50], but a has 50 elements",
         "in shift, In[2], line 2: T value = a[i + by];",
-        "by thread (49, 0, 0) of block (0, 0, 0); no other thread did",
+        "by thread (49, 0, 0) of block (0, 0, 0), and no other",
     ]
 
 
@@ -291,7 +296,7 @@ def test_a_deep_stack_still_fits_the_screen(shell):
     shell.ok(
         "k = make('float* x', 'x[100] = 1;')\ndef deep(n): deep(n - 1) if n else k(*ONE, (x,))"
     )
-    assert len(str(shell.fails("deep(30)")).splitlines()) <= 15
+    assert len(str(shell.fails("deep(30)")).splitlines()) <= 20
     assert len(gm.last_error().stack) == 33
 
 
@@ -309,10 +314,12 @@ def test_an_endless_loop_gets_a_notice_and_ctrl_c_names_its_line(cp, child_env):
         notebook.wait_for("kernel k has not ended after 0.2 seconds")
         notebook.interrupt()
         shown = notebook.finish().traceback.splitlines()
-        assert shown[:2] == [
+        assert shown[:3] == [
             "KeyboardInterrupt: kernel k was stopped in a loop",
-            "  in k, In[2], line 4: while (x[0] == 0);",
+            "",
+            "  In[2], line 4, in kernel k",
         ]
+        assert notebook.eval("gm.last_error().stack[0].text") == "while (x[0] == 0);"
         assert notebook.run("x[0] = 1; k((40,), (64,), (x,)); x.sum().item()").value == "1.0"
 
 
@@ -321,4 +328,6 @@ def test_an_unchecked_fault_advises_check(shell, body):
     shell.ok("%config GPUMagic.check = False")
     shell.fails(launch(FLOATS, body, "x, y, 1 << 40") + "\nx.get()")
     text = str(gm.last_error())
-    assert "check = True names the line inside the kernel" in text and "--isolate" not in text
+    assert (
+        "%gpu check on looks for the bad line inside the kernel" in text and "--isolate" not in text
+    )

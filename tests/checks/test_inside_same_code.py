@@ -69,7 +69,7 @@ def test_a_ptx_file_is_instrumented_as_it_was_loaded(cp, tmp_path):
     write(3)
     gm.watch(check=True)
     assert result_of(cp, kernel) == result_of(cp, load()) == 2  # CuPy loads a path once
-    with pytest.raises(gm.BoundsError, match="past the end"):
+    with pytest.raises(gm.BoundsError, match="element 1000"):
         result_of(cp, kernel, 1000)
 
 

@@ -186,7 +186,9 @@ def refuse_to_launch(monkeypatch):
     monkeypatch.setattr(ptx, "instrument", instrument)
 
 
-@pytest.mark.parametrize("why", ["binary", "pointer", "refused its copy", "could not be launched"])
+@pytest.mark.parametrize(
+    "why", ["binary", "pointer", "refused the instrumented code", "could not be launched"]
+)
 def test_without_a_copy_the_original_runs_once_with_its_redzones(
     cp, make, capsys, monkeypatch, tmp_path, why
 ):
@@ -199,7 +201,7 @@ def test_without_a_copy_the_original_runs_once_with_its_redzones(
         )
         (tmp_path / "k.cubin").write_bytes(cubin[0])
         kernel = cp.RawModule(path=str(tmp_path / "k.cubin")).get_function("k")
-    elif why == "refused its copy":
+    elif why == "refused the instrumented code":
         monkeypatch.setattr("gpumagic.ptx.rewriting._STATE", "no such instruction;")
     elif why == "could not be launched":
         refuse_to_launch(monkeypatch)
@@ -247,4 +249,6 @@ def test_a_script_prints_the_report_alone(cp, child_env, tmp_path):
     command = [sys.executable, "-m", "gpumagic", "run", "--check", script]
     done = subprocess.run(command, env=child_env(), capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("BoundsError: kernel k writes x[4]")
-    assert "in k, job.py, line 2" in done.stderr and "queued by job.py, line 3" in done.stderr
+    assert (
+        "job.py, line 2, in kernel k" in done.stderr and "queued by job.py, line 3" in done.stderr
+    )

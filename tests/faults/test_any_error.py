@@ -65,11 +65,11 @@ def test_the_gpu_is_asked_once_without_a_wait_and_not_in_a_capture(shell, machin
 
 
 def test_a_forked_child_is_not_asked(shell, machine):
-    from gpumagic.faults import screens
+    from gpumagic.faults import uncaught
 
     machine.calls.clear()
     if not (child := os.fork()):
-        screens.in_place_of_traceback(KeyError())
+        uncaught.screen_for(KeyError())
         os._exit(machine.calls.total())
     assert os.waitpid(child, 0)[1] == 0
 

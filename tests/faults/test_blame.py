@@ -24,8 +24,8 @@ def test_of_three_launches_the_faulty_second_is_named(shell, surfacing, flags):
         f"queued by In[{error.cell}], line 3: bad(*G)",
         f'on stream "{name}"',
     ]
-    assert record.notes[1].endswith("Lost with it: x, nested")
-    assert "suspect" not in str(record)
+    assert record.notes[1].endswith("Lost with it: x, nested.")
+    assert "could also have caused" not in str(record)
 
 
 def test_a_launch_in_a_loop_is_named_with_the_annotations_that_were_open(shell, surfacing):
@@ -64,7 +64,12 @@ for i, _ in enumerate(range(9)):
 def test_without_trace_a_loop_is_one_statement(shell, surfacing):
     shell.fails(f"%%device 0{LOOP}")
     assert gm.last_error().lines == (2, 7)
-    assert "--trace" in gm.last_error().notes[-1]
+    assert "%gpu check on" in gm.last_error().notes[-1]
+
+
+def test_a_loop_of_unwatched_work_leads_to_trace(shell, surfacing):
+    shell.fails("%%device 0\nfor _ in range(3):\n    old_ok(*G)\n    old_bad(*G)")
+    assert "--trace also marks inside loops" in str(gm.last_error())
 
 
 @pytest.mark.parametrize(("flag", "verb"), [("--trace", "queued"), ("--step", "caused")])
@@ -115,7 +120,7 @@ def test_a_stream_without_marks_is_named_as_a_suspect(shell, surfacing):
     shell.ok("side = cp.cuda.Stream(non_blocking=True)")
     shell.fails("%%device 0\nwith side:\n    old_bad(*G)\nside.synchronize()")
     assert "the stream in side" in str(gm.last_error())
-    assert "caused" not in str(gm.last_error())
+    assert "caused by" not in str(gm.last_error())
 
 
 def test_several_streams_with_unfinished_work_are_each_listed(shell, surfacing):

@@ -87,7 +87,10 @@ def outcome(case):
 def check(case, record):
     text, (cell, line) = str(record), case.culprit
     own = case.cells[cell - 2]
-    hedged, shared = "suspect" in text, "share a mark" in text or "no mark of its own" in text
+    hedged, shared = (
+        "could also have caused" in text,
+        "were coalesced" in text or "no mark of its own" in text,
+    )
     assert record.code == 700
     cells = ["", SETUP, *case.cells]
     for number, place, quoted in re.findall(r"In\[(\d+)\], line (\d+): ([^\n.]+)", text):

@@ -80,9 +80,10 @@ def test_ctrl_c_names_the_stuck_line_while_a_c_call_still_blocks(child_env):
         notebook.wait_for("blocking")
         notebook.interrupt()
         said = notebook.finish().stderr
-    assert "Ctrl-C cannot break" in said
+    assert "an interrupt cannot break" in said
     assert "kernels.spin(60_000)(*G)" in said and "queued by In[3], line 1: fetch()" in said
-    assert "Next time, with %config GPUMagic.check = True, Ctrl-C stops it" in said
+    assert "after %gpu check on, an interrupt stops a kernel that is in a loop" in said
+    assert "A deadlock at a barrier stops only under %%device --isolate" in said
     assert said.splitlines()[0].endswith("ctypes.CDLL(None).sleep(4)")
 
 
@@ -128,7 +129,8 @@ def test_a_call_that_meets_it_later_still_gets_the_whole_report(shell, machine, 
     shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
     shell.fails("cp.cuda.Device().synchronize()")
     shown = "".join(capsys.readouterr())
-    assert shown.count("while running kernel fault_700") == 1 and "noticed later" in shown
+    assert shown.count("while running kernel fault_700") == 1
+    assert "noticed later" in str(gm.last_error())
 
 
 def test_a_status_that_is_not_shown_leaves_that_notice(shell, machine, capsys):

@@ -20,7 +20,7 @@ for i in range(2_000):
 BESIDE = "side = cp.cuda.Stream(non_blocking=True)\nok(*G)\nwith side: old_bad(*G)\nok(*G)"
 CASES = {
     "--trace": (MANY + WAIT, "while running kernel fault_700\n"),
-    "--step": (BESIDE, r"caused by In\[\d\], line \d: with side"),
+    "--step": (BESIDE, r"caused by In\[\d\], line \d\n(.*\n)?  ---> +\d  with side"),
 }
 
 
@@ -68,14 +68,16 @@ side = cp.cuda.Stream(non_blocking=True)
 code = 'extern "C" __global__ void far(float* x) { x[1LL << 34] = 1; }'
 cp.RawKernel(code, "far")((1,), (1,), (cp.zeros(1, "f"),))"""
     report = first_report(child_env(), cell)
-    assert report.count("help:") == 1
+    assert report.count("after the restart") == 1
     with extension_loaded(child_env(), KERNELS) as notebook:
-        notebook.run(re.search("After the restart, (.*) names", report)[1])
+        notebook.run(re.search("after the restart, (.*) looks", report)[1])
         assert notebook.run(cell).ename == "BoundsError"
 
 
 def test_a_fault_between_two_calls_may_be_another_streams(child_env):
-    assert "suspects without marks: the stream in side" in first_report(child_env(), BESIDE + WAIT)
+    assert "could also have caused this: the stream in side" in first_report(
+        child_env(), BESIDE + WAIT
+    )
 
 
 def test_a_script_is_told_a_command(child_env, tmp_path):
@@ -99,7 +101,9 @@ def test_isolate_is_advised_for_a_placed_call_that_check_cannot_look_into(child_
 
 def test_check_is_advised_and_isolate_survives_the_retry_too(child_env):
     cell = f"x = cp.asarray([7])\nbad(*G){WAIT}"
-    assert "check = True names the line inside the kernel" in first_report(child_env(), cell)
+    assert "%gpu check on looks for the bad line inside the kernel" in first_report(
+        child_env(), cell
+    )
     with extension_loaded(child_env(), f"{KERNELS}x = cp.asarray([3])") as notebook:
         report = notebook.run(f"%%device 0 --isolate\n{cell}").traceback
         assert "illegal memory access" in report and "restart" not in report
@@ -112,4 +116,4 @@ def test_launch_tells_unwatched_calls_apart(child_env):
         child_env(), body.format(*["", "("] * 2)
     )
     wrapped = body.format(*["gpumagic.launch(", ", "] * 2)
-    assert "in work, In[2], line 3" in first_report(child_env(), wrapped)
+    assert "In[2], line 3, in work" in first_report(child_env(), wrapped)

@@ -3,7 +3,9 @@
 import pytest
 
 import gpumagic as gm
-from gpumagic.faults import history, report
+from gpumagic.core.report import Kind, Report
+from gpumagic.faults import attached, history
+from gpumagic.isolate import reports
 from shells import KERNELS, Shell
 
 pytestmark = pytest.mark.gpus(2)
@@ -38,7 +40,7 @@ def test_an_error_there_repeats_the_first(shell, machine, cell, answers_nothing)
     for count in (1, 2):
         error = shell.fails(cell)
         assert machine.contexts == [0, 1]
-        assert f"repeats the fault of In[{first.cell}], line 3" in str(report.record_of(error))
+        assert f"repeats the fault of In[{first.cell}], line 3" in str(attached.record_of(error))
         (pinned,) = history.errors()
         assert (pinned.messages, pinned.repeats >= count) == (first.messages, True)
 
@@ -56,8 +58,8 @@ def test_a_workers_error_is_not_blamed_for_it(shell, machine):
     machine.quirks.sticky_context_calls = False
     first = fault_on_gpu_1(shell, machine)
     shell.ok("cp.cuda.Device(0).use()")
-    theirs = history.ErrorRecord(["a fault in the worker"], code=700, sticky=True)
-    assert "MPS" not in report.adopt(gm.LaunchError("a fault in the worker"), theirs)
+    theirs = Report(Kind.FATAL, "a fault in the worker", code=700, sticky=True)
+    assert "MPS" not in reports.adopt(gm.LaunchError("a fault in the worker"), theirs, None).outcome
     assert gm.last_error() == first
 
 
@@ -81,7 +83,7 @@ def test_a_later_context_that_has_worked_has_faults_of_its_own(shell, machine, m
 def test_where_it_may_be_a_new_fault_the_report_says_so(shell, machine):
     first = fault_on_gpu_1(shell, machine, survive=True)
     error = shell.fails("cp.cuda.Device(0).use(); old_bad(*G); cp.cuda.Device().synchronize()")
-    assert "cuda:0 was never seen to work" in str(report.record_of(error))
+    assert "cuda:0 was never seen to work" in str(attached.record_of(error))
     assert gm.last_error().messages == first.messages
 
 

@@ -39,7 +39,7 @@ def test_blocks_and_cpu_cells_wait_only_for_their_own(shell, machine):
 def test_words_in_the_notebook_make_no_suspect(shell, surfacing):
     shell.ok("def blocks(n, numThreads=256):\n    return 'Stream( cuda: Executor'")
     shell.fails("%%device 0\nlabel = 'Thread Stream()'\nbad(*G)")
-    assert "suspect" not in str(gm.last_error())
+    assert "could also have caused" not in str(gm.last_error())
 
 
 def test_a_thread_in_the_notebooks_code_is_a_suspect(shell, surfacing):
@@ -49,7 +49,7 @@ def test_a_thread_in_the_notebooks_code_is_a_suspect(shell, surfacing):
         "threading.Thread(target=load, name='loader', daemon=True).start(); begun.wait()"
     )
     shell.fails("%%device 0\nbad(*G)")
-    assert 'suspect too: thread "loader"' in str(gm.last_error())
+    assert 'could also have caused this: thread "loader"' in str(gm.last_error())
 
 
 def test_a_named_stream_that_was_made_current_is_a_suspect(shell, surfacing):
@@ -64,4 +64,4 @@ def test_anything_with_the_array_interface_is_gpu_data(shell):
         "one, two, host = ByClass(), Plain(), Plain(); two.__cuda_array_interface__ = {}"
     )
     shell.fails("%%device 0\nbad(*G)")
-    assert gm.last_error().notes[0].endswith("Lost with it: one, two")
+    assert gm.last_error().notes[0].endswith("Lost with it: one, two.")

@@ -94,7 +94,7 @@ def survivor(shell, machine, surfacing):
 def test_a_gpu_that_survives_is_said_to_and_can_be_used(survivor):
     assert gm.last_error().notes[0] == (
         "note: CUDA is unusable on cuda:1 until the Jupyter kernel restarts, "
-        "but still answers on cuda:0. Lost with it: lost"
+        "but still answers on cuda:0. Lost with it: lost."
     )
     survivor.ok("%device 0 --stream s --step")
     assert survivor.ok("ok(*G)\nkept.get().tolist(), gm.current_stream().name") == ([7], "s")
@@ -103,7 +103,7 @@ def test_a_gpu_that_survives_is_said_to_and_can_be_used(survivor):
 
 def test_a_survivors_own_errors_are_new_ones(survivor):
     full = survivor.fails("%%device 0\ncp.empty(1 << 42, 'b')")
-    assert "out of memory" in full.__notes__[0] and "still usable on cuda:0." in full.__notes__[0]
+    assert "cannot allocate" in full.__notes__[0] and "still usable on cuda:0." in full.__notes__[0]
     assert f"In[{survivor.first.cell}], line 2" in str(survivor.fails("%%device 1\npass"))
     second = survivor.fails("%%device 0\nok(*G)\nbad(*G)")
     assert (gm.last_error().cell, gm.last_error().lines) == (second.cell, (3, 3))

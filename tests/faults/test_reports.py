@@ -26,7 +26,7 @@ def test_running_out_of_memory_leaves_cuda_usable(cp):
     record = gm.last_error()
     assert isinstance(error, MemoryError)
     assert (record.code, record.sticky, record.lines) == (2, False, (3, 3))
-    assert "still usable" in str(record)
+    assert "no restart is needed" in str(record)
 
 
 def test_the_drivers_log_of_this_error_is_added(cp, machine):
@@ -44,9 +44,9 @@ def test_a_compile_error_shows_the_kernels_line(cp):
     assert "line 2 | int a = nope;" in str(gm.last_error())
 
 
-def test_an_error_in_an_unguarded_cell_is_recorded_without_a_line(cp):
+def test_an_error_in_an_unguarded_cell_is_recorded_with_its_line(cp):
     error = Shell(KERNELS).fails("old_ok((1,), (4096,), ())")
-    assert (gm.last_error().cell, gm.last_error().lines) == (error.cell, None)
+    assert (gm.last_error().cell, gm.last_error().lines) == (error.cell, (1, 1))
 
 
 def test_the_first_fatal_error_stays_pinned_and_later_cells_point_back(cp, surfacing, capsys):

@@ -178,7 +178,7 @@ def test_a_bad_block_size_leaves_cuda_usable(cp):
     with pytest.raises(cp.cuda.driver.CUDADriverError), gm.device(0):
         kernels.noop()((1,), (4096,), ())
     assert not gm.last_error().sticky
-    assert "still usable" in str(gm.last_error())
+    assert "no restart is needed" in str(gm.last_error())
     with gm.device(0):
         kernels.run(kernels.noop())
 

@@ -133,7 +133,7 @@ def test_prints_displays_and_the_value_appear_as_usual(notebook):
     ("ending", "ename", "said"),
     [
         ("1 / 0", "ZeroDivisionError", "1 / 0"),
-        ("gpumagic.launch(fail)", "LaunchError", "line 4: gpumagic.launch(fail)"),
+        ("gpumagic.launch(fail)", "LaunchError", "--->  4  gpumagic.launch(fail)"),
         ("ctypes.string_at(16)", "LaunchError", "line 4: ctypes.string_at(16)"),
         ("os._exit(3)", "LaunchError", "status 3"),
         ("print('asleep', flush=True); time.sleep(60)", "KeyboardInterrupt", ""),

@@ -33,8 +33,8 @@ def test_a_fatal_fault_is_reported_as_usual_and_harms_nothing(notebook, after):
     before = notebook.eval("x.get().tolist()")
     result = notebook.run(f"{ISOLATED}x.set(np.zeros(6))\nbad(*G)\n{after}")
     assert len(result.errors) == 1
-    assert f"queued by In[{result.count}], line 3: bad(*G)" in result.traceback
-    assert f'on stream "s"\n  on cuda:{notebook.eval("gpu")}' in result.traceback
+    assert f"queued by In[{result.count}], line 3\n" in result.traceback
+    assert f'on stream "s" of cuda:{notebook.eval("gpu")}' in result.traceback
     assert "CUDA is unharmed" in result.traceback
     assert "unusable" not in result.text and "suspended" not in result.text
     fields = "(e := gm.last_error()).code, e.sticky, e.lines, e.kernel"

@@ -36,7 +36,7 @@ def test_a_bad_token_has_its_value_position_and_module(
     assert record.messages[1:5] == [
         "index 100 is outside the 100 rows of Net.tok (Embedding)",
         "at position (3, 5) of the indices, whose shape is (8, 16); 1 of them is out of range",
-        "while running embedding (call 21 from here)",
+        "while running embedding (the 21st time this line ran)",
         "in forward, model.py, line 7: h = self.tok(ids)",
     ]
     assert record.indices.tolist() == shell.variables["loader"][20][0].tolist()
@@ -101,7 +101,7 @@ def test_the_ring_gives_back_what_each_call_had(shell, monkeypatch):
         ("%config GPUMagic.keep_indices = False", 32, "keep_indices is False"),
         ("", 2**18, "they take 2.0 MiB, and at most 1 MiB is kept"),
         ("x.gather(0, wide)", 2**16, "filled the 1 MiB"),
-        ("budget.EXACT_CALLS = 1\nx[i], x[i]", 32, "calls that share a mark get none"),
+        ("budget.EXACT_CALLS = 1\nx[i], x[i]", 32, "calls whose marks are coalesced get none"),
     ],
 )
 def test_the_report_says_why_no_copy_was_kept(shell, machine, monkeypatch, before, size, reason):

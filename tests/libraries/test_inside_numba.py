@@ -37,11 +37,11 @@ def shell(cp):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[400], past the end of its 400 elements"),
-        ("reduction", "reads partial[256], past the end of its 256 elements"),
-        ("stencil", "reads u[1000], past the end of its 1,000 elements"),
-        ("histogram", "updates bins[10], past the end of its 10 elements"),
-        ("softmax", "reads x[150], past the end of its 150 elements"),
+        ("product", "reads b[400], but b has 400 elements"),
+        ("reduction", "reads partial[256], but partial has 256 elements"),
+        ("stencil", "reads u[1000], but u has 1,000 elements"),
+        ("histogram", "updates bins[10], but bins has 10 elements"),
+        ("softmax", "reads x[150], but x has 150 elements"),
     ],
 )
 def test_typical_kernels(capsys, name, said):
@@ -53,10 +53,10 @@ def test_typical_kernels(capsys, name, said):
 def test_any_librarys_array_is_checked_through_a_device_function(shell, array, call):
     shell.ok(f"out, x = cuda.device_array(8), {array}\nshift[1, 7](out, x)")
     assert shell.fails(call).messages[:5] == [
-        "kernel shift reads x[8], past the end of its 8 elements",
+        "kernel shift reads x[8], but x has 8 elements",
         "in neighbour, In[1], line 8: return x[i + OFFSET]",
         "in shift, In[1], line 12: out[i] = neighbour(x, i)",
-        "by thread (7, 0, 0) of block (0, 0, 0); no other thread did",
+        "by thread (7, 0, 0) of block (0, 0, 0), and no other",
         f"queued by In[3], line 1: {call}",
     ]
 

@@ -34,10 +34,10 @@ x, out = torch.ones(100).cuda(), torch.zeros(100).cuda()
     ("name", "said"),
     [
         ("product", "reads b["),
-        ("reduction", "reads x[1000], past the end of its 1,000 elements"),
+        ("reduction", "reads x[1000], but x has 1,000 elements"),
         ("stencil", "reads u[-1], before the start of its 1,000 elements"),
-        ("histogram", "updates bins[10], past the end of its 10 elements"),
-        ("softmax", "reads x[150], past the end of its 150 elements"),
+        ("histogram", "updates bins[10], but bins has 10 elements"),
+        ("softmax", "reads x[150], but x has 150 elements"),
     ],
 )
 def test_typical_kernels(capsys, name, said):
@@ -49,7 +49,7 @@ def test_an_access_with_no_mask_is_told_so():
     shell.ok("add[(1,)](x[10:20], 1, out, 10, 64)")
     error = shell.fails("add[(2,)](x, 1, out, 100, 64)")
     lines = [
-        "kernel add reads x[100], past the end of its 100 elements",
+        "kernel add reads x[100], but x has 100 elements",
         "in fetch, In[1], line 6: return tl.load(p + at)",
         "in add, In[1], line 10: tl.store(out + at, fetch(x, at) + one, at < n)",
     ]

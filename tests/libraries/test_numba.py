@@ -130,7 +130,7 @@ def overrun(y):
 def test_a_write_past_a_cupy_array_is_caught(shell):
     shell.variables["kernel"] = overrun
     error = shell.fails("%%device 0 --check\nkernel[1, 1](cp.zeros(4, 'f'))")
-    assert "writes y[4], past the end of its 4 elements" in str(error)
+    assert "writes y[4], but y has 4 elements" in str(error)
 
 
 @pytest.mark.parametrize("threads", [64, 65])

@@ -41,10 +41,9 @@ def train(net, loader):
 def test_the_first_report_is_a_real_runs(machine, child_env, tmp_path):
     load, cell, shown = re.findall(r"```\w*\n(.*?)```", README.read_text(), re.DOTALL)[:3]
     (tmp_path / "model.py").write_text(MODEL)
-    env = child_env(2, STAND_IN_FAULTS="vectorized_gather_kernel=710@138")
+    env = child_env(2, STAND_IN_FAULTS="vectorized_gather_kernel=710@138", COLUMNS="")
     with Notebook(env) as notebook:
         for source in (f"%cd -q {tmp_path}\n{load}", DATA, TRAIN):
             assert notebook.run(source).ok
         report = notebook.run(cell).text.strip()
-    # The size of the kernel's block depends on PyTorch's version.
-    assert re.sub(r"\d+ GPU threads", "32 GPU threads", report) == shown.strip()
+    assert report == shown.strip()

@@ -39,7 +39,7 @@ def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, asserts_in, su
     record = gm.last_error()
     assert isinstance(error, RuntimeError) and not isinstance(error, gm.Error)
     assert record.messages[1:5] == [
-        "while running embedding, on a table of 100 rows (call 138 from here)",
+        "while running embedding, on a table of 100 rows (the 138th time this line ran)",
         "in forward, model.py, line 7: h = self.tok(ids)",
         "in train, In[2], line 4: logits = net(ids.to(net.tok.weight.device))",
         "queued by In[3], line 2: train(net, loader)",
@@ -51,7 +51,9 @@ def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
     asserts_in("nll_loss_forward", at=3)
     shell.fails(NO_COPIES + "loader[2][1][0] = 10\ntrain(net, loader)")
     record = gm.last_error()
-    assert record.messages[1] == "while running nll_loss, with 10 classes (call 3 from here)"
+    assert (
+        record.messages[1] == "while running nll_loss, with 10 classes (the 3rd time this line ran)"
+    )
     assert [(frame.function, frame.line) for frame in record.stack[:1]] == [("train", 5)]
     assert record.notes[-1].startswith("help: a label was negative, or not below")
 

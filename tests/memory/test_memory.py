@@ -20,7 +20,7 @@ def shell(cp):
 
 
 def sizes(shell):
-    return {h.name: h.size // MIB for h in holders.census(shell.variables).holders}
+    return {str(h.label): h.size // MIB for h in holders.census(shell.variables).holders}
 
 
 def test_variables_are_listed_largest_first_with_views_counted_once(shell, capsys):
@@ -97,7 +97,10 @@ def test_free_releases_every_hidden_holder_in_a_real_kernel(child_env):
         notebook.run("new(2);")
         listed = notebook.run("%gpu memory").stdout
         assert f"16.0 MiB  cuda:0  Out[{shown}]  (no variable)" in listed
-        assert "batch in step (shape (33554432,)), kept by the last traceback  (no var" in listed
+        assert (
+            "batch, an array of shape (33554432,) in step, kept by the last traceback  (no var"
+            in listed
+        )
         freed = notebook.run("%gpu free").stdout
         assert "came back; this notebook holds 1.0 MiB. %debug has lost its frames" in freed
         assert notebook.eval(f"cp.get_default_memory_pool().total_bytes(), Out[{number}]") == (
@@ -114,9 +117,9 @@ def test_after_running_out_of_memory_a_smaller_batch_succeeds(shell, machine, he
     shell.ok("weights = new(20)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")
     report = str(gm.last_error())
-    assert " in train (shape (62914560,)) 60.0 MiB; weights 20.0 MiB" in report
+    assert "of shape (62914560,) in train (60.0 MiB); weights (20.0 MiB)" in report
     assert "%gpu free" in report
-    assert report in capsys.readouterr().out
+    assert "20.0 MiB  weights" in capsys.readouterr().out
     shell.ok("%gpu free")
     shell.ok("%%device 0\ntrain(35)")
 

@@ -28,9 +28,9 @@ def test_a_retry_is_told_of_the_last_traceback(shell, header):
     shell.ok("x = new(1)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")
     report = report_of(shell, f"{header}train(45)")
-    assert "holders: a in train (shape (62914560,)), kept by the last traceback 60.0 MiB" in report
+    assert "holders: a, an array of shape (62914560,) in train, kept by the last trace" in report
     assert report.count("help:") == 1
-    assert "cuda:0 has 100.0 MiB: variables 1.0 MiB; held unseen 60.0 MiB; free 39.0 MiB" in report
+    assert "variables 1.0 MiB; the rest of the libraries' pools 60.0 MiB; free 39.0 MiB" in report
     assert "help: %gpu free releases the 60.0 MiB" in report
     shell.ok("%gpu free")
     shell.ok(f"{header}train(45)")
@@ -81,13 +81,13 @@ def test_others_do_not_hide_what_this_notebook_can_free(shell, machine):
 def test_a_pools_limit_is_not_blamed_on_others(shell, machine):
     machine.gpus[0].others = {1: 55 * MIB}
     report = report_of(shell, f"cp.get_default_memory_pool().set_limit({MIB}); new(2)")
-    assert report.endswith("raise it with its set_limit()") and "hold most" not in report
+    assert report.endswith("raise it with its set_limit().") and "hold most" not in report
     shell.ok(f"cp.get_default_memory_pool().set_limit({9 * MIB}); new(2);")
 
 
 def test_a_saved_exception_and_garbage_are_accounted_for(shell):
     shell.ok("def f(): a = new(60); 1 / 0\ntry: f()\nexcept Exception as e: saved = e")
-    assert "the largest holders: saved 60.0 MiB" in report_of(shell, "new(60)")
+    assert "the largest holders: saved (60.0 MiB)" in report_of(shell, "new(60)")
     shell.ok("del saved\n%gpu free\nimport gc; gc.disable(); c = [new(60)]; c.append(c); del c")
     # CuPy's pool would collect the garbage itself.
     assert "help: call gc.collect()" in report_of(shell, f"cp.cuda.runtime.malloc(60 * {MIB})")
@@ -95,7 +95,7 @@ def test_a_saved_exception_and_garbage_are_accounted_for(shell):
 
 def test_all_of_an_objects_names_are_listed_and_lost(shell):
     shell.ok("class Model: pass\nmodel = Model(); model.w = new(60); best = model")
-    assert "model, best 60.0 MiB" in report_of(shell, "new(60)")
+    assert "model, best (60.0 MiB)" in report_of(shell, "new(60)")
     assert "Lost with it: model, best" in report_of(shell, "%%device 0\nbad(*G)")
 
 
@@ -128,7 +128,7 @@ def test_auto_prefers_an_idle_gpu_to_one_that_is_a_little_emptier(machine, less,
 def test_a_cache_that_starves_a_call_outside_the_pool_is_to_be_freed(shell):
     shell.ok("a = new(80); del a")
     report = report_of(shell, "cp.cuda.runtime.malloc(50 * 2**20)")
-    assert "holders: CuPy's cache 80.0 MiB" in report and "%gpu free releases the 80.0" in report
+    assert "holders: CuPy's cache (80.0 MiB)" in report and "%gpu free releases the 80.0" in report
 
 
 def test_odd_keys_are_neither_hashed_nor_taken_for_names(shell, capsys):
@@ -141,4 +141,4 @@ def test_odd_keys_are_neither_hashed_nor_taken_for_names(shell, capsys):
     capsys.readouterr()
     shell.ok("%gpu memory")
     listed = capsys.readouterr().out
-    assert "b.outs (9 arrays)" in listed and "hashed" not in listed
+    assert "b.outs, a list of 9 arrays" in listed and "hashed" not in listed

@@ -137,7 +137,7 @@ def work():
 client[1].apply_sync(work)""")
     rank = notebook.eval("engines()[1].rank")
     assert result.ename == "RemoteError"
-    for line in ('on stream "s"', f"on cuda:{rank}", f"on host {HOST}, rank {rank}"):
+    for line in ('on stream "s"', f"cuda:{rank}", f"on host {HOST}, rank {rank}"):
         assert line in result.text
     html = notebook.eval("gpumagic.status(cluster=client)._repr_html_()")
     assert "&lt;i&gt;step" in html and "<i>" not in html
@@ -148,7 +148,7 @@ def test_a_fault_comes_back_with_its_host_rank_and_stack(notebook, engine, then)
     body = f"kernels.run(kernels.illegal_address())\n{then}"
     result = notebook.run(f"%%px --targets {engine}\n%%device local --stream s\n{body}")
     rank = notebook.eval(f"engines()[{engine}].rank")
-    for line in ("illegal", 'on stream "s"', f"on cuda:{rank}", f"on host {HOST}, rank {rank}"):
+    for line in ("illegal", 'on stream "s"', f"cuda:{rank}", f"on host {HOST}, rank {rank}"):
         assert line in result.text
     assert notebook.eval(f"engines()[{engine}].status.error.sticky")
     assert notebook.eval("engines()[2].status.error") is None

@@ -95,7 +95,7 @@ def test_cells_that_ran_in_turn_out_of_sight_do_not_overlap(tab, panel):
     panel.scroll_into_view_if_needed()
     row = panel.locator(".gpumagic-stream", has=tab.page.get_by_text("b", exact=True))
     row.locator(".gpumagic-done").wait_for()
-    assert panel.locator(".gpumagic-redzone").count() == 0 and "overlap" not in panel.inner_text()
+    assert panel.locator(".gpumagic-band").count() == 0 and "overlap" not in panel.inner_text()
 
 
 def test_an_unguarded_stream_shows_its_variable_and_line_while_its_cell_runs(lab, tab, panel):

@@ -177,9 +177,9 @@ def test_a_deep_stack_is_shown_whole(cp):
     def descend(depth):
         return descend(depth - 1) if depth else kernels.run(kernels.illegal_address())
 
-    with pytest.raises(gpumagic.LaunchError), gpumagic.device(0):
+    with pytest.raises(gpumagic.LaunchError) as raised, gpumagic.device(0):
         descend(20)
-    assert "more frames" in str(gpumagic.last_error())
+    assert "more frames" in str(raised.value)
     assert repr(gpumagic.status()).count("in descend,") == 21
 
 

@@ -66,7 +66,7 @@ def assert_silent_when_right_and_caught_with_a_slip(library, name, said, capsys)
             assert (
                 source.readlines()[line - 1].strip().endswith("!") and file in error.messages[1]
             ), error
-        assert text and len(str(error).splitlines()) <= 15
+        assert text and len(str(error).splitlines()) <= 20
     else:
         raise AssertionError("the slip was not caught")
     assert right().tobytes() == plain.tobytes() and "gpumagic:" not in capsys.readouterr().err

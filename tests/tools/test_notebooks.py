@@ -47,7 +47,7 @@ def test_notebook_is_valid_and_opens_with_the_panel(path):
 @each_machine
 def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
     failed = None
-    with Notebook(child_env(gpus=gpus)) as notebook:
+    with Notebook(child_env(gpus=gpus, COLUMNS="")) as notebook:
         for cell in code_cells(path):
             result = notebook.run(cell.source)
             assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"

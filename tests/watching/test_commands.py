@@ -70,7 +70,7 @@ def test_a_commands_python_is_watched_and_has_its_own_sitecustomize(cp, python, 
     )
     done = command(*RUN, "sh", "-c", f"LOCAL_RANK=1 {python} a.py")
     assert done.returncode == 1 and done.stdout == command("a.py").stdout
-    assert done.stderr.count("in step, a.py, line 4") == 1 and ", rank 1" in done.stderr
+    assert done.stderr.count("a.py, line 4, in step") == 1 and ", rank 1" in done.stderr
 
 
 def test_a_command_keeps_its_status_and_refuses_other_flags(python, command):

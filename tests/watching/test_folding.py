@@ -2,23 +2,21 @@
 
 import random
 
-from gpumagic.faults import narration
-from gpumagic.faults.history import ErrorRecord, Frame
-from gpumagic.marks import folding, sources
-from gpumagic.marks.sources import Line
+from gpumagic.core.report import Line
+from gpumagic.faults import folding
 
 KINDS = [("step", "mine.py"), ("forward", "/site-packages/a.py")]
 KINDS += [(name, "/site-packages/a.py") for name in ("_call_impl", "wrapper", "run", "fit")] * 2
 
 
-def test_random_stacks_keep_what_matters_and_unfold_again():
+def test_random_stacks_keep_what_matters_in_order():
     for seed in range(300):
         chance = random.Random(seed)
         lines = [Line(*chance.choice(KINDS), n, "x", None) for n in range(chance.randrange(1, 60))]
-        texts, whole = folding.folded(lines, 12), [sources.describe(each) for each in lines]
-        wanted = [text for text in whole if "step" in text or "forward" in text]
-        assert len(texts) <= 13 and texts[0] == whole[0]
-        assert len(wanted) > 5 or set(wanted) <= set(texts)
-        assert not any("_call_impl" in text or "wrapper" in text for text in texts[1:])
-        shown = narration.unfolded(ErrorRecord(texts, stack=tuple(Frame(*each) for each in lines)))
-        assert shown == [text for text in whole if text in shown] and set(wanted) <= set(shown)
+        rows = folding.folded(lines, 13)
+        shown = [row for row in rows if isinstance(row, Line)]
+        wanted = [line for line in lines if line.function in ("step", "forward")]
+        assert len(rows) <= 13 and rows[0] == lines[0]
+        assert shown == [line for line in lines if line in shown]
+        assert len(wanted) > 5 or set(wanted) <= set(shown)
+        assert not any(line.function in ("_call_impl", "wrapper") for line in shown[1:])

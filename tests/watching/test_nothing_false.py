@@ -181,7 +181,7 @@ def test_a_task_is_not_blamed_on_the_cell_that_defines_it(child_env):
     with extension_loaded(child_env(), f"{KERNELS}import asyncio") as notebook:
         notebook.run("async def work(): bad(*G)")
         report = notebook.run(f"await asyncio.create_task(work())\n{SYNC}").text
-    assert "in work, In[2], line 1" in report
+    assert "In[2], line 1, in work" in report
     assert "queued by an asyncio task or callback, during In[3]" in report
 
 

@@ -37,9 +37,9 @@ def test_the_report_is_the_whole_output_and_tb_shows_the_traceback(notebook, hea
         "CUDARuntimeError: a device-side assert failed (CUDA_ERROR_ASSERT, 710)",
         "  while running kernel fault_710",
     ]
-    assert lines[2].startswith("  in step, In[1], line ")
-    assert "note: noticed later, in train, In[1], line " in result.text
-    assert len(lines) <= 12 and result.text.count("i < 0") == 1
+    assert lines[3].startswith("  In[1], line ") and lines[3].endswith(", in step")
+    assert "note: noticed later, in train, In[1], line " in notebook.run("%gpu error").text
+    assert len(lines) <= 16 and result.text.count("i < 0") == 1
     assert "failed in 64 GPU threads" in result.text
 
     traceback = notebook.run("%tb").traceback
@@ -62,8 +62,8 @@ def test_a_fault_that_is_met_while_a_value_is_displayed_has_its_report(notebook,
 
 def test_an_arrays_own_display_meets_it_too(notebook):
     result = notebook.run("step(bad)\nx")
-    assert len(result.errors) == 1 and "in step, In[1]" in result.traceback
-    assert "noticed while a value was displayed" in result.traceback
+    assert len(result.errors) == 1 and ", in step" in result.traceback
+    assert "noticed while a value was displayed" in notebook.run("%gpu error").text
     assert "Traceback" in notebook.run("%tb").traceback
 
 
@@ -73,9 +73,10 @@ def test_cleaning_up_that_fails_too_does_not_hide_the_report(notebook):
     assert "Traceback" not in result.text
 
 
-def test_an_error_that_cuda_survives_has_its_traceback_and_its_report(notebook):
+def test_an_error_that_cuda_survives_has_its_report_and_tb_its_traceback(notebook):
     result = notebook.run("cp.empty(1 << 42, 'b')")
-    assert "Traceback" in result.traceback and result.text.count("CUDA is still usable") == 1
+    assert "Traceback" not in result.text and result.text.count("no restart is needed") == 1
+    assert "Traceback" in notebook.run("%tb").traceback
 
 
 def test_asserts_that_nobody_reports_are_still_shown_once(notebook):
@@ -105,7 +106,7 @@ def test_in_a_terminal(cp, child_env, tmp_path):
     shown = without_colour(os.read(reader, 1 << 16).decode())
     assert "CUDARuntimeError: a device-side assert failed" in shown.strip().splitlines()[0]
     assert shown.count("i < 0") == 1 and "Traceback" not in shown
-    assert "in step, In[2]" in shown and "a terminal: True" in shown
+    assert ", in step" in shown and "a terminal: True" in shown
 
 
 def test_an_error_that_wraps_the_fault_shows_the_report(notebook):

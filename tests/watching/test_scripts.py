@@ -65,12 +65,14 @@ def test_a_fault_fails_the_run_with_its_stack(cp, command, tmp_path, flags, endi
     lines = done.stderr.splitlines()
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     first = lines.index("  while running kernel fault_700")
-    assert lines[first + 1 : first + 4] == [
-        "  in step, train.py, line 3: kernel((1,), (1,), ())",
-        "  in main, train.py, line 6: step(kernels.illegal_address())",
-        f"  {verb} by train.py, line 7: main()",
+    assert lines[first + 2 : first + 7] == [
+        "  train.py, line 3, in step",
+        "        2  def step(kernel):",
+        "  --->  3      kernel((1,), (1,), ())",
+        "  in main, train.py, line 6:  step(kernels.illegal_address())",
+        f"  {verb} by train.py, line 7:  main()",
     ]
-    assert ("on cuda:1" in done.stderr) == ("--device" in flags)
+    assert ("cuda:1" in done.stderr) == ("--device" in flags)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_the_second_of_three_launches_in_a_function_is_named(shell, machine, sur
     assert (record.kernel, record.cell, record.lines) == ("fault_700", error.cell, (2, 2))
     assert where() == [("<lambda>", 2, where()[0][2]), ("step", 3, 3), ("<module>", 4, 2)]
     assert "in step, In[3], line 3: two()" in record.messages
-    assert "suspect" not in str(record) and not isinstance(error, gm.Error)
+    assert "could also have caused" not in str(record) and not isinstance(error, gm.Error)
 
 
 def test_a_function_in_a_file_is_named_with_its_source_and_the_calls_number(
@@ -68,12 +68,12 @@ def test_a_function_in_a_file_is_named_with_its_source_and_the_calls_number(
     assert (record.stack[0].file, record.stack[0].text) == (str(tmp_path / "steps.py"), "k(*G)")
 
 
-def test_calls_are_counted_for_each_stack_in_each_cell(shell, machine, surfacing):
+def test_calls_are_counted_for_each_line_in_each_cell(shell, machine, surfacing):
     shell.ok("def step():\n    ok(*G)\nfor _ in range(5): step()\n" + SYNC)
     machine.plant("noop", 700, at=11)
     shell.fails(f"for _ in range(4): step()\nfor _ in range(9):\n    step()\n{SYNC}")
     record = gm.last_error()
-    assert record.messages[1] == "while running kernel noop (call 7 from here)"
+    assert record.messages[1] == "while running kernel noop (the 11th time this line ran)"
     assert record.lines == (2, 3) and "at In[3], line 3: step()" in record.messages
 
 
@@ -81,7 +81,7 @@ def test_a_stream_of_the_users_own_is_named_by_its_variable(shell, surfacing):
     shell.ok("side = cp.cuda.Stream(non_blocking=True)")
     shell.fails("with side:\n    ok(*G)\n    bad(*G)\nside.synchronize()")
     assert (gm.last_error().stream, where()) == ("side", [("<module>", 3, 3)])
-    assert "suspect" not in str(gm.last_error())
+    assert "could also have caused" not in str(gm.last_error())
 
 
 @pytest.mark.gpus(2)
@@ -122,11 +122,11 @@ def test_the_advice_to_wrap_an_unwatched_call_names_it(shell, surfacing):
     assert (gm.last_error().kernel, where()[0]) == ("fault_700", ("step", 2, 3))
 
 
-def test_an_error_of_the_call_itself_keeps_its_traceback(shell, capsys):
+def test_an_error_of_the_call_itself_gets_the_short_screen(shell, capsys):
     shell.ipython.InteractiveTB.set_mode("Context")
     error = shell.fails("def step():\n    ok((1,), (4096,), ())\nstep()")
     shown = capsys.readouterr().out
-    assert "Traceback" in shown and "while launching kernel noop" in shown
+    assert "Traceback" not in shown and "while launching kernel noop" in shown
     assert "gpumagic/" not in shown and "hidden" not in shown
     assert (gm.last_error().cell, gm.last_error().sticky) == (error.cell, False)
 

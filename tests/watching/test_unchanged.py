@@ -105,7 +105,9 @@ def test_a_graph_holds_only_the_users_work(cp, machine, mode):
     )
     assert [work.kind for work in machine.captured] == ["kernel", "kernel"]
     shell.fails("s.synchronize()")
-    assert gm.last_error().kernel == "fault_700" and "suspect" not in str(gm.last_error())
+    assert gm.last_error().kernel == "fault_700" and "could also have caused" not in str(
+        gm.last_error()
+    )
 
 
 @pytest.mark.unforked
@@ -128,7 +130,7 @@ def test_it_imports_no_library_and_starts_no_cuda_in_either_order(machine, child
     """
     child = run_python(program, child_env(), check=False)
     assert child.stderr.startswith("CUDARuntimeError: illegal memory access"), child.stderr
-    assert "in run, sample_kernels.py" in child.stderr and "Traceback" not in child.stderr
+    assert "sample_kernels.py, line" in child.stderr and "Traceback" not in child.stderr
 
 
 @pytest.mark.unforked

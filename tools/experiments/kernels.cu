@@ -1,6 +1,6 @@
 // Kernels without parameters. The stand-in driver acts on their names, and a GPU on their bodies.
 
-// Volatile, so that the compiler can neither foresee a fault nor mend it.
+// Volatile, so that the compiler can neither foresee a fault nor fix it.
 __device__ volatile unsigned long long unmapped = 16;
 __device__ volatile int one = 1;
 __device__ int words[4];

@@ -10,6 +10,7 @@ from ...core.backend import Backend, Event, Undo, selection
 from ...core.device import Device, DeviceType
 from ...core.stream import Stream
 from ...libraries import jax
+from ..cuda import contexts
 from .job_queue import Milestone, Worker
 
 _device = functools.cache(functools.partial(Device, DeviceType.CPU))
@@ -77,7 +78,7 @@ class CpuBackend(Backend):
 
     def set_device(self, device: Device) -> None:
         self._current.device = device
-        jax.follow(DeviceType.CPU, device.ordinal)
+        jax.follow(DeviceType.CPU, device.ordinal, contexts.kept)
 
     def get_stream(self, device: Device) -> Stream:
         return (

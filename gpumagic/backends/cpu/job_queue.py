@@ -79,7 +79,7 @@ class Worker:
             failure, later = self._failure, self._later_failures
             self._failure, self._later_failures = None, 0
         if isinstance(failure, LaunchError) and later:
-            failure.notes.append(f"note: later launches on this stream failed too: {later}")
+            failure.remarks += (f"later launches on this stream failed too: {later}",)
         if failure is not None:
             raise failure
 

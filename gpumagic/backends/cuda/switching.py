@@ -33,7 +33,6 @@ class Switcher:
         self._adapters: tuple[Adapter, ...] = ()
         # The libraries' own streams that were current when their GPU was reset, by their ids.
         self._lost: dict[int, object] = {}
-        jax.keeping_context = contexts.kept
         resets.after.append(self._after_reset)
 
     def _after_reset(self, index: int) -> None:
@@ -83,7 +82,7 @@ class Switcher:
         self._chosen.device = index
         for adapter in self._adapters:
             adapter.follow_device(index)
-        jax.follow(DeviceType.CUDA, index)
+        jax.follow(DeviceType.CUDA, index, contexts.kept)
 
     def save_device(self) -> Undo:
         session.once(self._find_libraries)

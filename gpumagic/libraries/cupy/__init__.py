@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...core import codes
-from ...core.device import Device, DeviceType
 from .. import error_text
 from ..arrays import Buffer, Extent, Layout, PoolUse
 from ..hook_points import Launch, Target, Unwatched, Watch
-from ..library import Adapter, Bind, Library, lineage
+from ..library import Adapter, Bind, Errors, Library, Memory, Mistake, Transfer, Watching, lineage
 from . import extents, kernels, redzones
 from .adapter import CuPyAdapter
 
@@ -34,15 +33,8 @@ def _pools() -> list[Any]:
     return [default, chosen] if is_another_pool else [default]
 
 
-class CuPy(Library):
-    """What is known about CuPy."""
-
-    name, module, packages = "CuPy", "cupy", kernels.PACKAGES
-    streams = ("cupy._BaseStream",)
-    tools = ("Kernel", "cupy.RawModule", "cupy.Function", "cupy.ufunc", "cupy.Device")
-
-    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
-        wake(CuPyAdapter(module, bind))
+class CuPyWatching(Watching):
+    """How CuPy's calls are watched and checked."""
 
     def intercept(self, module: Any, watch: Watch) -> None:
         kernels.intercept(module, watch)
@@ -69,17 +61,12 @@ class CuPy(Library):
     def extent(self, value: Any) -> Extent | None:
         return extents.extent_of(value)
 
-    def device(self, value: Any) -> Device | None:
-        return Device(DeviceType.CUDA, value.id) if type(value).__name__ == "Device" else None
-
-    def stream_handle(self, stream: Any) -> int | None:
-        return getattr(stream, "ptr", None)
-
-    def borrows_handle(self, stream: Any) -> bool:
-        return type(stream).__name__ == "ExternalStream"
-
     def kernel_name(self, function: Any) -> str | None:
         return str(function.name) if is_raw_kernel(function) else None
+
+
+class CuPyErrors(Errors):
+    """How CuPy's errors are recognised."""
 
     def error_code(self, error: Any) -> int | None:
         kinds = lineage(error)
@@ -95,13 +82,21 @@ class CuPy(Library):
         source, notes = str(error.source).splitlines(), []
         for file, line, text in re.findall(_COMPILE_ERROR, error.get_message()):
             if file.endswith(".cu") and 0 < int(line) <= len(source):
-                notes.append(f"note: {text}\n    line {line} | {source[int(line) - 1].strip()}")
+                notes.append(f"{text}\n    line {line} | {source[int(line) - 1].strip()}")
             else:
-                notes.append(f"note: {text}, in {file}, line {line}")
+                notes.append(f"{text}, in {file}, line {line}")
         return notes[:_MOST_COMPILE_ERRORS]
 
-    def mistake(self, error: Any) -> str | None:
+    def mistake(self, error: Any) -> Mistake | None:
         return error_text.too_much_shared(error)
+
+
+class CuPyMemory(Memory):
+    """How CuPy holds GPU memory."""
+
+    def limit_reached(self, error: Any) -> str | None:
+        is_limited = "limit set to" in str(error)
+        return "CuPy's pool has a limit: raise it with its set_limit()" if is_limited else None
 
     def is_gpu_array(self, value: Any) -> bool | None:
         return bool(lineage(value) & {"cupy._ndarray_base", "cupy.MemoryPointer"}) or None
@@ -126,6 +121,10 @@ class CuPy(Library):
             plans.get_plan_cache().clear()  # FFT plans keep work areas in the pool
         for pool in _pools():
             pool.free_all_blocks()
+
+
+class CuPyTransfer(Transfer):
+    """How CuPy's arrays and state travel to the isolated worker."""
 
     def is_handle(self, value: Any) -> bool:
         return str(type(value).__module__).startswith(_HANDLES) and not isinstance(value, Exception)
@@ -159,3 +158,25 @@ class CuPy(Library):
         memory = memory or cupy.cuda.UnownedMemory(low, high - low, owners, layout.gpu)
         pointer = cupy.cuda.MemoryPointer(memory, layout.address - memory.ptr)
         return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)
+
+
+class CuPy(Library):
+    """What is known about CuPy."""
+
+    name, module, packages = "CuPy", "cupy", kernels.PACKAGES
+    streams = ("cupy._BaseStream",)
+    tools = ("Kernel", "cupy.RawModule", "cupy.Function", "cupy.ufunc", "cupy.Device")
+
+    watching = CuPyWatching()
+    errors = CuPyErrors()
+    memory = CuPyMemory()
+    transfer = CuPyTransfer()
+
+    def adapt(self, module: Any, wake: Callable[[Adapter], None], bind: Bind) -> None:
+        wake(CuPyAdapter(module, bind))
+
+    def stream_handle(self, stream: Any) -> int | None:
+        return getattr(stream, "ptr", None)
+
+    def borrows_handle(self, stream: Any) -> bool:
+        return type(stream).__name__ == "ExternalStream"

@@ -18,7 +18,7 @@ from ...core.notices import say_once
 from ...session import session
 from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Target, Watch
 from ..imports import when_imported
-from ..substitution import diversion
+from ..substitution import offered
 from . import loaded
 
 PACKAGES = ("cupy", "cupy_backends", "cupyx")
@@ -157,10 +157,10 @@ def _describer(name: str) -> Callable[[Arguments, Keywords], Launch | None]:
 def _compiled(kernel: Any, gpu: int, *types: Any) -> Any:
     """Returns the function that an ElementwiseKernel launches, which under --check is a copy."""
     base = _subclasses["ElementwiseKernel"].__mro__[1]
-    function, launch = base._get_elementwise_kernel(kernel, gpu, *types), diversion.launch
-    if diversion.choose is None or launch.kernel is not kernel:
+    function, offer = base._get_elementwise_kernel(kernel, gpu, *types), offered.substitution
+    if offer is None or offer.launch.kernel is not kernel:
         return function
-    return diversion.choose(lambda: launch.compiled(function, types)) or function
+    return offer.choose(lambda: offer.launch.compiled(function, types)) or function
 
 
 def intercept(cupy: Any, watch: Watch) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.device import Device
 from ..hook_points import Arguments, Keywords, Launch, Problem, Sizes
-from ..substitution import CompiledKernel, diversion
+from ..substitution import CompiledKernel, Substitution
 from . import arguments, parameter_sizes, signature
 
 
@@ -65,18 +65,18 @@ class RawLaunch(_Sized):
     def can_be_substituted(self) -> bool:
         return isinstance(self.values, tuple | list)
 
-    def make(self, original: Callable[[], object]) -> object:
+    def make(self, original: Callable[[], object], substitution: Substitution) -> object:
         from . import compiled_kernels
 
-        assert self.sizes is not None and diversion.choose is not None
+        assert self.sizes is not None
         (grid, block, shared), kernel = self.sizes, self.kernel
-        copy = diversion.choose(
+        instrumented = substitution.choose(
             lambda: compiled_kernels.of_raw(kernel, grid, block, self.values, shared)
         )
-        if copy is None:
+        if instrumented is None:
             return original()
         cooperative = kernel.enable_cooperative_groups
-        return copy(
+        return instrumented(
             grid, block, self.values, enable_cooperative_groups=cooperative, **self.keywords
         )
 

@@ -12,8 +12,8 @@ from ...session import session
 from .. import error_text
 from ..default_stream import ordered_with_guard
 from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Sizes, Target, Watch
-from ..library import Library, lineage
-from ..substitution import diversion
+from ..library import Errors, Library, Memory, Mistake, Transfer, Watching, lineage
+from ..substitution import offered
 
 # The functions of Numba's driver module that queue a copy or a fill.
 _COPIES = ("host_to_device", "device_to_host", "device_to_device", "device_memset")
@@ -90,15 +90,15 @@ def _substitutable(launch: Callable[..., object]) -> Callable[..., object]:
 
     @functools.wraps(launch)
     def substitutable(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
-        if diversion.choose is None or diversion.finish is None:
+        if (offer := offered.substitution) is None:
             return launch(stream, config, handle, *flat)
         from . import compiled_kernels
 
-        find = functools.partial(diversion.launch.compiled, handle)
-        copy = diversion.choose(lambda: compiled_kernels.of_launch(find(), config, flat))
-        launch(stream, config, copy or handle, *flat)
+        find = functools.partial(offer.launch.compiled, handle)
+        instrumented = offer.choose(lambda: compiled_kernels.of_launch(find(), config, flat))
+        launch(stream, config, instrumented or handle, *flat)
         # Numba's copy back to a host array would block where Ctrl-C cannot reach.
-        return diversion.finish()
+        return offer.finish()
 
     return substitutable
 
@@ -114,11 +114,8 @@ def _announce_resets(device_class: Any) -> None:
     session.replace(device_class, "reset", reset)
 
 
-class Numba(Library):
-    """What is known about Numba-CUDA."""
-
-    name, module, packages = "Numba", "numba.cuda", ("numba", "numba_cuda", "cuda")
-    tools = ("Dispatcher", "Kernel", "Function", ".Device")
+class NumbaWatching(Watching):
+    """How Numba's calls are watched and checked."""
 
     def intercept(self, module: Any, watch: Watch) -> None:
         def locate(args: Arguments, kwargs: Keywords) -> Target:
@@ -132,7 +129,7 @@ class Numba(Library):
             if hasattr(dispatcher, "launch"):  # older versions call the driver themselves
                 session.replace(dispatcher, "launch", _substitutable(dispatcher.launch))
             kernel = dispatcher._Kernel
-            point = HookPoint(Kind.KERNEL, self.packages, locate, _describe)
+            point = HookPoint(Kind.KERNEL, Numba.packages, locate, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, point))
             _order_with_guards(kernel, "launch", stream_position=4)
             for name in _COPIES:
@@ -146,12 +143,13 @@ class Numba(Library):
         sizes = Sizes(function.griddim, function.blockdim, function.sharedmem)
         return _NumbaLaunch(function.dispatcher.__name__, function.dispatcher, args, sizes)
 
-    def borrows_handle(self, stream: Any) -> bool:
-        return bool(getattr(stream, "external", False))
-
     def kernel_name(self, function: Any) -> str | None:
         configured = "numba._LaunchConfiguration" in lineage(function)  # kernel[grid, block]
         return str(function.dispatcher.__name__) if configured else None
+
+
+class NumbaErrors(Errors):
+    """How Numba's errors are recognised."""
 
     def error_code(self, error: Any) -> int | None:
         kinds = lineage(error)
@@ -160,8 +158,12 @@ class Numba(Library):
         # It launches through cuda.core.
         return error_text.code_by_name(error) if "cuda.CUDAError" in kinds else None
 
-    def mistake(self, error: Any) -> str | None:
+    def mistake(self, error: Any) -> Mistake | None:
         return error_text.too_much_shared(error)
+
+
+class NumbaMemory(Memory):
+    """How Numba holds GPU memory."""
 
     def requested(self, error: Any) -> int | None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -169,5 +171,24 @@ class Numba(Library):
                 return int(frame.f_locals.get("bytesize", 0))
         return None
 
+
+class NumbaTransfer(Transfer):
+    """How Numba's arrays and state travel to the isolated worker."""
+
     def is_handle(self, value: Any) -> bool:
         return "numba.DeviceNDArrayBase" in lineage(value)
+
+
+class Numba(Library):
+    """What is known about Numba-CUDA."""
+
+    name, module, packages = "Numba", "numba.cuda", ("numba", "numba_cuda", "cuda")
+    tools = ("Dispatcher", "Kernel", "Function", ".Device")
+
+    watching = NumbaWatching()
+    errors = NumbaErrors()
+    memory = NumbaMemory()
+    transfer = NumbaTransfer()
+
+    def borrows_handle(self, stream: Any) -> bool:
+        return bool(getattr(stream, "external", False))

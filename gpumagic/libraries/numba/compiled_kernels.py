@@ -43,9 +43,9 @@ def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
     cells = tuple(
         types.CellType(replaced(each.cell_contents)) for each in function.__closure__ or ()
     )
-    twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    twin.__qualname__, twin.__module__ = function.__qualname__, function.__module__
-    return twin
+    rebuilt = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    rebuilt.__qualname__, rebuilt.__module__ = function.__qualname__, function.__module__
+    return rebuilt
 
 
 def _meaning(kernel: Any) -> list[str]:
@@ -114,8 +114,8 @@ class _Compiled(CompiledKernel):
                     "a file that it links has changed since it was compiled"
                 )
         try:
-            if not (kernel.debug or kernel.lineinfo) and (twin := self._compile_with_lines()):
-                return _ptx_of(twin)
+            if not (kernel.debug or kernel.lineinfo) and (rebuilt := self._compile_with_lines()):
+                return _ptx_of(rebuilt)
         except Exception:  # as with a linked .cu file. The report then has no line of the kernel's
             pass
         return _ptx_of(kernel)
@@ -123,7 +123,7 @@ class _Compiled(CompiledKernel):
     def _compile_with_lines(self) -> Any:
         kernel, library = self.key, self.key._codelibrary
         with warnings.catch_warnings(action="ignore"):  # the user has had them once
-            twin = type(kernel)(
+            rebuilt = type(kernel)(
                 _with_lines(kernel.py_func, {}),
                 kernel.argtypes,
                 link=list(library._linking_files),
@@ -135,9 +135,9 @@ class _Compiled(CompiledKernel):
                 lto=library._lto,
                 launch_bounds=kernel.launch_bounds,
             )
-        twin._codelibrary._linking_files = set(library._linking_files)
+        rebuilt._codelibrary._linking_files = set(library._linking_files)
         # Numba froze the globals and device functions at the first compile. They may have changed.
-        return twin if _meaning(twin) == _meaning(kernel) else None
+        return rebuilt if _meaning(rebuilt) == _meaning(kernel) else None
 
     def original(self) -> Handles:
         function = self.key._codelibrary.get_cufunc()

@@ -8,6 +8,10 @@ from ..hook_points import BadValue
 from .index_rules import Range
 from .tensors import Violation
 
+TRAINER_GATHERS = (
+    "transformers' Trainer gathers every batch's result on the GPU. Give it "
+    "TrainingArguments(eval_accumulation_steps=1), or preprocess_logits_for_metrics"
+)
 # The names that models give their tables.
 _POSITIONS = re.compile(r"(?i)wpe|(?<![a-z])pos(ition(al|s)?|emb\w*)?(?![a-z])")
 _TOKENS = re.compile(r"(?i)(?<![a-z])(wte|tok(?!en_type)|word|vocab)|^shared$")
@@ -120,7 +124,27 @@ def described(found: Violation, operation: str, running: list[Any], table: int) 
         )
     name = path.partition(" ")[0].rpartition(".")[2] if owns else ""
     special = _special_fix(each, found.values, value, name)
-    return BadValue(messages, special or fix.format_map(words), lambda: batch.contiguous().numpy())
+    if each.kind == "label" and value > 0 and not special:
+        special = _too_few_classes(int(each.high) + 1, int(found.values.max()), running)
+    return BadValue(messages, special or fix.format_map(words), lambda: _as_numpy(batch))
+
+
+def _too_few_classes(classes: int, highest: int, running: list[Any]) -> str:
+    """Returns the fix for a label that is too high. `running` are the modules around the loss."""
+    built = f"the model was built with {classes:,} classes"
+    fix = f"Give its last layer {highest + 1:,} outputs or more"
+    for name in ("num_labels", "num_classes"):
+        if any(type(n := vars(each).get(name)) is int and n == classes for each in running):
+            built, fix = (
+                f"{built} ({name}={classes})",
+                f"Build it with {name}={highest + 1} or more",
+            )
+    return f"{built}, so valid labels are 0 to {classes - 1}. {fix}, or correct the labels"
+
+
+def _as_numpy(tensor: Any) -> Any:
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy().copy()
 
 
 def _unravelled(number: int, shape: Any) -> list[int]:
@@ -134,14 +158,17 @@ def _special_fix(each: Range, values: Any, value: float, table: str) -> str | No
     if each.kind in ("label", "class"):
         labelled = values if each.ignore is None else values[values != each.ignore]
         if labelled.min() == 1 and labelled.max() == each.high + 1:
-            return f"{valid}. These seem to start at 1: if all your labels do, subtract 1"
+            return (
+                f"{valid}. These seem to start at 1: if all your labels do, subtract 1. If not, "
+                f"the model was built with only {each.high + 1:,} classes"
+            )
         if (value == 255 or value < 0) and each.kind == "label" and each.ignore is not None:
             what = "an unlabelled pixel" if value == 255 else "padding"
             return f"{valid}. If {value} stands for {what}, pass ignore_index={value}"
         if each.kind == "label" and values.dim() > 1 and value > 0:
             return (
                 f"{valid}. The scores' classes must be in dimension 1: transpose them if they come "
-                "last, or else give the last layer an output for each class"
+                f"last. If not, the model was built with only {each.high + 1:,} classes"
             )
     if each.kind in ("row", "class") and value < 0:
         return f"{valid}. If {value} marks padding or an ignored label, replace it first"

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from ...core.errors import BoundsError
-from ..hook_points import Operands
+from ..hook_points import BadValue, Operands
 from . import explaining, tensors
 from .operations import WAITS_FOR_BACKWARD
 from .plain import plain
@@ -30,7 +29,7 @@ def _waits_allowed(native: Any) -> Iterator[None]:
 class TorchOperands(Operands):
     """The operands of one of the operations that have rules."""
 
-    def judge(self, caller: FrameType | None) -> Callable[[], BoundsError | None] | None:
+    def judge(self, caller: FrameType | None) -> Callable[[], BadValue | None] | None:
         torch = sys.modules["torch"]
         if caller is None or caller.f_code.co_name == WAITS_FOR_BACKWARD:
             return None  # autograd's own, with the indices of the forward pass
@@ -41,18 +40,13 @@ class TorchOperands(Operands):
             arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
             ranges = tensors.ranges_of(Operands(self.operation, self.name, arguments))
 
-        def find_bad() -> BoundsError | None:
+        def find_bad() -> BadValue | None:
             with torch._C.DisableTorchFunction(), _waits_allowed(torch._C):
                 if not (found := tensors.first_violation(ranges)):
                     return None
                 table = id(self.arguments.get("weight", self.arguments.get("self")))
                 bad = explaining.described(found, self.name, running_modules(caller), table)
-            error = BoundsError(bad.messages[0])
-            error.messages = bad.messages
-            error.notes += [
-                "note: nothing was launched, and CUDA is still usable.",
-                f"help: {bad.fix}",
-            ]
-            return error
+                batch = bad.batch()
+            return bad._replace(batch=lambda: batch)
 
         return find_bad if ranges else None

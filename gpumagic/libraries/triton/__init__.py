@@ -6,8 +6,8 @@ from typing import Any
 from ...session import session
 from .. import error_text
 from ..hook_points import Arguments, HookPoint, Keywords, Kind, Launch, Target, Watch
-from ..library import Library
-from ..substitution import diversion
+from ..library import Errors, Library, Watching
+from ..substitution import offered
 
 _BEFORE_THE_VALUES = 4  # two records of metadata, and two hooks
 
@@ -27,29 +27,26 @@ def _substitutable(run: Any) -> property:
     """Wraps the property that gives a compiled kernel's launcher."""
 
     def launcher(kernel: Any) -> Any:
-        launch, choose = run.fget(kernel), diversion.choose
+        launch, offer = run.fget(kernel), offered.substitution
         # A hook may launch another kernel on the way.
-        if choose is None or getattr(kernel.src, "fn", None) is not diversion.launch.kernel:
+        if offer is None or getattr(kernel.src, "fn", None) is not offer.launch.kernel:
             return launch
 
         def substituted(x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> Any:
             from . import compiled_kernels
 
-            copy = choose(
+            instrumented = offer.choose(
                 lambda: compiled_kernels.of_launch(kernel, (x, y, z), rest[_BEFORE_THE_VALUES:])
             )
-            return launch(x, y, z, stream, copy or function, *rest)
+            return launch(x, y, z, stream, instrumented or function, *rest)
 
         return substituted
 
     return property(launcher)
 
 
-class Triton(Library):
-    """What is known about Triton."""
-
-    name, module, packages = "Triton", "triton", ("triton",)
-    tools = ("triton.KernelInterface",)
+class TritonWatching(Watching):
+    """How Triton's calls are watched and checked."""
 
     def intercept(self, module: Any, watch: Watch) -> None:
         """Wraps a kernel's `run`. A launch hook would cost Inductor its faster launcher."""
@@ -67,6 +64,20 @@ class Triton(Library):
         if isinstance(vars(compiled).get("run"), property):  # from Triton 3.5
             session.replace(compiled, "run", _substitutable(compiled.run))
 
+
+class TritonErrors(Errors):
+    """How Triton's errors are recognised."""
+
     def error_code(self, error: Any) -> int | None:
         own = str(error).startswith("Triton Error")
         return error_text.code_by_words(error, r"Triton Error \[CUDA\]: ") if own else None
+
+
+class Triton(Library):
+    """What is known about Triton."""
+
+    name, module, packages = "Triton", "triton", ("triton",)
+    tools = ("triton.KernelInterface",)
+
+    watching = TritonWatching()
+    errors = TritonErrors()

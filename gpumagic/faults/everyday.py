@@ -1,0 +1,138 @@
+"""The reports of everyday errors, whose own text does not lead to their fix."""
+
+import re
+
+from .. import ptx
+from ..backends.cuda import detect, driver, inventory, nvml, packages
+from ..core import codes
+from ..core.report import Certainty, Evidence, Kind, Report
+from ..core.sizes import MOST_STATIC_SHARED
+from ..libraries.library import Mistake
+from ..libraries.torch import builds, mixed_devices
+from ..marks import sources, stacks
+from ..session import session
+from . import building, out_of_memory, raising, remedies, survival
+from .building import optional
+from .locating import Verdict
+from .survival import Gpus
+
+_WITH_A_SCREEN = (*codes.REFUSED_LAUNCH, codes.NO_BINARY, codes.PTX_TOO_NEW)
+_TOO_MUCH_SHARED = re.compile(r"'(\w+)' uses too much shared data \((\w+) bytes, (\w+) max")
+
+
+def of_mistake(error: BaseException, mistake: Mistake) -> Report:
+    """Returns the report of an error that has no CUDA code."""
+    report = Report(Kind.MISTAKE, str(error).strip().partition("\n")[0])
+    verdict = raising.origin_of(error, [])
+    if mistake is Mistake.MIXED_DEVICES:
+        frames = [
+            mixed_devices.FailedFrame(frame, source, stacks.is_installed(frame.f_code.co_filename))
+            for frame, source in sources.failed_expressions(error)
+        ]
+        facts, fix = mixed_devices.explain(error, frames)
+        report.remedies = [fix]
+        if facts:
+            report.evidence = [Evidence(report.headline)]
+            report.headline, *report.details = facts
+    elif mistake is Mistake.FORK:
+        _forked(report, error, verdict)
+    elif mistake is Mistake.CPU_BUILD:
+        gpus = inventory.gpus()
+        report.details, report.remedies = builds.for_the_cpu(
+            gpus[0].name if gpus else None, packages.torch_commands, session.shell is not None
+        )
+    else:
+        _too_much_shared(report, error)
+    return building.complete(report, verdict)
+
+
+def of_compile_errors(error: BaseException, errors: list[str]) -> Report:
+    """Returns the report of a kernel that did not compile."""
+    kind = Kind.MISTAKE if errors else Kind.OTHER
+    report = Report(kind, "a kernel did not compile", details=errors)
+    return building.complete(report, raising.origin_of(error, []))
+
+
+def complete(report: Report, error: BaseException, gpus: Gpus, origin: Verdict | None) -> Report:
+    """Completes the report of an error that CUDA has survived."""
+    verdict, code = origin or raising.origin_of(error, gpus.alive), report.code
+    report.device = report.device or verdict.device
+    if code is not None and driver.ready():
+        report.outcome = survival.still_usable(gpus)
+    if code in _WITH_A_SCREEN:
+        report.kind = Kind.MISTAKE
+    is_explained = code == codes.OUT_OF_MEMORY or remedies.problem_of(verdict.site) is not None
+    report.evidence = [Evidence(each.text, not is_explained) for each in report.evidence]
+    if origin is None and _may_be_older(error, code):
+        verdict.blame.certainty = Certainty.NOTICED
+        verdict.doubts.append(
+            "it may be older than this line: CUDA keeps a refused launch's error for whoever asks "
+            "next. gpumagic lint finds an extension's launches that are not checked."
+        )
+    if code == codes.OUT_OF_MEMORY:
+        with optional(report, "list of memory"):
+            out_of_memory.complete(report, error)
+    with optional(report, "hint"):
+        if code == codes.NOT_INITIALIZED and detect.cuda_started():
+            _forked(report, error, verdict)
+        elif code == codes.NO_BINARY:
+            _architectures(report)
+        elif code == codes.PTX_TOO_NEW:
+            _versions(report)
+    return building.complete(report, verdict)
+
+
+def _may_be_older(error: BaseException, code: int | None) -> bool:
+    """Whether the error is the runtime's last, which anybody's refused launch may have left."""
+    is_refusal = code in (*codes.REFUSED_LAUNCH, codes.NO_BINARY)
+    return is_refusal and builds.is_from_shared_runtime(error)
+
+
+def _forked(report: Report, error: BaseException, verdict: Verdict) -> None:
+    when = session.cuda_started or (f"in In[{session.cell}]" if session.cell else "earlier")
+    report.kind, report.headline = Kind.MISTAKE, "a forked child process cannot use CUDA"
+    report.details = [f"CUDA started {when}, before the child was forked"]
+    report.remedies = [
+        'keep the child on the CPU, or start it with "spawn", as in '
+        'DataLoader(..., multiprocessing_context="spawn"). Its code must then be in a .py file'
+    ]
+    raising.add_childs_frames(verdict.blame, error)
+
+
+def _too_much_shared(report: Report, error: BaseException) -> None:
+    if (found := _TOO_MUCH_SHARED.search(str(error))) is None:
+        report.kind = Kind.OTHER
+        return
+    size, most = int(found[2], 0), int(found[3], 0)
+    report.headline = (
+        f"kernel {ptx.demangled(found[1])} declares {size:,} bytes of shared memory, but a block "
+        f"may declare {min(most, MOST_STATIC_SHARED):,}"
+    )
+    fix = "make its shared arrays smaller, such as one tile for each block"
+    if most > MOST_STATIC_SHARED:
+        fix += f". Only dynamic shared memory can be raised, to {most:,}"
+    report.remedies = [fix]
+
+
+def _architectures(report: Report) -> None:
+    ordinal = report.device.index if report.device else 0
+    gpu = next((each for each in inventory.gpus() if each.ordinal == ordinal), None)
+    if not (gpu and gpu.card and (capability := nvml.capability(gpu.card))):
+        return
+    fact = f"cuda:{ordinal} ({gpu.name}) is sm_{capability[0]}{capability[1]}"
+    fix = "build the kernel for that architecture"
+    if builds.is_loaded() and (built := packages.torch_architectures()):
+        more, fix = builds.without_an_image(built, capability, packages.runs_on(built, capability))
+        fact += more
+    report.details.append(fact)
+    report.remedies = [fix]
+
+
+def _versions(report: Report) -> None:
+    if not (version := detect.driver_cuda_version()):
+        return
+    built = [f"NVRTC {packages.version(name)}" for name in packages.nvrtc_wheels().values()]
+    if torch_cuda := packages.torch_cuda():
+        built.append(f"PyTorch's CUDA {torch_cuda}")
+    fact = f"the driver reads PTX up to CUDA {version // 1000}.{version % 1000 // 10}"
+    report.details.append(f"{fact}; installed are {' and '.join(built)}" if built else fact)

@@ -1,0 +1,75 @@
+"""What the checks find, as typed data. `caught.py` and `kernel_faults.py` put it into words."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..core.report import Line
+from ..libraries.arrays import Extent
+from ..libraries.hook_points import BadValue, Problem
+from ..ptx import Fault
+
+Coordinates = tuple[int, int, int]
+
+
+class RefusedLaunch(NamedTuple):
+    """A launch that would fail, or compute wrong numbers."""
+
+    kernel: str
+    problem: Problem
+
+
+class RedzoneWrite(NamedTuple):
+    """A kernel's writes into the redzone beside one of its arrays."""
+
+    kernel: str
+    position: int  # of the argument, from 0
+    name: str  # empty if it is not known
+    extent: Extent
+    is_past_the_end: bool
+    distances: set[int]  # of the written elements from the array, from 0
+
+
+class NotChecked(NamedTuple):
+    """Why --check could not look inside a kernel, or at some of its accesses."""
+
+    reason: str
+
+
+class Target(NamedTuple):
+    """The array that an access has left. `offset` is in bytes, from its first element."""
+
+    name: str
+    offset: int
+    bounds: range  # as offsets too
+    size: int
+    step: int
+    is_view: bool = False
+    is_null: bool = False
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether its memory has gaps or repeats, so that an offset in it is no index."""
+        return not self.is_view and not 0 <= self.size * self.step - len(self.bounds) < self.step
+
+
+@dataclass
+class KernelFault:
+    """What an instrumented kernel has recorded, with its names and lines looked up."""
+
+    kernel: str
+    record: Fault
+    lines: list[Line]  # innermost first
+    is_cuda: bool  # the language of those lines, which is otherwise Python
+    thread: Coordinates
+    block: Coordinates
+    block_threads: int
+    grid_threads: int  # 0 if the library has chosen the grid
+    dynamic_shared: int  # bytes
+    target: Target | None = None
+    outputs: tuple[str, ...] = ()  # the arguments that the kernel writes to
+    librarys_fix: str | None = None
+    earlier_access: Line | None = None  # another thread's, from which this one may follow
+    outer_loop: Line | None = None
+
+
+Finding = BadValue | RefusedLaunch | RedzoneWrite | KernelFault
