@@ -14,10 +14,11 @@ from . import folding, message_stack
 
 _MOST_LINES = 25
 _FEWEST_FRAMES = 3
-_NOTEBOOK_WIDTH = 88  # fits beside JupyterLab's side bar on a laptop
+_NOTEBOOK_WIDTH = 80  # fits beside JupyterLab's side bar in a window of 1,100 pixels
 _NARROWEST = 40
 # Only the 16 basic colours, which notebooks and terminals adapt to their own theme.
-RED, _GREEN, _CYAN, _BOLD_GREEN, _BOLD = "31", "32", "36", "1;32", "1"
+# Cyan is too faint on a light theme, and bold green on a dark one.
+RED, _GREEN, _BOLD = "31", "32", "1"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -111,7 +112,7 @@ def _labelled(text: str, length: int, colour: str, style: Style) -> list[str]:
 def _advice(screen: Screen, style: Style) -> list[str]:
     report, lines = screen.report, []
     for text in report.remedies:
-        lines += _labelled(message_stack.remedy(text), len("help:"), _BOLD_GREEN, style)
+        lines += _labelled(message_stack.remedy(text), len("help:"), _BOLD, style)
     notes = [each.text for each in report.evidence if each.is_best] + report.notes
     outcome = [report.outcome, _more(report) if style.has_magics else ""]
     for text in filter(None, [*notes, " ".join(filter(None, outcome))]):
@@ -158,7 +159,7 @@ def _blame(blame: Blame, most_frames: int, style: Style) -> list[str]:
         if excerpt is None:
             lines.append(_caller(lead, source, is_cuda, style))
         else:
-            lines.extend(style.paint(each, _CYAN) for each in _wrapped(heading, style, indent=2))
+            lines.extend(style.paint(each, _GREEN) for each in _wrapped(heading, style, indent=2))
             lines.extend(_excerpt(excerpt, style))
             excerpt = None
 
@@ -190,8 +191,8 @@ def _caller(lead: str, source: str, is_cuda: bool, style: Style) -> str:
     lead = _visible(lead)
     source = _clipped(_visible(source), len(lead) + 5, style)
     if not source:
-        return f"  {style.paint(lead, _CYAN)}"
-    return f"  {style.paint(lead, _CYAN)}:  {_highlighted(source, is_cuda, style)}"
+        return f"  {style.paint(lead, _GREEN)}"
+    return f"  {style.paint(lead, _GREEN)}:  {_highlighted(source, is_cuda, style)}"
 
 
 def _clipped(source: str, used: int, style: Style) -> str:
@@ -218,7 +219,7 @@ def _excerpt(excerpt: Excerpt, style: Style) -> list[str]:
             parts = [_clipped(text, len(margin), style)]
         for part in parts:
             source = _highlighted(part, excerpt.is_cuda, style)
-            rows.append(style.paint(margin, _BOLD_GREEN if is_marked else _GREEN) + source)
+            rows.append(style.paint(margin, _BOLD if is_marked else _GREEN) + source)
             margin = " " * len(margin)
     return rows
 
@@ -231,14 +232,14 @@ def _highlighted(source: str, is_cuda: bool, style: Style) -> str:
 
     colours = {
         token.Token: "",
-        token.Keyword: "*green*",
-        token.Operator.Word: "*magenta*",
+        token.Keyword: "green",
+        token.Operator.Word: "magenta",
         token.Name.Builtin: "green",
         token.Name.Function: "blue",
         token.Name.Class: "blue",
         token.Number: "green",
         token.String: "red",
-        token.Comment: "cyan",
+        token.Comment: "faint",
     }
     lexer = lexers.get_lexer_by_name("cuda" if is_cuda else "python", stripnl=False)
     formatter = formatters.TerminalFormatter(colorscheme={t: (c, c) for t, c in colours.items()})

@@ -83,7 +83,7 @@ FLOATS = "float* x, const float* y, long long n"
 FAULTS = {
     "into another argument": (
         launch(FLOATS, "x[n] = y[0];", "x, y, (y.data.ptr - x.data.ptr) // 4"),
-        ["writes x[", "x has 100 elements"],
+        ["writes x[", "100 elements"],
     ),
     "through another name": (
         launch(FLOATS, "float* p = x + 1;\nfloat v = p[n];\nx[0] = v;", "x, y, 99"),

@@ -40,7 +40,7 @@ def test_a_bad_token_has_its_value_position_and_module(
         "in forward, model.py, line 7: h = self.tok(ids)",
     ]
     assert record.indices.tolist() == shell.variables["loader"][20][0].tolist()
-    advice = "%config GPUMagic.check = True"
+    advice = "%gpu check on"
     assert advice in record.notes[-1] and "corrupt the file" in str(record)
     assert pickle.loads(pickle.dumps(record)) == record and json.dumps(gm.status().to_dict())
 
@@ -150,7 +150,7 @@ def test_a_graph_captures_no_copy(shell, machine):
 def test_a_hint_fits_the_table(shell, name, values, hint):
     shell.ok(f"net = torch.nn.Sequential()\nnet.add_module({name!r}, torch.nn.Embedding(9, 4))")
     error = shell.fails(f"%%device 0 --check\nnet.cuda()(torch.tensor({values}).cuda())")
-    assert hint in error.notes[-1] if hint else error.notes[-1] == "help: valid indices are 0 to 8"
+    assert hint in error.notes[-1] if hint else error.notes[-1] == "help: valid indices are 0 to 8."
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="it has only data_ptr()")

@@ -58,11 +58,15 @@ def test_a_bad_token_is_an_ordinary_exception_and_the_next_cell_works(child_env)
             "BoundsError: index 100 is outside the 100 rows of Net.tok (Embedding)",
             "  at position (3, 17) of the indices, whose shape is (32, 64); "
             "2 of them are out of range",
-            "  in forward, In[1], line 9: return self.tok(ids)",
-            "  raised by In[2], line 1: net(ids.cuda())",
-            "note: nothing was launched, and CUDA is still usable.",
+            "",
+            "  In[1], line 9, in forward",
+            "        8      def forward(self, ids):",
+            "  --->  9          return self.tok(ids)",
+            "  raised by In[2], line 1:  net(ids.cuda())",
+            "",
             "help: valid indices are 0 to 99. If the tokenizer has grown, or is another model's, "
-            "resize the embedding",
+            "resize the embedding.",
+            "note: nothing was launched, and CUDA is still usable.",
         ]
         whole = notebook.run("%tb").text
         assert "_call_impl" in whole and "gpumagic/" not in whole

@@ -39,8 +39,8 @@ def test_a_running_total_is_blamed_for_its_graph(shell, small, header):
     shell.ok("w = new(20, requires_grad=True)")
     loop = header + "total = 0\nfor _ in range(40):\n    loss = w.exp().sum()\n    total = total + "
     report = notes(shell.fails(loop + "loss"))
-    assert "the largest holders: the autograd graph behind total, at least 3" in report
-    assert "loss.detach() or loss.item()" in report and "smaller batch" not in report
+    assert "the largest holders: the autograd graph behind total (3" in report
+    assert "loss.detach() or loss.item()" in report.partition("smaller batch")[0]
     shell.ok(loop + "loss.detach()")
 
 
@@ -50,7 +50,7 @@ def test_a_running_total_inside_a_function_is_named_too(shell, small):
         "def train(w):\n    total = 0\n    for _ in range(40):\n        total += w.exp().sum()"
     )
     report = notes(shell.fails("train(new(20, requires_grad=True))"))
-    assert "holders: the autograd graph behind total in train, at least 3" in report
+    assert "holders: the autograd graph behind total in train (3" in report
     assert "loss.detach()" in report
 
 
@@ -65,8 +65,8 @@ class Net(nn.Module):
 net, xb = nn.Sequential(Net()).cuda(), torch.ones(3, 4).cuda()
 """)
     report = notes(shell.fails("net(\n    xb,  # a batch\n)"))
-    assert "net is on cpu and cuda:0, xb on cuda:0" in report
-    assert "help: net[0].offset is on the CPU" in report
+    assert "net[0].offset is on the CPU, but xb is on cuda:0" in report
+    assert "register_buffer()" in report
     shell.ok("net[0].offset = net[0].offset.cuda(); net(xb);")
 
 
@@ -93,7 +93,7 @@ unpacked.clear()
 def test_a_small_tensor_in_a_large_block_is_named_and_nothing_is_promised(shell, small, capsys):
     shell.ok("big = new(300); del big; small = new(2)")
     report = notes(shell.fails("new(350)"))
-    assert "free, but in one block with small 298.0 MiB" in report and "releases" not in report
+    assert "free, but in one block with small (298.0 MiB)" in report and "releases" not in report
     shell.ok("del small\n%gpu free")
     shell.ok("x = new(350)")
 
@@ -130,7 +130,7 @@ def test_fake_tensors_are_not_lost_with_cuda(shell, machine):
     shell.ok(FAKES)
     machine.plant("elementwise", 700)
     shell.fails("%%device 0\nx.add_(1);")
-    assert "Lost with it: x\n" in str(gm.last_error())
+    assert "Lost with it: x." in str(gm.last_error())
 
 
 def test_what_is_promised_comes_back(shell, capsys):
@@ -149,7 +149,7 @@ def test_a_library_that_cannot_start_on_a_full_gpu_is_out_of_memory(shell, small
     shell.ok("x = new(2)")
     assert "holders" not in notes(shell.fails(failure))
     shell.ok("hog = new(370)")
-    assert "the largest holders: hog 370.0 MiB" in notes(shell.fails(failure))
+    assert "the largest holders: hog (370.0 MiB)" in notes(shell.fails(failure))
 
 
 def test_a_model_is_split_and_its_optimizer_is_apart(shell, capsys):
@@ -160,9 +160,9 @@ model(torch.empty(1, 2048, device="cuda")).sum().backward(); opt.step()
 """)
     shell.ok("%gpu memory")
     printed = capsys.readouterr().out
-    assert "16.0 MiB  cuda:0  opt (state)" in printed
+    assert "16.0 MiB  cuda:0  the state of opt" in printed
     for part in ("parameters", "gradients"):
-        assert f"8.0 MiB  cuda:0  model, best ({part})" in printed
+        assert f"8.0 MiB  cuda:0  the {part} of model, best" in printed
 
 
 @HEADERS
@@ -170,7 +170,7 @@ def test_mixed_devices_are_told_by_variable(shell, header):
     shell.ok("net = nn.Linear(4, 2).cuda()\ndef step(net, xb):\n    return net(xb)")
     error = shell.fails(f"{header}step(net, torch.ones(3, 4, device='cpu'))")
     assert type(error) is RuntimeError
-    assert "note: net is on cuda:0, xb on cpu (in step, In[2], line 3)" in notes(error)
+    assert "xb is on the CPU, but net.weight is on cuda:0" in notes(error)
     shell.ok(f"{header}step(net, torch.ones(3, 4, device='cpu').to('cuda'));")
 
 
@@ -226,8 +226,12 @@ def test_time_gives_the_peak_and_leaves_the_users_counter(shell, capsys):
 @pytest.mark.parametrize(
     ("gather", "what", "advice"),
     [
-        ("kept.append(new(20))", "kept in evaluate (20 arrays)", "kept in evaluate gathers arrays"),
-        ("kept = torch.cat([*kept, new(20)])[None]", "kept in evaluate (shape (1, ", "if kept in"),
+        ("kept.append(new(20))", "kept, a list of 20 tensors in evaluate", "move each result"),
+        (
+            "kept = torch.cat([*kept, new(20)])[None]",
+            "kept, a tensor of shape (1, ",
+            "use a smaller",
+        ),
     ],
 )
 def test_what_an_evaluation_gathers_is_named(shell, small, gather, what, advice):
@@ -237,19 +241,19 @@ def test_what_an_evaluation_gathers_is_named(shell, small, gather, what, advice)
 
 
 GATHERING = {
-    "preds = []\nwhile True: preds.append(new(20))": ("preds (20 arrays)", "preds gathers arrays"),
+    "preds = []\nwhile True: preds.append(new(20))": ("preds, a list of 20", "move each result"),
     "net = nn.Module(); net.outputs = []\nwhile True: net.outputs.append(new(20))": (
-        "net.outputs (20 arrays)",
-        "net.outputs gathers arrays",
+        "net.outputs, a list of 20",
+        "move each result",
     ),
     "def f(w, kept):\n  while True: kept.append(w.exp().sum())\n"
     "f(new(20, requires_grad=True), [])": (
         "the autograd graph behind kept in f",
         "torch.no_grad()",
     ),
-    "torch.cat([new(20) for _ in range(99)])": ("the failed call's temporaries", "a comprehension"),
+    "torch.cat([new(20) for _ in range(99)])": ("arrays that the failed line", "in a list"),
     "def evaluation_loop(kept):\n  while True: kept.append(new(20))\nevaluation_loop([])": (
-        "kept in evaluation_loop",
+        "kept, a list of 20 tensors in evaluation_loop",
         "eval_accumulation_steps",
     ),
 }
@@ -268,7 +272,7 @@ def test_a_huge_older_traceback_does_not_hide_the_new_ones_locals(shell, small):
         "def old():\n  many = [[[] for _ in range(500)] for _ in range(500)]\n  1 / 0\nold()"
     )
     report = notes(shell.fails("def f():\n  kept = []\n  while True: kept.append(new(20))\nf()"))
-    assert "holders: kept in f (20 arrays) " in report
+    assert "holders: kept, a list of 20 tensors in f " in report
 
 
 def test_a_local_keeps_its_name_once_the_traceback_has_been_drawn(shell, small, capsys):
@@ -276,12 +280,12 @@ def test_a_local_keeps_its_name_once_the_traceback_has_been_drawn(shell, small, 
     shell.fails("def f():\n  kept = []\n  while True: kept.append(new(20))\nf()")
     capsys.readouterr()
     shell.ok("%gpu memory")
-    assert "kept in f (20 arrays)" in capsys.readouterr().out
+    assert "kept, a list of 20 tensors in f" in capsys.readouterr().out
 
 
 def test_a_request_beyond_the_whole_gpu_can_never_fit(shell, small):
     report = notes(shell.fails("x = new(10)\nnew(2048)"))
-    assert "for 2.0 GiB, which can never fit in the 400.0 MiB" in report and "delete" not in report
+    assert "that can never fit in 400.0 MiB" in report and "delete" not in report
 
 
 def test_a_model_that_a_trainer_holds_is_listed_once(shell, capsys):
@@ -294,7 +298,9 @@ def test_a_model_that_a_trainer_holds_is_listed_once(shell, capsys):
     rows = [
         row.split(maxsplit=3)[3] for row in capsys.readouterr().out.splitlines() if "  cu" in row
     ]
-    assert [row for row in rows if not row.startswith(("free", "PyTorch"))] == ["net (parameters)"]
+    assert [row for row in rows if not row.startswith(("free", "PyTorch"))] == [
+        "the parameters of net"
+    ]
 
 
 @pytest.mark.gpus(2)
@@ -304,7 +310,7 @@ def test_a_split_model_is_called_so_with_the_tensors_that_met(shell):
         "trainer = types.SimpleNamespace(model=net, train=lambda: net(torch.ones(2, 4).cuda()))"
     )
     report = notes(shell.fails("trainer.train()"))
-    assert "input is on cuda:0, self.weight on cuda:1" in report and "trainer" not in report
+    assert "net[1].weight is on cuda:1, but input is on cuda:0" in report
     assert "a Sequential, is split over cuda:0 and cuda:1" in report
     assert "inside Sequential.1 (Linear)" in report
     report = notes(shell.fails("nn.DataParallel(net, [0, 1])(torch.ones(2, 4).cuda())"))

@@ -145,8 +145,9 @@ def test_beyond_the_budget_an_embedding_keeps_its_cause_and_advice(machine, monk
     shell = Shell(SETUP)
     machine.plant("indexSelectSmallIndex", 710, at=30)
     shell.fails("for _ in range(50): torch.embedding(x, i)\ntorch.cuda.synchronize()")
-    (advice,) = [line for line in gm.last_error().notes if "outside the table" in line]
-    assert "check = True names it" in advice and "--isolate" not in str(gm.last_error())
+    assert "help: an index was outside the table." in gm.last_error().notes
+    assert "%gpu check on names the bad value" in str(gm.last_error())
+    assert "--isolate" not in str(gm.last_error())
 
 
 @pytest.fixture

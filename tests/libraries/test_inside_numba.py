@@ -75,8 +75,8 @@ def k(z, pair, n):
     table = cuda.const.array_like(TABLE)
     pair[1][n % 10] = z.real + table[n // 10]""")
     shell.ok("pair = cp.zeros(9), cp.zeros(2); k[1, 1](1j, pair, 21)")
-    assert "writes pair[1][2], past" in str(shell.fails("k[1, 1](1j, pair, 2)"))
-    assert "reads table[3], past" in str(shell.fails("k[1, 1](1j, pair, 30)"))
+    assert "writes pair[1][2], but" in str(shell.fails("k[1, 1](1j, pair, 2)"))
+    assert "reads table[3], but" in str(shell.fails("k[1, 1](1j, pair, 30)"))
     assert "gpumagic:" not in capsys.readouterr().err
 
 
@@ -93,7 +93,7 @@ def test_ctrl_c_stops_a_kernel_that_has_a_host_array(shell, monkeypatch):
     shell.ok("@cuda.jit\ndef k(x):\n    while x[0] < 1:\n        cuda.atomic.add(x, 1, 1)")
     error = shell.fails("k[2, 32](np.zeros(2))")
     assert isinstance(error, KeyboardInterrupt) and "in k, In[2], line 3: while" in str(error)
-    assert shell.run("k[2, 32](np.ones(2))").success and gm.last_error() is None
+    assert shell.run("k[2, 32](np.ones(2))").success and gm.last_error().kernel == "k"
 
 
 def test_with_an_old_cuda_core_a_kernel_runs_as_it_is_after_one_notice(shell, monkeypatch, capsys):

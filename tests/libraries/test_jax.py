@@ -150,7 +150,7 @@ def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch
     shell.fails("cp.empty(40 * 2**20, 'b')")
     report = str(gm.last_error())
     assert "the rest of this process 75.0 MiB" in report
-    assert report.endswith("XLA_PYTHON_CLIENT_PREALLOCATE=false")
+    assert report.endswith("XLA_PYTHON_CLIENT_PREALLOCATE=false.")
 
 
 @pytest.mark.gpus(1)

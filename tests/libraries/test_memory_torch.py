@@ -34,8 +34,8 @@ def promised(text):
 def test_garbage_is_named_and_its_advice_works(shell, header):
     shell.fails(f"{header}trial(); trial()")
     report = str(gm.last_error())
-    assert "garbage that reference cycles kept alive 60.0 MiB" in report
-    assert "gc.collect()" in report and not re.search("smaller batch|temporaries", report)
+    assert "garbage that reference cycles kept alive (60.0 MiB)" in report
+    assert "gc.collect()" in report and not re.search("smaller batch|the failed line", report)
     shell.ok(f"{header}trial(); gc.collect(); trial()")
 
 
@@ -55,7 +55,7 @@ def test_free_releases_what_was_promised(shell, capsys, cells):
         shell.ok("%gpu memory")
         table = capsys.readouterr().out
         assert "not traced" not in report + table
-        assert ("temporaries" in report) == ("range" in cell)
+        assert ("the failed line" in report) == ("range" in cell)
         assert "%gpu free" not in report or promised(report) == promised(table)
     shell.ok("%gpu free")
     assert capsys.readouterr().out.startswith(f"{promised(table)} came back")
@@ -80,7 +80,9 @@ def test_a_script_gets_the_account_too(machine, child_env):
         f"{SETUP}saved = new(70)\nnew(50)"
     )
     report = run_python(program, child_env(), check=False).stderr
-    assert "saved 70.0 MiB" in report and "cuda:0 has 100.0 MiB" in report and "%gpu" not in report
+    assert (
+        "70.0 MiB  saved" in report and "of 100.0 MiB are free" in report and "%gpu" not in report
+    )
 
 
 def test_a_gradient_of_a_workspaces_size_is_no_workspace(shell, capsys, monkeypatch):

@@ -83,7 +83,7 @@ def test_a_fault_names_the_line_of_its_launch(shell, surfacing):
     )
     assert isinstance(error, CudaAPIError)
     assert (gm.last_error().code, gm.last_error().lines) == (700, (3, 3))
-    assert "Lost with it: x\n" in error.__notes__[0]
+    assert "Lost with it: x." in error.__notes__[0]
 
 
 def test_a_refused_launch_is_reported_at_its_line(shell):
@@ -152,7 +152,7 @@ def test_memory_that_numba_holds_is_counted_as_this_processs(shell, machine):
 def test_a_request_beyond_the_whole_gpu_can_never_fit(shell, machine):
     machine.gpus[0].total = 100 * 2**20
     shell.fails("cuda.device_array(2**30, 'b')")
-    assert "for 1.0 GiB, which can never fit in the 100.0 MiB" in str(gm.last_error())
+    assert "that can never fit in 100.0 MiB" in str(gm.last_error())
 
 
 @pytest.mark.parametrize("floats", [80_000, 20_000], ids=["at assembly", "at launch"])
@@ -185,7 +185,7 @@ def work():
         notebook.wait_for("blocking")
         notebook.interrupt()
         said = notebook.finish().stderr
-    assert "while running kernel spin_3000" in said and "check = True, Ctrl-C stops it" in said
+    assert "while running kernel spin_3000" in said and "check on, an interrupt stops" in said
 
 
 @cuda.jit

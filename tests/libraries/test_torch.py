@@ -166,7 +166,7 @@ def test_its_error_keeps_its_type_and_names_the_line(shell, machine, surfacing):
     assert isinstance(error, torch.AcceleratorError)
     assert (record.code, record.sticky, record.lines, record.stream) == (700, True, (3, 3), "s")
     (note,) = error.__notes__
-    assert "line 3: x.fill_(1)" in note and "Lost with it: x\n" in note
+    assert "line 3: x.fill_(1)" in note and "Lost with it: x." in note
     assert shell.ok("%%device cpu\nhost.sum().item()") == 0
 
 
@@ -284,7 +284,7 @@ def test_an_allocator_without_statistics_replaces_no_error(shell, machine, capsy
     with pytest.raises(RuntimeError):
         torch.cuda.memory_allocated(0)
     assert isinstance(shell.fails("%%device 0\ncp.empty(1 << 42, 'b')"), MemoryError)
-    assert "x 4.0 MiB" in str(gm.last_error())
+    assert "x (4.0 MiB)" in str(gm.last_error())
     shell.ok("%gpu memory\n%gpu free")
 
 

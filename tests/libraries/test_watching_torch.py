@@ -44,7 +44,7 @@ def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, asserts_in, su
         "in train, In[2], line 4: logits = net(ids.to(net.tok.weight.device))",
         "queued by In[3], line 2: train(net, loader)",
     ]
-    assert record.notes[-1].startswith("help: an index was outside the table")
+    assert record.notes[-2].startswith("help: an index was outside the table")
 
 
 def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
@@ -55,7 +55,7 @@ def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
         record.messages[1] == "while running nll_loss, with 10 classes (the 3rd time this line ran)"
     )
     assert [(frame.function, frame.line) for frame in record.stack[:1]] == [("train", 5)]
-    assert record.notes[-1].startswith("help: a label was negative, or not below")
+    assert record.notes[-2].startswith("help: a label was negative, or not below")
 
 
 def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, asserts_in, surfacing):
