@@ -1,7 +1,7 @@
 # make demo        run the quickstart in the terminal: on a GPU, or else on two simulated ones
 # make lab         open the quickstart in JupyterLab; with BUILD=cpu, either uses the CPU
 # make test        run the tests; PYTEST_FLAGS=--gpu uses real hardware
-# make test-all    also on a stricter stand-in, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
+# make test-all    also on a stricter simulator, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
 #                  JAX and CUDA 13 (a download of some GB)
 # make test-torch TORCH=2.11  run the PyTorch tests on that version (another download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
@@ -15,10 +15,10 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
 LAB_FLAGS ?=
-# cpu, stand-in, cuda12 or cuda13. Left empty, the machine decides.
+# cpu, simulator, cuda12 or cuda13. Left empty, the machine decides.
 BUILD ?=
 # How many GPUs to simulate for demo and lab, even where there is a real one.
-STAND_IN ?=
+SIMULATOR ?=
 NOTEBOOK ?= notebooks/quickstart.ipynb
 # The version for test-torch, as MAJOR.MINOR.
 TORCH ?= 2.11
@@ -41,11 +41,13 @@ QUIRK_TESTS := $(CUPY_ADAPTER_TESTS) tests/faults --ignore tests/faults/test_hel
 	tests/watching/test_stacks.py tests/cells/test_default_header.py
 
 ifneq ($(filter demo lab,$(or $(MAKECMDGOALS),demo)),)
-CHOSEN := $(if $(STAND_IN),stand-in,$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py)))
+CHOSEN := $(if $(SIMULATOR),simulator,$(or $(BUILD),$(shell $(PYTHON) tools/pick_build.py)))
 DEMO := .venvs/demo-$(CHOSEN)
 # The CPU build has no CuPy, so it must not see a GPU.
 DEMO_PYTHON := $(if $(filter cpu,$(CHOSEN)),CUDA_VISIBLE_DEVICES= )$(DEMO)/bin/python
-DEMO_PYTHON += $(if $(filter stand-in,$(CHOSEN)),tools/simulate.py $(or $(STAND_IN),2))
+ifeq ($(CHOSEN),simulator)
+DEMO_PYTHON := $(DEMO)/bin/gpumagic simulate --gpus $(or $(SIMULATOR),2)
+endif
 endif
 
 # Installs skip compiling, so the modules that are really used must be able to cache themselves.
@@ -67,9 +69,9 @@ test-all: test test-quirks test-ipython8 test-ipython7 test-libraries
 test: .venvs/test/.installed
 	$(TOOLS)/python $(PYTEST)
 
-# The fault and guard tests again, on a stand-in that gives every inconvenient answer.
+# The fault and guard tests again, on a simulator that gives every inconvenient answer.
 test-quirks: .venvs/test/.installed
-	STAND_IN_QUIRKS=all $(TOOLS)/python $(PYTEST) $(QUIRK_TESTS)
+	SIMULATOR_QUIRKS=all $(TOOLS)/python $(PYTEST) $(QUIRK_TESTS)
 
 test-ipython8: .venvs/ipython8/.installed
 	.venvs/ipython8/bin/python $(PYTEST) $(IPYTHON_TESTS) $(CUPY_ADAPTER_TESTS) $(CUPY_HOOK_TESTS)
@@ -80,7 +82,7 @@ test-ipython7: .venvs/ipython7/.installed
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed
 	.venvs/libraries/bin/python $(PYTEST) tests/libraries
-	STAND_IN_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_ADAPTER_TESTS)
+	SIMULATOR_QUIRKS=all .venvs/libraries/bin/python $(PYTEST) $(CUPY_ADAPTER_TESTS)
 
 test-torch: .venvs/torch-$(TORCH)/.installed
 	.venvs/torch-$(TORCH)/bin/python $(PYTEST) $(wildcard tests/libraries/test_*torch.py)

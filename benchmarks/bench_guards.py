@@ -11,7 +11,7 @@ from harness import (
     in_child,
     interleaved,
     quiet_shell,
-    stand_in_environment,
+    simulator_environment,
 )
 
 import gpumagic
@@ -40,7 +40,7 @@ def blocks(index: int) -> dict[str, Callable[[], None]]:
 
 
 def warm_calls(call: Callable[[], None]) -> int:
-    from stand_in import machine
+    from testbed import machine
 
     call()
     before = machine.calls.total()
@@ -75,8 +75,8 @@ def measure() -> Iterator[Comparison | str]:
         yield Comparison(f"{GUARDS}, on a real GPU", seconds[GUARDS], CUPY, seconds[CUPY])
     else:
         yield f"{GUARDS}, time: not measured, as there is no real GPU here"
-    counts = in_child(count_calls, env=stand_in_environment(2))
-    calls = "driver calls, counted on the stand-in"
+    counts = in_child(count_calls, env=simulator_environment(2))
+    calls = "driver calls, counted on the simulator"
     yield f"{GUARDS}: {counts[GUARDS]} {calls}, against {counts[CUPY]} for {CUPY}"
     for state in ("has a context", "has no context"):
         goal = "" if state == "has a context" else "; goal: at most 25"

@@ -1,4 +1,4 @@
-"""What --check adds to a kernel's launch and to its code. The stand-in driver gives no GPU time."""
+"""What --check adds to a kernel's launch and to its code. The simulator gives no GPU time."""
 
 import statistics
 import struct
@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from harness import NotMeasuredError, in_child, stand_in_environment, timed
+from harness import NotMeasuredError, in_child, simulator_environment, timed
 
 import gpumagic
 from gpumagic import ptx
@@ -39,7 +39,7 @@ def launch_each(library: str) -> list[tuple[float, int, float]]:
     """Returns each typical kernel's added seconds, its added driver calls, and its growth."""
     gpumagic.watch()
     warnings.filterwarnings("ignore", ".*Grid size")  # Numba's, for these small launches
-    machine, typical = import_module("stand_in").machine, import_module("typical")
+    machine, typical = import_module("testbed").machine, import_module("typical")
     instrument, texts, rows = ptx.instrument, [], []
 
     def noting(text: str, entry: str, options: Any) -> ptx.Instrumented:
@@ -76,10 +76,10 @@ def measure() -> Iterator[str]:
         raise NotMeasuredError("it needs CuPy, Numba-CUDA or Triton")
     for library in present:
         with tempfile.TemporaryDirectory() as cache:  # so that the assembler really runs
-            env = stand_in_environment(1) | {"CUDA_CACHE_PATH": cache}
+            env = simulator_environment(1) | {"CUDA_CACHE_PATH": cache}
             in_child(
                 launch_each, library, env=env
-            )  # the stand-in's own C compiler is no part of it
+            )  # the simulator's own C compiler is no part of it
             seconds, calls, growth = zip(*in_child(launch_each, library, env=env), strict=True)
         yield (
             f"{library}, {len(seconds)} kernels: a first launch takes at most {max(seconds):.2f} s "

@@ -1,8 +1,8 @@
-"""What an open panel costs a real kernel that watches 8 GPUs, on the tests' stand-in driver."""
+"""What an open panel costs a real kernel that watches 8 GPUs, on the simulator."""
 
 from collections.abc import Iterator
 
-from harness import stand_in_environment
+from harness import simulator_environment
 
 from notebook import extension_loaded
 
@@ -12,14 +12,14 @@ SECONDS = 10
 # They leave room for a context, or the cells would run out of memory.
 SETUP = """
 import json, random, time
-import stand_in
+import testbed
 from gpumagic.backends.cuda import nvml
 
 in_nvml, sizes, read = [], [], nvml.read
 
 def timed_read(card):
     start = time.thread_time()
-    gpu = stand_in.machine.gpus[card.index]
+    gpu = testbed.machine.gpus[card.index]
     gpu.utilization, gpu.used = random.randrange(100), random.randrange(gpu.total // 2)
     gpu.others = {5**10 + n: random.randrange(2**28) for n in range(20)}
     reading = read(card)
@@ -51,11 +51,11 @@ def share_of_a_core(seconds):
 
 
 def measure() -> Iterator[str]:
-    with extension_loaded(stand_in_environment(GPUS), SETUP) as notebook:
+    with extension_loaded(simulator_environment(GPUS), SETUP) as notebook:
         for number in range(200):  # fills the timeline
             notebook.run(f"%%device {number % GPUS} --stream work\npass")
         notebook.run(f"%%device 0 --stream work\nshare = share_of_a_core({SECONDS})")
         share, sizes = notebook.eval("share, sizes")
-    where = f"Panel, {GPUS} GPUs on the stand-in driver"
+    where = f"Panel, {GPUS} GPUs on the simulator"
     yield f"{where}: {share:.2%} of a core apart from NVML's own time; goal: under 1%"
     yield f"{where}: the largest update is {max(sizes) / 1000:.2f} kB; goal: under 5 kB"

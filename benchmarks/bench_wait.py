@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from time import perf_counter, process_time
 
 from comparison import Comparison
-from harness import NotMeasuredError, has_gpu, in_child, stand_in_environment
+from harness import NotMeasuredError, has_gpu, in_child, simulator_environment
 
 import gpumagic
 
@@ -41,9 +41,9 @@ def time_waits() -> dict[str, list[float]]:
 def measure() -> Iterator[Comparison]:
     if not find_spec("cupy"):
         raise NotMeasuredError("CuPy is not installed")
-    where = "on a real GPU" if has_gpu() else "stand-in timing, not a GPU's"
-    own_work = "" if has_gpu() else ", the stand-in's own work included"
-    seconds = in_child(time_waits, env=None if has_gpu() else stand_in_environment(1))
+    where = "on a real GPU" if has_gpu() else "simulator timing, not a GPU's"
+    own_work = "" if has_gpu() else ", the simulator's own work included"
+    seconds = in_child(time_waits, env=None if has_gpu() else simulator_environment(1))
     for length in ROUNDS:
         ours, bare = seconds[f"guard {length}"], seconds[f"bare {length}"]
         share = sum(seconds[f"guard {length} busy"]) / sum(ours)

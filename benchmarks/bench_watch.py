@@ -1,6 +1,6 @@
 """What watching adds to one call on the host, as a ratio to the baseline: x[i] on CPU tensors.
 
-The driver's calls and the kernels are stubs, which take the stand-in far longer than a driver.
+The driver's calls and the kernels are stubs, which take the simulator far longer than a driver.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from harness import NotMeasuredError, cell, in_child, quiet_shell, stand_in_environment
+from harness import NotMeasuredError, cell, in_child, quiet_shell, simulator_environment
 
 CALLS, ROUNDS = 100, 41
 SETUP = """\
@@ -86,7 +86,7 @@ def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
     """Returns each row's times with and without gpumagic, each beside the baseline's."""
     from gpumagic.session import session
     from gpumagic.watching import budget
-    from stand_in import machine
+    from testbed import machine
 
     found: dict[str, Any] = {state: [[] for _ in ROWS] for state in ("load", "unload")}
     with quiet_shell() as shell:
@@ -110,7 +110,7 @@ def time_rows() -> dict[str, list[list[tuple[float, float]]]]:
 def measure() -> Iterator[str]:
     if missing := [name for name in ("cupy", "torch") if not find_spec(name)]:
         raise NotMeasuredError(f"{' and '.join(missing)} must be installed")
-    found = in_child(time_rows, env=stand_in_environment(1))
+    found = in_child(time_rows, env=simulator_environment(1))
     plain = [baseline for times in found["unload"] for _, baseline in times]
     baseline = statistics.quantiles(plain, n=10)[0]
     yield f"the baseline: {baseline * 1e6:.1f} µs"

@@ -18,7 +18,7 @@ from traitlets.config import Config
 
 import gpumagic
 
-# For the stand-in driver, and the tests' kernels.
+# For the simulator, and the tests' kernels.
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 sys.path += [str(TESTS), str(TESTS / "support")]
 
@@ -60,14 +60,14 @@ def has_gpu() -> bool:
     return bool(gpumagic.device_count() and find_spec("cupy"))
 
 
-def stand_in_environment(gpus: int) -> dict[str, str]:
-    import stand_in
+def simulator_environment(gpus: int) -> dict[str, str]:
+    import testbed
 
     try:
-        stand_in.native.build("libprobe.so", "#include <Python.h>")
-    except stand_in.UnavailableError as error:
+        testbed.native.build("libprobe.so", "#include <Python.h>")
+    except testbed.UnavailableError as error:
         raise NotMeasuredError(error) from error
-    return stand_in.environment(gpus)
+    return testbed.environment(gpus)
 
 
 def in_child(function: Callable[..., Any], *args: Any, env: dict[str, str] | None = None) -> Any:

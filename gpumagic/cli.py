@@ -65,6 +65,19 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its arguments")
     run.set_defaults(run=_run)
 
+    simulate = commands.add_parser(
+        "simulate",
+        help="run a script, a module or a command on simulated GPUs",
+        description="Runs a program on GPUs that are simulated on the CPU, and keeps its exit "
+        "status. Every Python process that it starts has them, such as a notebook's kernel.",
+        usage="gpumagic simulate [--gpus N] SCRIPT | -m MODULE | COMMAND [ARGS ...]",
+        allow_abbrev=False,
+    )
+    simulate.add_argument("--gpus", type=int, default=2, metavar="N", help="default: 2")
+    simulate.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    simulate.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or a command")
+    simulate.set_defaults(run=_simulate)
+
     status = commands.add_parser(
         "status", help="show the GPUs, as %%gpu does", description="Shows the GPUs, as %gpu does."
     )
@@ -123,6 +136,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.set_defaults(run=_doctor)
     return parser
+
+
+def _simulate(arguments: argparse.Namespace) -> int:
+    from .simulate import simulate
+
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if arguments.module:
+        words = ["-m", *arguments.module, *arguments.words]
+    try:
+        simulate(arguments.gpus, words)
+    except UsageError as error:
+        _say(f"gpumagic simulate: {error}", sys.stderr)
+    return BAD_USAGE
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -84,8 +84,13 @@ def is_command(word: str) -> bool:
 
 
 def run_command(words: Sequence[str], check: bool) -> NoReturn:
-    """Becomes the command, so that its signals and its status are its own."""
+    """Runs a command whose Python processes are watched."""
     children.pass_on(check)
+    become(words)
+
+
+def become(words: Sequence[str]) -> NoReturn:
+    """Becomes the command, so that its signals and its status are its own."""
     for number in (getattr(signal, name, None) for name in ("SIGPIPE", "SIGXFSZ")):
         if number is not None:  # Python ignores these, and a program would inherit that
             signal.signal(number, signal.SIG_DFL)

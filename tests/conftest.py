@@ -1,4 +1,4 @@
-"""Runs each test in its own fork, on the stand-in driver or, with --gpu, on real hardware."""
+"""Runs each test in its own fork, on the simulator or, with --gpu, on real hardware."""
 
 import gc
 import importlib
@@ -6,6 +6,7 @@ import importlib.util
 import os
 import pickle
 import pkgutil
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from _pytest.runner import runtestprotocol
 from hypothesis import settings
 
 import gpumagic
-import stand_in
+import testbed
 from gpumagic.backends.cuda import packages
 
 os.environ["GPUMAGIC_RAISE"] = "1"  # so that no test passes over a bug that was contained
@@ -37,10 +38,10 @@ LAZY_MODULES = [
     *("cupy", "cuda.bindings.driver", "psutil", "pynvml"),
 ]
 
-STAND_IN_GPUS = 4
+SIMULATOR_GPUS = 4
 STRESS_SECONDS = 3600
 GPU_COUNT = pytest.StashKey[int]()
-WHY_NO_STAND_IN = pytest.StashKey[str]()
+WHY_NO_SIMULATOR = pytest.StashKey[str]()
 
 COUNT_REAL_GPUS = """
 import ctypes
@@ -98,7 +99,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use real GPUs, not the stand-in driver")
+    parser.addoption("--gpu", action="store_true", help="use real GPUs, not the simulator")
     parser.addoption("--no-skips", action="store_true", help="fail the run if any test is skipped")
     parser.addoption("--stress", action="store_true", help="run the long forms of stress tests")
 
@@ -107,7 +108,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "stress: has a long form, which --stress selects")
     config.addinivalue_line("markers", "gpus(n): needs n GPUs and cuda-bindings")
     config.addinivalue_line("markers", "needs(package, version): skipped with an older version")
-    config.addinivalue_line("markers", "hardware: the stand-in cannot run it; --gpu selects it")
+    config.addinivalue_line("markers", "hardware: the simulator cannot run it; --gpu selects it")
     config.addinivalue_line("markers", "unforked: runs in pytest's process; must not start CUDA")
     if config.getoption("--no-skips"):
         config.pluginmanager.register(SkipsFailTheRun())
@@ -119,19 +120,19 @@ def pytest_configure(config):
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
         os.environ.pop(name, None)
     try:
-        stand_in.install(STAND_IN_GPUS)
-    except stand_in.UnavailableError as error:
+        testbed.install(SIMULATOR_GPUS)
+    except testbed.UnavailableError as error:
         config.stash[GPU_COUNT] = 0
-        config.stash[WHY_NO_STAND_IN] = str(error)
+        config.stash[WHY_NO_SIMULATOR] = str(error)
         return
-    config.stash[GPU_COUNT] = STAND_IN_GPUS
+    config.stash[GPU_COUNT] = SIMULATOR_GPUS
     import_before_forking()
 
 
 def import_before_forking():
     """Imports once what every fork would. Tests in fresh interpreters cover the lazy loading."""
     own = [each.name for each in pkgutil.walk_packages(gpumagic.__path__, "gpumagic.")]
-    for name in LAZY_MODULES + [each for each in own if not each.endswith("__main__")]:
+    for name in LAZY_MODULES + [each for each in own if not re.search("__main__|simulat", each)]:
         if importlib.util.find_spec(name.partition(".")[0]):
             importlib.import_module(name)
 
@@ -143,7 +144,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    # A real GPU cannot be given a planted fault, and the stand-in cannot run every test.
+    # A real GPU cannot be given a planted fault, and the simulator cannot run every test.
     if config.getoption("--gpu"):
         left_out = [item for item in items if "plant" in item.fixturenames]
     else:
@@ -205,13 +206,13 @@ def pytest_runtest_protocol(item, nextitem):
     return True
 
 
-def skip_without_stand_in(config):
-    if WHY_NO_STAND_IN in config.stash:
-        pytest.skip(config.stash[WHY_NO_STAND_IN])
+def skip_without_simulator(config):
+    if WHY_NO_SIMULATOR in config.stash:
+        pytest.skip(config.stash[WHY_NO_SIMULATOR])
 
 
 def skip_without_gpus(config, needed):
-    skip_without_stand_in(config)
+    skip_without_simulator(config)
     if config.stash[GPU_COUNT] < needed:
         pytest.skip(f"needs {needed} GPUs, found {config.stash[GPU_COUNT]}")
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
@@ -246,11 +247,11 @@ def cp(pytestconfig):
 
 @pytest.fixture
 def machine(pytestconfig):
-    """The model behind the stand-in driver."""
+    """The model behind the simulator."""
     if pytestconfig.getoption("--gpu"):
-        pytest.skip("needs the stand-in driver")
-    skip_without_stand_in(pytestconfig)
-    return stand_in.machine
+        pytest.skip("needs the simulator")
+    skip_without_simulator(pytestconfig)
+    return testbed.machine
 
 
 @pytest.fixture
@@ -269,12 +270,12 @@ def surfacing(request):
 def child_env(pytestconfig):
     """Makes the environment for a child process or a Jupyter kernel."""
 
-    def on_stand_in(gpus=STAND_IN_GPUS, early=False, **env):
+    def on_simulator(gpus=SIMULATOR_GPUS, early=False, **env):
         if gpus:
-            skip_without_stand_in(pytestconfig)
-        return stand_in.environment(gpus, early, **env)
+            skip_without_simulator(pytestconfig)
+        return testbed.environment(gpus, early, **env)
 
-    def on_hardware(gpus=STAND_IN_GPUS, early=False, **env):
+    def on_hardware(gpus=SIMULATOR_GPUS, early=False, **env):
         real = dict(os.environ)
         real.pop("PYTEST_CURRENT_TEST", None)
         if not gpus:
@@ -283,4 +284,4 @@ def child_env(pytestconfig):
         folders = filter(None, [str(Path(__file__).parent / "support"), real.get("PYTHONPATH")])
         return real | {"PYTHONPATH": os.pathsep.join(folders)}
 
-    return on_hardware if pytestconfig.getoption("--gpu") else on_stand_in
+    return on_hardware if pytestconfig.getoption("--gpu") else on_simulator

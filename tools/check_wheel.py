@@ -21,6 +21,7 @@ def run(folder: Path, *command: str | Path) -> str:
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": str(folder / "profile")}
     # A kernel of the user's own would run the quickstart in another environment.
     env["JUPYTER_DATA_DIR"] = str(folder / "jupyter")
+    env["GPUMAGIC_SIMULATOR_CACHE"] = str(folder / "cache")
     env.pop("PYTHONPATH", None)
     child = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     if child.returncode:
@@ -73,15 +74,31 @@ def check_use(folder: Path, programs: Path) -> None:
     print("`gpumagic --help` and the quickstart, with its panel, run outside the checkout.")
 
 
+def check_simulator(folder: Path, programs: Path, source: str | Path) -> None:
+    """Runs the quickstart on simulated GPUs, through Jupyter's own tools and an empty cache."""
+    url = source.as_uri() if isinstance(source, Path) else source
+    run(folder, programs / "pip", "install", "--no-compile", f"gpumagic[simulator] @ {url}")
+    simulate = "env", "-u", "CUDA_VISIBLE_DEVICES", programs / "gpumagic", "simulate"
+    run(folder, *simulate, "jupyter", "execute", "quickstart.ipynb", "--output", "simulated")
+    outputs = (folder / "simulated.ipynb").read_text()
+    if not all(
+        words in outputs for words in ("cupy on cuda:0", "ILLEGAL_ADDRESS", "Simulated GPU")
+    ):
+        sys.exit("The quickstart ran, but not on simulated GPUs.")
+    print("With its simulator extra, it runs the quickstart on simulated GPUs.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", help="install this instead, such as a git+ URL")
     source = parser.parse_args().source
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        programs = install(folder, source or build_wheel(folder))
+        source = source or build_wheel(folder)
+        programs = install(folder, source)
         check_files(run(folder, programs / "python", "-c", LIST_INSTALLED).splitlines())
         check_use(folder, programs)
+        check_simulator(folder, programs, source)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Print which build this machine can run: cuda13, cuda12, stand-in or cpu.
+"""Print which build this machine can run: cuda13, cuda12, simulator or cpu.
 
 The reason goes to stderr. It runs before anything is installed, so it uses the standard library
 alone.
@@ -41,7 +41,7 @@ def pick() -> tuple[str, str]:
     return "cuda13" if major >= 13 and oldest >= OLDEST_FOR_CUDA_13 else "cuda12", found
 
 
-def lacking_for_stand_in() -> str | None:
+def lacking_for_simulator() -> str | None:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return "64-bit Linux"
     if not shutil.which("cc"):
@@ -54,9 +54,9 @@ def lacking_for_stand_in() -> str | None:
 if __name__ == "__main__":
     build, reason = pick()
     choice = f"the GPU, with cupy-{build}x"
-    if build == "cpu" and (lacking := lacking_for_stand_in()):
+    if build == "cpu" and (lacking := lacking_for_simulator()):
         choice = f"the CPU, since simulated GPUs need {lacking}"
     elif build == "cpu":
-        build, choice = "stand-in", "simulated GPUs. BUILD=cpu gives the CPU instead"
+        build, choice = "simulator", "simulated GPUs. BUILD=cpu gives the CPU instead"
     print(f"{reason}: using {choice}.", file=sys.stderr)
     print(build)

@@ -1,4 +1,4 @@
-"""Makes docs/panel.png in a real JupyterLab, with CuPy on the tests' stand-in driver.
+"""Makes docs/panel.png in a real JupyterLab, with CuPy on the simulator.
 
 Run it with the test environment's Python. It needs Chromium.
 """
@@ -10,14 +10,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 
-import stand_in  # noqa: E402
+import testbed  # noqa: E402
 from lab import Tab, running_lab, whats_missing  # noqa: E402
 
 SETUP = """\
 %load_ext gpumagic
 import os, threading
 import cupy as cp
-import gpumagic, sample_kernels as kernels, sensors, stand_in
+import gpumagic, sample_kernels as kernels, sensors, testbed
 
 threading.Thread(target=sensors.imitate, daemon=True).start()
 scale = cp.RawKernel(
@@ -27,7 +27,7 @@ decode, step, score = kernels.spin(3000), kernels.spin(4000), kernels.spin(2000)
 for kernel in (scale, decode, step, score):
     kernel.compile()
 n, blocks, one = 1 << 30, 1 << 22, ((1,), (1,), ())
-stand_in.machine.gpus[1].others = {os.getppid(): 5 << 29}"""
+testbed.machine.gpus[1].others = {os.getppid(): 5 << 29}"""
 FUNCTIONS = """\
 def rescale(x):
     scale((blocks,), (256,), (x, n))
@@ -67,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
     if reason := whats_missing():
         sys.exit(f"The screenshot {reason}.")
-    env = stand_in.environment(2, early=True)
+    env = testbed.environment(2, early=True)
     with running_lab(env) as lab, lab.notebook(width=1340, height=2400, scale=2) as tab:
         tab.set_theme(options.theme)
         play(tab)

@@ -113,7 +113,8 @@ def drop_own_frames(error: BaseException) -> None:
     entry, after_own = error.__traceback__, False
     while entry is not None:
         package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        after_own = package == "gpumagic" or (after_own and package == "contextlib")
+        is_own = package in ("gpumagic", "gpumagic_simulator")
+        after_own = is_own or (after_own and package == "contextlib")
         if not after_own:
             kept.append(entry)
         entry = entry.tb_next

@@ -78,7 +78,8 @@ def _no_driver(section: Section) -> None:
             "take the line that fits. Under WSL, install the driver in Windows.",
             "sudo ubuntu-drivers install     # on Ubuntu; then reboot",
             "docker run --gpus all IMAGE     # for a container",
-            f"{fallback}    # with no GPU: run GPU cells on the CPU",
+            "gpumagic simulate jupyter lab    # with no GPU: simulate some",
+            f"{fallback}    # or run GPU cells on the CPU",
         )
 
 

@@ -20,7 +20,7 @@ Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The packages whose frames say nothing about the user's program.
 PLUMBING = frozenset(
-    {"gpumagic", "IPython", "ipykernel"}
+    {"gpumagic", "gpumagic_simulator", "IPython", "ipykernel"}
     | {"asyncio", "cProfile", "contextlib", "importlib", "multiprocessing", "runpy", "threading"}
 )
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import TypedDict
 
+from ..backends.cuda.inventory import SIMULATED
 from ..backends.cuda.processes import Process
 from ..core.device import DeviceType
 from ..core.sizes import size_text
@@ -17,6 +18,7 @@ MISSING = "n/a"
 SHARES = ("arrays", "cache", "other")
 RESTART = "CUDA needs a restart of the Jupyter kernel, after a fatal error that was cleared."
 _WIDEST_LINE = 400
+_SIMULATION = "These GPUs are simulated: timings and sensor readings say nothing of real ones."
 _MOST_LINES = 60
 _MOST_PROCESSES = 16
 _WORTH_A_ROW = 2**30  # bytes; less may be the driver's own
@@ -157,6 +159,12 @@ def _merit(gpu: GpuStatus) -> tuple[float, bool]:
 
 
 def _gpu_note(status: Snapshot) -> str:
+    if any(gpu.name == SIMULATED for gpu in status.gpus):
+        return f"{_SIMULATION} {_note_on_finding_gpus(status)}".strip()
+    return _note_on_finding_gpus(status)
+
+
+def _note_on_finding_gpus(status: Snapshot) -> str:
     if unnumbered := [gpu for gpu in status.gpus if gpu.ordinal is None]:
         example = f"%%device {_title(max(unnumbered, key=_merit), status)}"
         return f"CUDA numbers the GPUs when it starts. Until then, choose one as in {example}"
@@ -168,7 +176,8 @@ def _gpu_note(status: Snapshot) -> str:
         return "No GPU found. A cell that names one runs on the CPU instead."
     return (
         "No GPU found. %%device cpu works, but a cell that names a GPU fails, unless you set "
-        '%config GPUMagic.fallback = "cpu". %gpu doctor looks for the cause.'
+        '%config GPUMagic.fallback = "cpu". %gpu doctor looks for the cause, and %gpu simulate '
+        "simulates some."
     )
 
 

@@ -84,6 +84,8 @@ class Stopwatch:
                     message_stack.remedy(loaders.ADVICE if self._has_loaded_here else _PROFILE)
                 ]
             times += f"; {verdict}"
+        if self._on_gpu and inventory.is_simulated():
+            times += "; the GPU is simulated"
         return "\n".join([times, *self._memory(), *advice])
 
     def _who_waited(self, span: float) -> tuple[str, bool]:

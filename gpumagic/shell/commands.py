@@ -69,6 +69,12 @@ def _show_check() -> None:
     print(_state_of_check(), *kernels, sep="\n")
 
 
+def _simulate(count: str = "") -> None:
+    from .simulate import simulate
+
+    print(simulate(count))
+
+
 HELP = """\
 A GPU fault's report names its line. These find more, or show more:
   %gpu check on|off   turn bad indices and overruns into exceptions that CUDA survives
@@ -78,6 +84,7 @@ A GPU fault's report names its line. These find more, or show more:
   %gpu                the devices, the streams and the last error; %gpu panel shows them live
   %gpu sync           wait for all work, and raise its failure
   %gpu doctor         check the installation; with --check, try the GPU too
+  %gpu simulate [N]   with no GPU, simulate N of them; run it before any GPU import
 
 %%device 1 runs a cell on cuda:1, and %device 1 runs every later cell there. Their flags:
   --stream NAME       on a stream of its own; --async returns at once
@@ -99,6 +106,7 @@ COMMANDS: dict[str, Callable[[], object]] = {
     "help": lambda: print(HELP),
     "memory": lambda: print(listing.table(holders.census(session.namespace))),
     "free": lambda: print(reclaim.free()),
+    "simulate": _simulate,
     "doctor": _doctor,
     "doctor --check": functools.partial(_doctor, check=True),
 }
@@ -106,6 +114,8 @@ COMMANDS: dict[str, Callable[[], object]] = {
 
 def run(line: str) -> None:
     command = " ".join(line.partition("#")[0].lower().split())
+    if command.partition(" ")[0] == "simulate":
+        return _simulate(command.partition(" ")[2])
     if command not in COMMANDS:
         close = difflib.get_close_matches(command, COMMANDS, n=1)
         hint = f"Did you mean %gpu {close[0]}? " if close else ""

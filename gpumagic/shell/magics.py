@@ -170,6 +170,7 @@ class GPUMagic(Magics):
             %gpu error clear     forget the errors so far
             %gpu memory          who holds GPU memory
             %gpu free            release what no variable holds
+            %gpu simulate [N]    with no GPU, simulate N of them; run it before any GPU import
             %gpu doctor          check the installation; with --check, try the GPU too
         """
         from . import commands

@@ -89,7 +89,7 @@ def test_an_interrupt_stops_a_loop_beside_instructions_that_need_company(cp, mak
     assert x.get().tolist() == [0, 0]
 
 
-def test_the_stand_in_refuses_an_instruction_of_a_warp_that_has_lost_a_lane(cp, machine):
+def test_the_simulator_refuses_an_instruction_of_a_warp_that_has_lost_a_lane(cp, machine):
     source = (
         f'{HELPERS}\nextern "C" __global__ void k(int* x) {{ if (threadIdx.x) whole_warp(x); }}'
     )

@@ -216,7 +216,7 @@ def test_without_a_copy_the_original_runs_once_with_its_redzones(
 
 
 def test_ptx_that_is_newer_than_the_driver_is_lowered(cp, make, checked, monkeypatch):
-    monkeypatch.setattr("stand_in.compilers._NEWEST_PTX", (8, 5))
+    monkeypatch.setattr("testbed.compilers._NEWEST_PTX", (8, 5))
     monkeypatch.setattr(instrumented.detect, "driver_cuda_version", lambda: 12060)
     kernel, x = make("float* x", "x[4] = 1;"), cp.zeros(4, "f")
     with pytest.raises(gm.BoundsError, match=r"writes x\[4\]"):

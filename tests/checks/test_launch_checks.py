@@ -34,7 +34,7 @@ def build(cp):
 
 @pytest.fixture
 def model(request):
-    """The stand-in's machine, or None on hardware."""
+    """The simulator's machine, or None on hardware."""
     return None if request.config.getoption("--gpu") else request.getfixturevalue("machine")
 
 

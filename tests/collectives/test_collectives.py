@@ -257,14 +257,14 @@ def test_an_interrupt_leaves_no_rank_out(cp, machine):
 
 @three_gpus
 def test_missing_nccl_names_the_package_and_one_gpu_needs_none(cp, machine, monkeypatch):
-    monkeypatch.setenv("STAND_IN_NO_NCCL", "1")
+    monkeypatch.setenv("SIMULATOR_NO_NCCL", "1")
     values = samples()
     arrays = upload(values)
     with pytest.raises(UsageError, match=r"pip install nvidia-nccl-cu1[23]$"):
         collectives.all_reduce([each[::2] for each in arrays])
     assert not machine.launches
     check_copies(arrays[:1], values[:1])
-    monkeypatch.delenv("STAND_IN_NO_NCCL")
+    monkeypatch.delenv("SIMULATOR_NO_NCCL")
     check_copies(arrays, values)
 
 

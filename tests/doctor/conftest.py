@@ -7,10 +7,10 @@ import pytest
 from doctors import NUMBA
 
 STARTUP = """
-import os, sys, stand_in
-from stand_in import driver_devices
-stand_in.install(int(os.environ["STAND_IN_GPUS"]))
-machine, in_child = stand_in.machine, "doctor.steps" in " ".join(sys.orig_argv)
+import os, sys, testbed
+from testbed import driver_devices
+testbed.install(int(os.environ["SIMULATOR_GPUS"]))
+machine, in_child = testbed.machine, "doctor.steps" in " ".join(sys.orig_argv)
 """
 
 

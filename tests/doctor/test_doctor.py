@@ -15,9 +15,9 @@ needs_bindings = pytest.mark.gpus(4)
 @needs_bindings
 def test_a_healthy_machine_passes_without_starting_cuda_or_importing_a_library(setup):
     program = """
-        import sys, stand_in, gpumagic.doctor
+        import sys, testbed, gpumagic.doctor
         assert gpumagic.doctor.run(False)
-        assert not stand_in.machine.initialized
+        assert not testbed.machine.initialized
         assert not {"cupy", "torch", "numba", "jax", "numpy"} & set(sys.modules)
     """
     installed = {"cupy-cuda12x": "14.0.0", "cuda-bindings": "12.9.1", "numba-cuda": "0.30.4"}
@@ -70,7 +70,7 @@ def test_a_broken_install_gets_its_fix(setup, case):
 
 @pytest.mark.parametrize(
     ("change", "major"),
-    [("", 13), (DRIVER_12_4, 12), ("stand_in.libnvml.CAPABILITY = 7, 0", 12)],
+    [("", 13), (DRIVER_12_4, 12), ("testbed.libnvml.CAPABILITY = 7, 0", 12)],
     ids=["CUDA 13", "CUDA 12", "a card that CUDA 13 has dropped"],
 )
 def test_a_bare_install_is_told_all_that_it_lacks(setup, change, major):
@@ -178,7 +178,7 @@ def test_a_pytorch_without_code_for_the_gpu_is_found(setup, tmp_path, built, fit
     flags = f"class _C:\n    _cuda_getArchFlags = lambda: {built!r}"
     (tmp_path / "torch" / "__init__.py").write_text(flags)
     status, text = doctor(setup({"torch": "2.13.0", "cuda-bindings": "13.0.1"}))
-    assert (status == 0, "Stand-in GPU is sm_90" not in text) == (fits, fits)
+    assert (status == 0, "Simulated GPU is sm_90" not in text) == (fits, fits)
 
 
 def test_a_rocm_pytorch_is_not_sent_for_nvidias_driver(setup, tmp_path):

@@ -56,7 +56,7 @@ def test_the_check_touches_only_the_gpu_that_was_asked_for(setup, tmp_path):
 @needs_bindings
 def test_in_a_notebook_the_check_follows_the_held_device(setup, tmp_path):
     program = """
-        import os, stand_in, gpumagic
+        import os, testbed, gpumagic
         from IPython import InteractiveShell
         shell = InteractiveShell.instance()
         shell.run_cell("%load_ext gpumagic")
@@ -64,7 +64,7 @@ def test_in_a_notebook_the_check_follows_the_held_device(setup, tmp_path):
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # too late for this process, not for a child
         shell.run_cell("from gpumagic import doctor; assert doctor.run(True)").raise_error()
         gpumagic.synchronize()
-        assert stand_in.machine.contexts == [3] and gpumagic.last_error() is None
+        assert testbed.machine.contexts == [3] and gpumagic.last_error() is None
     """
     run_python(program, setup(change=RECORD_CONTEXTS, IPYTHONDIR=str(tmp_path)))
     assert (tmp_path / "pid").read_text() == "[3]"
@@ -86,7 +86,7 @@ machine.launch = launch
 """
 FULL = """
 def refuse(device):
-    raise stand_in.status.Refusal(2)
+    raise testbed.status.Refusal(2)
 machine.retain_context = refuse
 """
 LATE_CRASH = """
@@ -211,7 +211,7 @@ def test_the_kernels_assemble(tmp_path, gpu):
 
 @needs_bindings
 def test_marks_that_go_on_after_an_assert_are_a_limit_and_no_failure(setup):
-    status, text = doctor(setup(STAND_IN_QUIRKS="marks_after_assert"), "--check")
+    status, text = doctor(setup(SIMULATOR_QUIRKS="marks_after_assert"), "--check")
     assert status == 0
     assert "assert limited: marks do not stop at an assert on this driver" in text
     assert "default stream ok:" in text and "trap ok:" in text

@@ -33,7 +33,7 @@ def test_cuda_in_a_forked_child_leads_to_spawn(child_env):
 
 @pytest.mark.parametrize(
     ("code", "words"),
-    [(209, "cuda:0 (Stand-in GPU) is sm_90"), (222, "up to CUDA 13.0; installed")],
+    [(209, "cuda:0 (Simulated GPU) is sm_90"), (222, "up to CUDA 13.0; installed")],
 )
 def test_code_that_does_not_suit_the_gpu_gets_both_sides(shell, machine, code, words):
     shell.fails(f"cp.empty(1)\nraise cp.cuda.driver.CUDADriverError({code})")

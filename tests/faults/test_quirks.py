@@ -153,7 +153,7 @@ def test_an_async_cells_printf_shows_at_the_sync(child_env):
 def test_a_workers_fault_that_reaches_the_notebook_is_not_called_harmless(
     cp, machine, child_env, tmp_path
 ):
-    env = child_env(STAND_IN_MPS=str(tmp_path / "fault"))
+    env = child_env(SIMULATOR_MPS=str(tmp_path / "fault"))
     with extension_loaded(env, KERNELS + "x = cp.zeros(1)") as notebook:
         result = notebook.run("%%device 0 --isolate\nbad(*G)")
         assert "unharmed" not in result.text
@@ -174,5 +174,5 @@ def test_a_context_that_died_before_it_was_first_seen_still_has_a_device(cp, mac
             pass
         print(gpumagic.current_device())
     """
-    env = child_env(STAND_IN_QUIRKS="sticky_context_calls")
+    env = child_env(SIMULATOR_QUIRKS="sticky_context_calls")
     assert run_python(program, env).stdout == "cuda:2\n"

@@ -84,21 +84,21 @@ def test_a_uuid_finds_its_gpu_whatever_cudas_order(child_env, machine):
         with gm.device({machine.gpus[2].uuid[:12].upper()!r}):
             print(gm.current_device(), [gpu.nvml_index for gpu in gm.status().gpus])
     """
-    child = run_python(program, child_env(STAND_IN_ORDER="2,0,1,3"))
+    child = run_python(program, child_env(SIMULATOR_ORDER="2,0,1,3"))
     assert child.stdout == "cuda:0 [2, 0, 1, 3]\n"
 
 
 @pytest.mark.unforked
 def test_a_mig_instance_is_found_by_its_uuid(child_env, machine):
     program = """
-        import os, gpumagic as gm, stand_in
-        hidden, seen = (instance.uuid for instance in stand_in.machine.gpus[1].instances)
+        import os, gpumagic as gm, testbed
+        hidden, seen = (instance.uuid for instance in testbed.machine.gpus[1].instances)
         os.environ["CUDA_VISIBLE_DEVICES"] = seen
         with gm.device(seen):
             print(gm.current_device(), gm.status().gpus[0].uuid == seen)
         gm.stream("s", hidden)
     """
-    child = run_python(program, child_env(STAND_IN_MIG="1"), check=False)
+    child = run_python(program, child_env(SIMULATOR_MIG="1"), check=False)
     assert child.stdout == "cuda:0 True\n"
     assert "Put it in CUDA_VISIBLE_DEVICES" in child.stderr
 

@@ -58,7 +58,7 @@ def test_a_librarys_stream_cannot_travel_but_a_named_one_can(notebook):
 
 
 def test_neither_process_touches_gpu_0(notebook, machine):
-    contexts = "__import__('stand_in').machine.contexts"
+    contexts = "__import__('testbed').machine.contexts"
     assert notebook.run(f"{ISOLATED}ok(*G); y = x\n{contexts}").value == "[3]"
     assert notebook.eval(contexts) == [3]
 
@@ -88,5 +88,5 @@ def test_after_a_fatal_fault_a_new_array_has_no_gpu_to_return_to(cp, child_env):
 
 
 def test_cupys_global_generator_gets_a_notice(notebook):
-    fake = "cp.random._generator._random_states[1] = 'used'"  # the stand-in has no cuRAND
+    fake = "cp.random._generator._random_states[1] = 'used'"  # the simulator has no cuRAND
     assert "CuPy's global generator" in notebook.run(ISOLATED + fake).stderr

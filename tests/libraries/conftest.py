@@ -2,7 +2,7 @@
 
 import pytest
 
-import stand_in
+import testbed
 from gpumagic.backends.cuda import packages
 from shells import Shell
 from training import DATA, MODEL, TRAIN
@@ -25,11 +25,11 @@ def plant(machine):
 
 @pytest.fixture
 def asserts_in(pytestconfig):
-    """Names the launch that a bad value fails. The stand-in does not run PyTorch's kernels."""
+    """Names the launch that a bad value fails. The simulator does not run PyTorch's kernels."""
 
     def name(kernel, at):
         if not pytestconfig.getoption("--gpu"):
-            stand_in.machine.plant(kernel, 710, at=at)
+            testbed.machine.plant(kernel, 710, at=at)
 
     return name
 

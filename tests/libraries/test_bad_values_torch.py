@@ -76,7 +76,7 @@ def test_a_value_that_is_written_after_the_call_is_not_its_own(shell, plant, cod
 
 
 def test_a_call_that_ended_well_or_never_began_is_not_blamed(shell, plant):
-    plant("nll_loss_forward", 710, at=1)  # the stand-in lets the other two pass
+    plant("nll_loss_forward", 710, at=1)  # the simulator lets the other two pass
     shell.fails(
         f"{TENSORS}good, early, late = on_gpu(1, 2), on_gpu(55), on_gpu(77)\n"
         "F.embedding(early, x)\nF.nll_loss(x[:2], good)\nF.embedding(late, x)\nx.cpu()"

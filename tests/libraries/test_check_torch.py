@@ -31,7 +31,7 @@ ids[3, 17] = ids[9, 0] = 100
 
 
 def gpu(values):
-    """By a copy, since PyTorch's kernels compute nothing on the stand-in."""
+    """By a copy, since PyTorch's kernels compute nothing on the simulator."""
     return torch.as_tensor(values).cuda()
 
 

@@ -1,4 +1,4 @@
-"""Numba's kernels give the right numbers on the stand-in."""
+"""Numba's kernels give the right numbers on the simulator."""
 
 import math
 

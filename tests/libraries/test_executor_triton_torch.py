@@ -1,4 +1,4 @@
-"""Triton's kernels give the numbers of PyTorch's CPU kernels on the stand-in."""
+"""Triton's kernels give the numbers of PyTorch's CPU kernels on the simulator."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The part of tools/hardware.py that tries the index rules, on the stand-in driver."""
+"""The part of tools/hardware.py that tries the index rules, on the simulator."""
 
 import subprocess
 import sys
@@ -33,7 +33,7 @@ def test_its_cases_are_at_the_edges_of_every_rule(machine, monkeypatch):
 def test_a_kernel_that_takes_a_bad_value_is_reported_as_disagreeing(machine, child_env, tmp_path):
     command = [sys.executable, TOOLS / "hardware.py", "index-rules", "--quick"]
     subprocess.run([*command, "--output", tmp_path], env=child_env(gpus=1), check=True)
-    # PyTorch's kernels compute nothing on the stand-in, so they accept every value.
+    # PyTorch's kernels compute nothing on the simulator, so they accept every value.
     row = "ones(4, 2))` | 3, 4 | accepts, refuses | accepts | accepts | no |"
     assert row in (tmp_path / "report.md").read_text()
 
@@ -44,7 +44,7 @@ def test_the_copy_of_a_bad_batch_is_looked_for(machine, child_env, tmp_path):
     command = [sys.executable, TOOLS / "hardware.py", "kept-indices", "--quick"]
     # Only the model's narrow table takes these kernels, and not the one that is timed.
     faults = "_scatter_gather_elementwise_kernel=710@20,indexSelect=710@20"
-    env = child_env(gpus=1, STAND_IN_FAULTS=faults)
+    env = child_env(gpus=1, SIMULATOR_FAULTS=faults)
     subprocess.run([*command, "--output", tmp_path], env=env, check=True)
     report = (tmp_path / "report.md").read_text()
     assert "bad batch of step 20: yes" in report and report.count(" ms |") == 4, report

@@ -169,7 +169,7 @@ def test_in_deterministic_mode_only_index_put_takes_a_negative_index(machine, wr
     """The kernels that PyTorch launches show which way the write takes."""
     names = {"x": torch.ones(4).cuda(), "v": torch.ones(1).cuda(), "i": torch.tensor([-1]).cuda()}
     torch.use_deterministic_algorithms(True, warn_only=True)
-    with contextlib.suppress(RuntimeError):  # index_put sorts, which the stand-in may lack
+    with contextlib.suppress(RuntimeError):  # index_put sorts, which the simulator may lack
         eval(f"x.{write}", names)
     asserting = any("_scatter_gather_elementwise" in each.name for each in machine.launches)
     gm.watch(check=True)

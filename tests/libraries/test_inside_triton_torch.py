@@ -114,7 +114,7 @@ def test_an_evicted_kernel_is_unloaded(machine, monkeypatch):
 def test_a_cooperative_copy_that_does_not_fit_gives_way_to_the_original(
     machine, monkeypatch, capsys
 ):
-    from stand_in import driver_kernels
+    from testbed import driver_kernels
 
     shell, launch = Shell(SETUP), driver_kernels.KernelCalls._launch
 

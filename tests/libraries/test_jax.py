@@ -142,7 +142,7 @@ def test_starting_it_leaves_the_other_libraries_on_the_guards_gpu(cp, monkeypatc
 
 
 def test_running_out_beside_jax_names_its_preallocation(cp, machine, monkeypatch):
-    """XLA does not run on the stand-in, so the test takes its share of the GPU for it."""
+    """XLA does not run on the simulator, so the test takes its share of the GPU for it."""
     machine.gpus[0].total = 100 * 2**20
     cp.cuda.runtime.malloc(75 * 2**20)
     monkeypatch.setitem(xla_bridge._backends, "cuda", jax.devices()[0].client)
@@ -160,7 +160,7 @@ def test_running_out_of_memory_leads_to_its_coalesce(machine, monkeypatch):
         "raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.')"
     )
     assert not hasattr(shell.fails(cell), "__notes__")  # on the CPU
-    gm.stream("s", 0)  # starts CUDA in the place of XLA, which does not run on the stand-in
+    gm.stream("s", 0)  # starts CUDA in the place of XLA, which does not run on the simulator
     monkeypatch.setattr("gpumagic.libraries.jax.has_started_on_cuda", lambda: True)
     (note,) = shell.fails(cell).__notes__
     assert "cuda:0 has " in note and "XLA_PYTHON_CLIENT_MEM_FRACTION" in note

@@ -1,4 +1,4 @@
-"""JAX on real GPUs. XLA does not run on the stand-in."""
+"""JAX on real GPUs. XLA does not run on the simulator."""
 
 import jax
 import jax.numpy as jnp

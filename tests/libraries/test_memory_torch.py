@@ -76,7 +76,7 @@ def test_cublas_workspace_is_distinguished_from_a_tensor_of_its_size(shell, caps
 
 def test_a_script_gets_the_account_too(machine, child_env):
     program = (
-        "import gpumagic, stand_in; gpumagic.watch(); stand_in.machine.gpus[0].total = 100 << 20\n"
+        "import gpumagic, testbed; gpumagic.watch(); testbed.machine.gpus[0].total = 100 << 20\n"
         f"{SETUP}saved = new(70)\nnew(50)"
     )
     report = run_python(program, child_env(), check=False).stderr

@@ -8,7 +8,7 @@ import torch
 
 import gpumagic as gm
 import sample_kernels as kernels
-import stand_in
+import testbed
 from gpumagic.libraries import recognise
 from notebook import extension_loaded
 from shells import KERNELS, Shell
@@ -277,7 +277,7 @@ void give(void *memory, long size, int device, void *stream) { free(memory); }
 
 
 def test_an_allocator_without_statistics_replaces_no_error(shell, machine, capsys):
-    path = stand_in.native.build("libplugged.so", PLUGGED)
+    path = testbed.native.build("libplugged.so", PLUGGED)
     memory = torch.cuda.memory
     memory.change_current_allocator(memory.CUDAPluggableAllocator(path, "take", "give"))
     shell.ok("torch.cuda.init(); x = cp.empty(1 << 22, 'b')")

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 TRAIN = """\
-import os, torch, stand_in
+import os, torch, testbed
 rank = int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo")
-stand_in.machine.plant("vectorized_gather_kernel", 710 * rank)
+testbed.machine.plant("vectorized_gather_kernel", 710 * rank)
 torch.nn.Embedding(9, 64).cuda(rank)(torch.tensor([1] * 31 + [8 + rank]).cuda(rank)).cpu()
 """
 

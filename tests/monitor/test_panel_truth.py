@@ -17,7 +17,7 @@ SETUP = f"""\
 %load_ext gpumagic
 %xmode minimal
 {KERNELS}
-import os, pathlib, time, stand_in
+import os, pathlib, time, testbed
 
 def held(name):
     while not pathlib.Path(name).exists():
@@ -28,7 +28,7 @@ def held(name):
 
 @pytest.fixture(scope="module")
 def lab(child_env, pytestconfig):
-    if reason := whats_missing() or (pytestconfig.getoption("--gpu") and "needs the stand-in"):
+    if reason := whats_missing() or (pytestconfig.getoption("--gpu") and "needs the simulator"):
         pytest.skip(reason)
     with running_lab(child_env(gpus=8, early=True)) as lab:
         yield lab
@@ -70,7 +70,7 @@ def test_other_processes_are_text_and_a_long_list_is_folded(tab, panel, tmp_path
         try:
             tab.run(
                 "gm.backends.cuda.processes._sees_all = lambda: True\n"
-                "stand_in.machine.gpus[2].others = dict.fromkeys(range(5**10, 5**10 + 6), 2**20)"
+                "testbed.machine.gpus[2].others = dict.fromkeys(range(5**10, 5**10 + 6), 2**20)"
                 f" | {{{other.pid}: 2**31}}"
             )
             panel.get_by_text("which this notebook is not using").click()
@@ -203,4 +203,4 @@ def test_an_executed_export_shows_the_table_offline(lab, child_env):
     command = [sys.executable, "-m", "nbconvert", "--execute", "--to", "html", "export.ipynb"]
     subprocess.run(command, cwd=lab.directory, env=child_env(), check=True, capture_output=True)
     with lab.offline(lab.directory / "export.html") as page:
-        assert page.get_by_role("cell", name="Stand-in GPU").first.is_visible()
+        assert page.get_by_role("cell", name="Simulated GPU").first.is_visible()

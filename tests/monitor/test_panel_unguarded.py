@@ -23,7 +23,7 @@ RUN_AGAIN = """async (times) => {
 
 @pytest.fixture(scope="module")
 def lab(child_env, pytestconfig):
-    if reason := whats_missing() or (pytestconfig.getoption("--gpu") and "needs the stand-in"):
+    if reason := whats_missing() or (pytestconfig.getoption("--gpu") and "needs the simulator"):
         pytest.skip(reason)
     with running_lab(child_env(gpus=8, early=True)) as lab:
         yield lab

@@ -99,7 +99,7 @@ def test_without_the_second_memory_call_the_first_is_used(machine, monkeypatch, 
 def test_a_name_that_is_no_text_is_na_and_the_rest_stays(machine):
     machine.gpus[1].garbled_name = True
     status = gpumagic.status()
-    assert [gpu.name for gpu in status.gpus[:2]] == ["Stand-in GPU", None]
+    assert [gpu.name for gpu in status.gpus[:2]] == ["Simulated GPU", None]
     assert "n/a (NVML 1) 0.0 / 16.0 GiB" in " ".join(repr(status).split())
 
 

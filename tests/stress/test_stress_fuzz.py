@@ -72,7 +72,7 @@ def test_a_cell_with_a_damaged_header_runs_or_is_refused(size):
     ran, count = 0, size(150, 10_000)
     for number in range(count):
         text = damaged_header(chance).replace("\ud800", "")  # no front end can send one
-        text = text.replace("--isolate", "--time")  # a worker would not have the stand-in
+        text = text.replace("--isolate", "--time")  # a worker would not have the simulator
         result = shell.run(f"%%device {text}\nlast = {number}")
         error = result.error_before_exec or result.error_in_exec
         assert error is None or isinstance(error, UsageError), (text, type(error))

@@ -1,4 +1,4 @@
-"""The stand-in refuses what cuda.h says that a driver refuses, and models a context's reset."""
+"""The simulator refuses what cuda.h says that a driver refuses, and models a context's reset."""
 
 import ctypes
 import mmap
@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
+from gpumagic.simulator.streams import Work
 from sample_kernels import illegal_address, noop, run, spin
-from stand_in.streams import Work
 
 pytestmark = pytest.mark.gpus(2)
 

@@ -1,4 +1,4 @@
-"""The stand-in runs CuPy's kernels, and a fault comes from what a kernel does."""
+"""The simulator runs CuPy's kernels, and a fault comes from what a kernel does."""
 
 import ctypes
 import time
@@ -214,7 +214,7 @@ def test_a_kernel_is_no_function_and_a_function_ends_with_its_module(driver):
 
 
 def test_a_kernel_is_translated_once_for_all_processes(driver, monkeypatch):
-    from stand_in.executor import translation
+    from gpumagic_simulator.executor import translation
 
     assert load(driver, "exit;") == 0
     monkeypatch.delattr(translation, "translate")

@@ -1,4 +1,4 @@
-"""tools/hardware.py, on the stand-in driver."""
+"""tools/hardware.py, on the simulator."""
 
 import fcntl
 import os
@@ -119,7 +119,7 @@ def run_unruly(output, *arguments, env, hang_limit):
     return run(output, *arguments, env=settings, program=("-c", "import unruly; unruly.main()"))
 
 
-def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
+def test_the_experiments_report_what_the_simulator_does(env, tmp_path):
     pytest.importorskip("cupy")
     chosen = ["marks", "doctor", "proxy-stream", "sticky", "mark-cost", "loading", "streams"]
     chosen += ["accounting", "two-gpus", "core-dumps", "driver-log", "inside"]
@@ -127,9 +127,9 @@ def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     assert done.returncode == 0, report
     assert list(report) == ["opening", *chosen, "Summary"]
     first_line = report["opening"].splitlines()[0]
-    assert "stand-in driver" in first_line
+    assert "simulator" in first_line
     assert "no hardware result" in first_line
-    assert "| GPUs | Stand-in GPU, Stand-in GPU |" in report["opening"]
+    assert "| GPUs | Simulated GPU, Simulated GPU |" in report["opening"]
     assert re.search(r"\| Driver \| \d+\.[\d.]+, for CUDA \d+", report["opening"])
     assert re.search(r"\| cuda-bindings \| \d", report["opening"])
     assert all(f"| {name} | done |" in report["Summary"] for name in chosen)
@@ -149,7 +149,7 @@ def test_the_experiments_report_what_the_stand_in_does(env, tmp_path):
     assert "none was written" in report["core-dumps"]
 
     samples = samples_in(tmp_path / "out")
-    (log,) = re.findall(r"\((samples/Stand-in-GPU-driver-.*)\)", report["driver-log"])
+    (log,) = re.findall(r"\((samples/Simulator-GPU-driver-.*)\)", report["driver-log"])
     assert "cuLaunchKernel" in samples[log]
     assert "Assertion" in samples[log.replace("driver-log", "fault_710_assert-output")]
 

@@ -8,15 +8,14 @@ import nbformat
 import pytest
 
 from notebook import Notebook
-from stand_in import demo
 
 pytestmark = pytest.mark.unforked
 
 ROOT = Path(__file__).parents[2]
 QUICKSTART = ROOT / "notebooks" / "quickstart.ipynb"
-each_notebook = pytest.mark.parametrize(
-    "path", sorted(QUICKSTART.parent.glob("*.ipynb")), ids=lambda path: path.stem
-)
+# The one that needs PyTorch is tested in tests/libraries.
+NOTEBOOKS = sorted(each for each in QUICKSTART.parent.glob("*.ipynb") if each.stem != "training")
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 each_machine = pytest.mark.parametrize(
     "gpus", [0, *(pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 4))]
 )
@@ -87,35 +86,6 @@ def test_demo_stops_at_a_failed_launch_that_is_not_tagged(child_env, tmp_path):
     assert "too far" not in done.stdout
 
 
-def test_the_simulated_demo_shows_a_gpus_report_and_says_what_it_is(machine, cp, child_env):
-    runner = ROOT / "tools" / "run_notebook.py"
-    done = run_tool("simulate.py", "2", runner, QUICKSTART, env=child_env(gpus=0))
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
-    before, _, rest = done.stdout.partition("In [1]")
-    cells, _, after = rest.rpartition("(That cell is meant to fail.)")
-    assert all(demo.NOTICE in " ".join(part.split()) for part in (before, cells, after))
-    assert cells.count(demo.REMINDER) == len(code_cells(QUICKSTART)) - 1
-    assert "45969.7305 here, and 45969.7305 by NumPy" in cells and "in doubled, In[" in cells
-    assert "on cuda:1>" in cells and "cupy on cuda:0" in cells
-    assert "while running kernel scale" in cells and f"on cuda:0 ({demo.NAME})" in cells
-
-
-def test_a_simulated_gpus_readings_follow_its_work(machine, cp):
-    with Notebook(demo.environment(2)) as notebook:
-        first = notebook.run("%load_ext gpumagic\nimport gpumagic, sample_kernels as kernels, time")
-        assert demo.NOTICE in first.displays[0]["text/html"]
-        notebook.run("%%device 1 --stream s --async\nkernels.run(kernels.spin(600_000))")
-        assert notebook.run("while not gpumagic.status().gpus[1].utilization: time.sleep(0.05)").ok
-        assert notebook.eval("gpumagic.status().gpus[0].utilization") == 0
-
-
-def test_the_simulation_passes_a_failure_on_and_refuses_a_wrong_count(machine, child_env):
-    env = child_env(gpus=0)
-    assert run_tool("simulate.py", "1", "-c", "raise SystemExit(3)", env=env).returncode == 3
-    refused = run_tool("simulate.py", "0", "-c", "print('ran')", env=env)
-    assert not refused.stdout and "N: invalid choice" in refused.stderr
-
-
 @pytest.mark.parametrize(
     ("target", "program"), [("demo", "tools/run_notebook.py"), ("lab", "-m jupyterlab")]
 )
@@ -124,14 +94,14 @@ def test_make_simulates_gpus_unless_the_cpu_is_asked_for(machine, child_env, tar
         command = ["make", "--dry-run", target, f"PYTHON={sys.executable}", *settings]
         return subprocess.check_output(command, cwd=ROOT, text=True, env=child_env(gpus=0))
 
-    assert f"demo-stand-in/bin/python tools/simulate.py 2 {program}" in recipe()
-    assert f"tools/simulate.py 3 {program}" in recipe("STAND_IN=3")
+    assert f"demo-simulator/bin/gpumagic simulate --gpus 2 {program}" in recipe()
+    assert f"simulate --gpus 3 {program}" in recipe("SIMULATOR=3")
     assert "simulate" not in recipe("BUILD=cpu")
 
 
 @pytest.mark.parametrize(
     ("settings", "build", "said"),
-    [({}, "stand-in", "using simulated GPUs"), ({"PATH": ""}, "cpu", "need a C compiler")],
+    [({}, "simulator", "using simulated GPUs"), ({"PATH": ""}, "cpu", "need a C compiler")],
 )
 def test_without_a_driver_demo_simulates_if_it_can(machine, child_env, settings, build, said):
     done = run_tool("pick_build.py", env=child_env(gpus=0, **settings))

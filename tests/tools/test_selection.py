@@ -42,7 +42,7 @@ def run(machine, child_env, tmp_path):
     return run
 
 
-def test_on_the_stand_in_what_cannot_run_is_left_out_without_a_skip(run):
+def test_on_the_simulator_what_cannot_run_is_left_out_without_a_skip(run):
     assert " 2 passed, 1 deselected in " in run("--no-skips")
 
 

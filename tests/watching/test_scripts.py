@@ -91,7 +91,7 @@ def test_bad_usage_gets_one_clear_error(command, tmp_path, words, said):
 
 
 def test_status_prints_the_table_or_json(machine, command):
-    assert "Stand-in GPU" in command("-m", "gpumagic", "status").stdout
+    assert "Simulated GPU" in command("-m", "gpumagic", "status").stdout
     assert len(json.loads(command("-m", "gpumagic", "status", "--json").stdout)["gpus"]) == 2
 
 

@@ -119,11 +119,11 @@ def test_it_imports_no_library_and_starts_no_cuda_in_either_order(machine, child
         "watch": "before = set(sys.modules); gpumagic.watch(); new = set(sys.modules) - before",
     }
     program = f"""
-        import sys, gpumagic, stand_in
+        import sys, gpumagic, testbed
         {steps[order[0]]}
         {steps[order[1]]}
         assert not new & {{"cupy", "torch", "numba", "triton", "numpy", "cuda.bindings.driver"}}
-        assert not stand_in.machine.initialized
+        assert not testbed.machine.initialized
         import sample_kernels as kernels
         kernels.run(kernels.illegal_address())
         cupy.cuda.Device().synchronize()

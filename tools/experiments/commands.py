@@ -95,8 +95,8 @@ def run_tests(files: list[str]) -> Iterator[str]:
 def benchmarks() -> Iterator[str]:
     """What do the benchmarks that need a GPU measure?"""
     require("IPython", "cupy", "cuda.bindings")
-    if settings.current().machine.stand_in:
-        raise SkipError("they would take the stand-in driver's times for a real GPU's")
+    if settings.current().machine.testbed:
+        raise SkipError("they would take the simulator's times for a real GPU's")
     for name in some(BENCHMARKS):
         outcome = _python("benchmarks/run.py", name, seconds=40)
         yield _entry(f"benchmarks/run.py {name}", outcome)

@@ -14,7 +14,7 @@ from .settings import some
 ACCEPTS, REFUSES = "accepts", "refuses"
 _CASE_SECONDS = 30
 
-# Every tensor gets to the GPU by a copy, so that `--check` sees its values on the stand-in too.
+# Every tensor gets to the GPU by a copy, so that `--check` sees its values on the simulator too.
 SETUP = """\
 import torch
 from torch.nn import functional as F

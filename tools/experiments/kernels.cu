@@ -1,4 +1,4 @@
-// Kernels without parameters. The stand-in driver acts on their names, and a GPU on their bodies.
+// Kernels without parameters. The simulator acts on their names, and a GPU on their bodies.
 
 // Volatile, so that the compiler can neither foresee a fault nor fix it.
 __device__ volatile unsigned long long unmapped = 16;

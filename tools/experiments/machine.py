@@ -63,7 +63,7 @@ def probe() -> Iterator[Any]:
         driver=_driver_version(),
         cuda=f"{version // 1000}.{version % 1000 // 10}",
         exclusive=bool(attribute(_COMPUTE_MODE)),
-        stand_in=cards[0].startswith("Stand-in"),
+        testbed=cards[0].startswith("Simulated"),
     )
     yield bool(attribute(_MPS_ENABLED))
 
@@ -79,8 +79,8 @@ def look() -> Machine:
 
 
 def headline(machine: Machine) -> str:
-    if machine.stand_in:
-        return "This ran on the stand-in driver, and is no hardware result"
+    if machine.testbed:
+        return "This ran on the simulator, and is no hardware result"
     return f"gpumagic on {machine.cards[0]}, driver {machine.driver}"
 
 

@@ -23,7 +23,7 @@ class Machine(NamedTuple):
     driver: str
     cuda: str
     exclusive: bool
-    stand_in: bool
+    testbed: bool
 
 
 class Settings(NamedTuple):

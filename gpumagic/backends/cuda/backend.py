@@ -42,7 +42,8 @@ def _missing(index: int | None) -> UsageError:
     else:
         reason = "the NVIDIA driver finds none"
     return UsageError(
-        f"There is no GPU: {reason}. Use the device cpu, or let GPU cells run there with "
+        f"There is no GPU: {reason}. To simulate some, run %gpu simulate first, or use "
+        "`gpumagic simulate`. Or else use the device cpu, or let GPU cells run there with "
         '%config GPUMagic.fallback = "cpu" (or GPUMAGIC_FALLBACK=cpu).'
     )
 

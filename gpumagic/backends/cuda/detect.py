@@ -77,3 +77,9 @@ def count_in_child(visible_devices: str | None) -> int:
     )
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     return int(child.stdout) if child.stdout.strip().isdigit() else 0
+
+
+def forget() -> None:
+    """Forgets that there was no driver, since the simulator has become one."""
+    _library.cache_clear()
+    count_in_child.cache_clear()

@@ -93,3 +93,10 @@ def _predict() -> tuple[list[nvml.Card], bool]:
             return [], True
         chosen += matches
     return chosen, by_uuid or ordered or not chosen
+
+
+SIMULATED = "Simulated GPU"  # the name that the simulator gives its GPUs
+
+
+def is_simulated() -> bool:
+    return any(gpu.name == SIMULATED for gpu in gpus())

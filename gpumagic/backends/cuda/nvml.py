@@ -135,3 +135,9 @@ def capability(card: Card) -> tuple[int, int] | None:
 
 def driver_version() -> str | None:
     return _then(_ask("nvmlSystemGetDriverVersion"), str)
+
+
+def forget() -> None:
+    """Forgets that there was no NVML, since the simulator has become one."""
+    _library.cache_clear()
+    cards.cache_clear()

@@ -1,4 +1,4 @@
-"""Loads the stand-in's libcudart and cuBLAS just before any library could load NVIDIA's."""
+"""Loads the simulator's libcudart and cuBLAS just before any library could load NVIDIA's."""
 
 import sys
 from importlib.machinery import PathFinder

@@ -17,6 +17,7 @@ _BAG = (
 # Its second argument is the text that takes the place of the condition.
 TAKES_MESSAGE = "_assert_async_cuda_kernel"
 
+UNKNOWN = "a_kernel_of_pytorch"  # for an assert whose kernel is not listed here
 # A kernel with this in its name asserts as PyTorch's CUDA_KERNEL_ASSERT_PRINTF does.
 VERBOSE = "verbose"
 
@@ -61,8 +62,14 @@ _TORCH = {
 }
 
 
+def has_an_assert(kernel: str) -> bool:
+    return kernel == UNKNOWN or any(word in kernel for word in _TORCH)
+
+
 def report(timeline: Timeline, kernel: str, threads: int, message: str = "") -> None:
     """Prints a line for each thread of a planted assert. `threads` is the width of its blocks."""
+    if kernel == UNKNOWN:
+        return
     origin, condition, failing = f"/tmp/x.cubin.cu:3: {kernel}", "i < 0", _THREADS
     if word := next((word for word in _TORCH if word in kernel), None):
         place, function, condition = _TORCH[word]

@@ -2,7 +2,7 @@
 
 A collective runs once every rank's stream has reached it, and holds all of them until then.
 Where NCCL would hang, as on a group that lacks a rank, this answers "invalid usage".
-With STAND_IN_NO_NCCL=1 in the environment the library is absent.
+With SIMULATOR_NO_NCCL=1 in the environment the library is absent.
 """
 
 import ctypes
@@ -272,7 +272,7 @@ def load_on_import(machine: Machine) -> None:
         loaded = False
 
         def find_spec(self, name: str, path: object, target: object = None) -> None:
-            if name in _IMPORTERS and not self.loaded and os.getenv("STAND_IN_NO_NCCL") != "1":
+            if name in _IMPORTERS and not self.loaded and os.getenv("SIMULATOR_NO_NCCL") != "1":
                 self.loaded = True
                 _load(machine)
 

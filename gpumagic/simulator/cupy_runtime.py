@@ -113,7 +113,9 @@ def _redirect(machine: Machine, module: ModuleType) -> None:
         for name in sorted(functions.keys() & signatures.keys())
         if (source := _forwarder(name, signatures[name]))
     }
-    library = ctypes.PyDLL(native.build("libstandincupy.so", _PRELUDE + "".join(sources.values())))
+    library = ctypes.PyDLL(
+        native.build("libsimulatorcupy.so", _PRELUDE + "".join(sources.values()))
+    )
     for name in sources:
         target = _as_cupy_call(machine, module, name, functions[name], name in with_context)
         ctypes.c_void_p.in_dll(library, f"target_{name}").value = native.keep_forever(target)

@@ -148,5 +148,5 @@ def load(machine: Machine, folder: Path) -> None:
         symbols = subprocess.check_output(["nm", "-D", *real], text=True)
         blas = _Blas(machine)
         exports = {name: blas.function(name) for name in re.findall(r" T (cublas\w+)", symbols)}
-        native.export("libstandinblas.so", exports, blas.around)
-        ctypes.CDLL("libstandinblas.so", ctypes.RTLD_GLOBAL)
+        native.export("libsimulatorblas.so", exports, blas.around)
+        ctypes.CDLL("libsimulatorblas.so", ctypes.RTLD_GLOBAL)

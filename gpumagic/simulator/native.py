@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import struct
 import sys
 import sysconfig
@@ -13,7 +14,8 @@ from typing import Annotated, Any
 
 from .status import Refusal
 
-CACHE = Path(__file__).resolve().parent / "__pycache__" / "native"
+_USERS_CACHE = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+CACHE = Path(os.environ.get("GPUMAGIC_SIMULATOR_CACHE") or f"{_USERS_CACHE}/gpumagic/simulator")
 
 # A plain `int` is a 64-bit word, and a `str` is a C string.
 Int = Annotated[int, lambda word: ctypes.c_int32(word).value]
@@ -26,7 +28,7 @@ _immortal: list[object] = []
 
 
 class UnavailableError(RuntimeError):
-    """The stand-in cannot be built on this machine."""
+    """The simulator cannot be built on this machine."""
 
 
 class Pointer:
@@ -72,7 +74,7 @@ def build(soname: str, source: str, *flags: str) -> str:
 def build_once(key: object, soname: str, source: Callable[[], str], *flags: str) -> str:
     """Builds a library whose source is made only if the cache has nothing under `key`."""
     if sys.platform != "linux":
-        raise UnavailableError("the stand-in driver runs only on Linux")
+        raise UnavailableError("the simulator runs only on Linux")
     digest = hashlib.sha256(repr((key, flags, sys.version)).encode()).hexdigest()
     library = CACHE / digest[:20] / soname
     if not library.exists():
@@ -87,7 +89,7 @@ def build_once(key: object, soname: str, source: Callable[[], str], *flags: str)
             subprocess.run(command, input=source(), text=True, capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = getattr(error, "stderr", error)
-            raise UnavailableError(f"the stand-in driver cannot be compiled: {reason}") from error
+            raise UnavailableError(f"the simulator cannot be compiled: {reason}") from error
         partial.replace(library)
     return str(library)
 
@@ -95,7 +97,7 @@ def build_once(key: object, soname: str, source: Callable[[], str], *flags: str)
 @functools.cache
 def _bridge() -> ctypes.PyDLL:
     source = Path(__file__).with_name("bridge.c").read_text()
-    bridge = ctypes.PyDLL(build("libstandinbridge.so", source))
+    bridge = ctypes.PyDLL(build("libsimulatorbridge.so", source))
     bridge.shield.restype = ctypes.py_object
     return bridge
 
@@ -156,13 +158,13 @@ def export(
     lines = [
         "static long (*enter)(void *, long *, int);",
         f"static void *entries[{len(functions)}];",
-        "void **stand_in_connect(void *bridge) { enter = bridge; return entries; }",
+        "void **simulator_connect(void *bridge) { enter = bridge; return entries; }",
         *(_stub(name, slot, function) for slot, (name, function) in enumerate(functions.items())),
         more_source,
     ]
     library = ctypes.CDLL(build(soname, "\n".join(lines), *flags))
-    library.stand_in_connect.restype = ctypes.POINTER(ctypes.c_void_p)
-    entries = library.stand_in_connect(_bridge().enter)
+    library.simulator_connect.restype = ctypes.POINTER(ctypes.c_void_p)
+    entries = library.simulator_connect(_bridge().enter)
     for slot, (name, function) in enumerate(functions.items()):
         entries[slot] = keep_forever(_entry(name, function, around))
     return library

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -13,6 +14,8 @@ from .quirks import Quirks
 from .status import Refusal
 from .streams import Scheduler, Work
 from .timeline import Timeline
+
+_SECONDS_TO_FAIL = 0.05  # so that the operation returns first, as on a GPU
 
 
 class Execution(Protocol):
@@ -29,12 +32,7 @@ class Execution(Protocol):
 
 
 def say(text: str) -> None:
-    os.write(2, f"stand-in driver: {text}\n".encode())
-
-
-def _number_after(word: str, kernel: str) -> int:
-    found = re.search(rf"{word}_(\d+)", kernel)
-    return int(found[1]) if found else 0
+    os.write(2, f"gpumagic simulator: {text}\n".encode())
 
 
 class _Job:
@@ -57,13 +55,20 @@ class _Job:
             self._execution.stop()
 
 
+class _DryRun(threading.local):
+    fault: int | None = None  # None outside a dry run, and 0 in one that has no fault to come
+    is_failing = False  # it has a fault, which may have been queued by now
+
+
 class Launcher:
     """Queues kernels, and plants faults in them."""
 
     def __init__(
-        self, devices: Devices, quirks: Quirks, timeline: Timeline, scheduler: Scheduler, warn: bool
+        self, devices: Devices, quirks: Quirks, timeline: Timeline, scheduler: Scheduler
     ) -> None:
-        self._warn = warn
+        self.names_have_effects = False  # as `fault_700` and `spin_250` have in the tests
+        self.refuse: Callable[[str], int] | None = None  # gives the status of a kernel without PTX
+        self.dry_run = _DryRun()
         self.faults: dict[str, int] = {}
         self._devices = devices
         self._quirks = quirks
@@ -81,9 +86,16 @@ class Launcher:
         else:
             self._countdowns.append((word, itertools.chain(itertools.repeat(0, at - 1), [code])))
 
+    def _number_after(self, word: str, kernel: str) -> int:
+        found = re.search(rf"{word}_(\d+)", kernel) if self.names_have_effects else None
+        return int(found[1]) if found else 0
+
     def _fault_of(self, kernel: str) -> int:
         """Count one launch, and return the error that it will die with, or 0."""
-        codes = [_number_after("fault", kernel)]
+        codes = [self._number_after("fault", kernel)]
+        if self.dry_run.fault and asserts.has_an_assert(kernel):
+            codes.append(self.dry_run.fault)
+            self.dry_run.fault = 0
         codes += [next(countdown, 0) for word, countdown in self._countdowns if word in kernel]
         codes += [code for word, code in self.faults.items() if word in kernel]
         return next(filter(None, codes), 0)
@@ -118,10 +130,11 @@ class Launcher:
         fits = all(0 < size <= limit for size, limit in sizes)
         if not fits or math.prod(block) > MAX_THREADS or shared > MAX_SHARED_BYTES:
             raise Refusal(status.INVALID_VALUE)
-        if execute is None and self._warn:
-            self._warn = False
-            say(f"kernels without PTX, such as PyTorch's own, compute nothing. First: {name[:80]}")
-        seconds = _number_after("spin", name) / 1000
+        if execute is None and self.refuse is not None and self.dry_run.fault is None:
+            raise Refusal(self.refuse(name))
+        seconds = self._number_after("spin", name) / 1000
+        if self.dry_run.fault and asserts.has_an_assert(name):
+            seconds = _SECONDS_TO_FAIL
         self.load(name)
         device, timeline = self._devices.current(), self._timeline
 

@@ -1,11 +1,11 @@
-"""How fast the stand-in driver runs kernels. It says nothing about a GPU."""
+"""How fast the simulator runs kernels. It says nothing about a GPU."""
 
 import functools
 import statistics
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from harness import NotMeasuredError, in_child, interleaved, stand_in_environment
+from harness import NotMeasuredError, in_child, interleaved, simulator_environment
 
 ELEMENTS = 1_000_000
 
@@ -26,6 +26,6 @@ def time_kernels() -> dict[str, list[float]]:
 def measure() -> Iterator[str]:
     if not find_spec("cupy"):
         raise NotMeasuredError("CuPy is not installed")
-    for name, seconds in in_child(time_kernels, env=stand_in_environment(1)).items():
+    for name, seconds in in_child(time_kernels, env=simulator_environment(1)).items():
         rate = ELEMENTS / statistics.median(seconds) / 1e6
         yield f"{name}: {rate:.1f} million elements a second. Goal: about 1"

@@ -100,6 +100,12 @@ def _note_nvrtcs(nvrtc: Any) -> None:
     nvrtc.nvrtcGetCUBIN = noting
 
 
+def _with_grid_sync(ptx: str) -> str:
+    """Defines the functions that Numba links from NVIDIA's device runtime, which has no PTX."""
+    text, count = re.subn(r"\.extern \.func[^;{]*\bcudaCG\w+[^;{]*;", "", ptx.rstrip("\0"))
+    return text + Path(__file__).with_name("grid_sync.ptx").read_text() if count else ptx
+
+
 def _note_numbas(codegen: Any) -> None:
     get_cubin = codegen.CUDACodeLibrary.get_cubin
 
@@ -108,7 +114,7 @@ def _note_numbas(codegen: Any) -> None:
         linked = get_cubin(library, cc)
         if not (note := _note_of(bytes(linked.code))).exists():
             ptx = library.get_lto_ptx(cc) if library._lto else library.get_asm_str(cc)
-            _store(note, ptx.encode())
+            _store(note, _with_grid_sync(ptx).encode())
         return linked
 
     codegen.CUDACodeLibrary.get_cubin = noting

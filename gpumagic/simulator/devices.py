@@ -30,6 +30,7 @@ _ATTRIBUTES = {
     76: CAPABILITY[1],
     78: 1,  # stream priorities
     91: 1,  # registered memory keeps its host address
+    95: 1,  # cooperative launches
     97: MAX_SHARED_BYTES,
     99: 1,  # can register host memory
 }
@@ -45,7 +46,7 @@ class Gpu:
     uuid: str
     parent: "Gpu | None" = None
     instances: list["Gpu"] = field(default_factory=list)
-    name: str = "Stand-in GPU"
+    name: str = "Simulated GPU"
     total: int = 16 << 30
     used: int = 0
     reserved: int = 0  # by the driver
@@ -99,9 +100,9 @@ class Devices:
         self.visible: list[Gpu] | None = None
         self.inherited = False
         self._thread = _Thread()
-        order = settings.get("STAND_IN_ORDER")
+        order = settings.get("SIMULATOR_ORDER")
         self._fastest_first = [self.gpus[int(i)] for i in order.split(",")] if order else self.gpus
-        if split := settings.get("STAND_IN_MIG"):
+        if split := settings.get("SIMULATOR_MIG"):
             card = self.gpus[int(split)]
             card.instances = [
                 Gpu(card.index, _uuid("MIG", f"{card.uuid} {half}"), card, total=card.total // 2)

@@ -1,5 +1,7 @@
-"""The machine that every stand-in library drives, and that tests inspect. It knows no ABI."""
+"""The machine that every simulator library drives, and that tests inspect. It knows no ABI."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -7,12 +9,12 @@ import re
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from . import status
+from . import asserts, status
 from .devices import Devices
-from .launcher import Launcher
+from .launcher import Launcher, say
 from .memory import Memory
 from .quirks import Quirks
 from .status import Refusal
@@ -22,6 +24,8 @@ from .timeline import Timeline
 T = TypeVar("T")
 
 _LOG_LINES = 100
+_ONLY_PROBED = ("cuLogsRegisterCallback",)  # PyTorch does without
+_ONE = (1, 1, 1)
 
 
 class _Thread(threading.local):
@@ -35,10 +39,13 @@ def _listed(settings: Mapping[str, str], name: str) -> list[str]:
 
 
 class Machine:
-    def __init__(self, gpus: int, settings: Mapping[str, str]) -> None:
+    def __init__(self, gpus: int, test_settings: Mapping[str, str] | None) -> None:
+        settings = {"SIMULATOR_EARLY": "1"} if test_settings is None else test_settings
+        is_for_tests = test_settings is not None
+        self.skips_kernels_without_ptx = is_for_tests and not settings.get("SIMULATOR_COMPUTES")
         self.devices = Devices(gpus, settings)
-        self.quirks = Quirks.named(_listed(settings, "STAND_IN_QUIRKS"))
-        self.timeline = Timeline(self.devices, self.quirks, settings.get("STAND_IN_MPS"))
+        self.quirks = Quirks.named(_listed(settings, "SIMULATOR_QUIRKS"))
+        self.timeline = Timeline(self.devices, self.quirks, settings.get("SIMULATOR_MPS"))
         self.scheduler = Scheduler(self.devices, self.timeline)
         self.memory = Memory(self.devices, self.timeline, self.scheduler)
 
@@ -55,18 +62,23 @@ class Machine:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.lines_logged = 0
 
-        warn = settings.get("STAND_IN_WARN") == "1"
-        launcher = Launcher(self.devices, self.quirks, self.timeline, self.scheduler, warn)
+        launcher = self._launcher = Launcher(
+            self.devices, self.quirks, self.timeline, self.scheduler
+        )
+        launcher.names_have_effects = is_for_tests
+        if not self.skips_kernels_without_ptx:
+            launcher.refuse = lambda name: self.lack(f"the kernel {name}, which has no PTX")
+        self._announces = not is_for_tests
         self.load, self.launch = launcher.load, launcher.launch
         self.plant, self.faults = launcher.plant, launcher.faults
         # Each is called with a GPU's ordinal when that GPU's context is reset.
         self.on_reset: list[Callable[[int], None]] = [launcher.forget_loaded]
-        for entry in _listed(settings, "STAND_IN_FAULTS"):
+        for entry in _listed(settings, "SIMULATOR_FAULTS"):
             word, *numbers = re.split("[=@]", entry)
             self.plant(word, *map(int, numbers))
-        self.nvml_unsupported = set(_listed(settings, "STAND_IN_NVML_UNSUPPORTED"))
+        self.nvml_unsupported = set(_listed(settings, "SIMULATOR_NVML_UNSUPPORTED"))
         self.can_write_values = True
-        self.early = settings.get("STAND_IN_EARLY") == "1"
+        self.early = settings.get("SIMULATOR_EARLY") == "1"
 
         self._planned_failure: tuple[int, int] | None = None
         self._context_ids = itertools.count(1)
@@ -128,7 +140,36 @@ class Machine:
     def lack(self, name: str) -> int:
         """Note a call that is not modelled, and return its status."""
         self.unsupported.add(name)
+        if (
+            self._announces and name not in _ONLY_PROBED
+        ):  # a status alone would not say what is missing
+            say(f"cannot run {name}")
+            self.log.append(f"[simulator] the GPU simulator cannot run {name}\n")
+            self.lines_logged += 1
         return status.NOT_SUPPORTED
+
+    @contextlib.contextmanager
+    def dry_run(self, fault: int, stream: int) -> Iterator[None]:
+        """A block in which this thread's kernels without PTX are let through, and compute nothing.
+
+        With a `fault`, the kernel that would assert dies of it, or else one that follows them.
+        """
+        run = self._launcher.dry_run
+        before = run.fault, run.is_failing
+        run.fault, run.is_failing = fault, bool(fault)
+        try:
+            yield
+            if run.fault:
+                launch = functools.partial(self.launch, asserts.UNKNOWN, _ONE, _ONE, 0, stream)
+                with contextlib.suppress(Refusal):  # the next call gets that error
+                    self.call("a failing kernel", launch)
+        finally:
+            run.fault, run.is_failing = before
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether this thread is in a dry run that ends in a fault."""
+        return self._launcher.dry_run.is_failing
 
     def _log_failure(self, name: str, code: int) -> None:
         label, _ = status.known_statuses().get(code, ("unrecognized", ""))

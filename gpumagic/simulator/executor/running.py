@@ -41,7 +41,7 @@ class _Launch(ctypes.Structure):
 @functools.cache
 def _runtime() -> ctypes.CDLL:
     source = "".join((_FOLDER / n).read_text() for n in ("runtime.h", "scheduler.c", "helpers.c"))
-    library = ctypes.CDLL(native.build("libstandinptx.so", source, "-O2", *_FLAGS, "-lm"))
+    library = ctypes.CDLL(native.build("libsimulatorptx.so", source, "-O2", *_FLAGS, "-lm"))
     library.ptx_run.argtypes = c_void_p, c_uint64
     return library
 
@@ -62,7 +62,9 @@ class Kernel:
             return (_FOLDER / "runtime.h").read_text() + translate(module, name)
 
         key, flags = (_own_digest(), module.digest, name), (*_FLAGS, "-x", "none", _runtime()._name)
-        library = ctypes.CDLL(native.build_once(key, "libstandinkernel.so", source, *flags, "-lm"))
+        library = ctypes.CDLL(
+            native.build_once(key, "libsimulatorkernel.so", source, *flags, "-lm")
+        )
         self.address = c_void_p.in_dll(library, "kernel").value
         self.static_shared = c_uint32.in_dll(library, "static_shared").value
 

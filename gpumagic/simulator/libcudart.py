@@ -70,7 +70,7 @@ void __cudaRegisterFunction(void *module, void *function, const char *name) {
     *added = (struct kernel){function, name, kernels};
     kernels = added;
 }
-const char *stand_in_kernel_name(void *function) {
+const char *simulator_kernel_name(void *function) {
     for (struct kernel *each = kernels; each; each = each->next)
         if (each->function == function) return each->name;
     return "unregistered";
@@ -100,11 +100,11 @@ class _Runtime:
         }
         flags = ["-Wl,--default-symver"]
         self._library = native.export(real.name, exports, self._around, _REGISTRY, flags)
-        self._library.stand_in_kernel_name.restype = ctypes.c_char_p
+        self._library.simulator_kernel_name.restype = ctypes.c_char_p
         ctypes.CDLL(real.name, ctypes.RTLD_GLOBAL)  # ahead of the real one, if that is loaded too
 
     def _kernel_name(self, function: int) -> str:
-        name: bytes = self._library.stand_in_kernel_name(ctypes.c_void_p(function))
+        name: bytes = self._library.simulator_kernel_name(ctypes.c_void_p(function))
         return name.decode()
 
     def _lacking(self, name: str) -> native.Function:

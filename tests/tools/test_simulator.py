@@ -1,4 +1,4 @@
-"""The stand-in driver behaves as its docstring says, seen through the real libraries."""
+"""The simulator behaves as its docstring says, seen through the real libraries."""
 
 import ctypes
 import mmap
@@ -204,7 +204,9 @@ driver.cuInit(0)
 get = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
 print(*(bytes(get(i)[1].bytes).hex() for i in range(2)), pynvml.nvmlDeviceGetUUID(part))
 """
-    card, part, named = python(code, child_env(STAND_IN_ORDER="2,0,1,3", STAND_IN_MIG="1")).split()
+    card, part, named = python(
+        code, child_env(SIMULATOR_ORDER="2,0,1,3", SIMULATOR_MIG="1")
+    ).split()
     assert card == machine.gpus[2].uuid_bytes.hex()
     assert "MIG" + part == named.replace("-", "")
 

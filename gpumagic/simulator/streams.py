@@ -200,6 +200,10 @@ class Scheduler:
             return self._ahead_of(stream)
         return [self._busy[stream]] if stream in self._busy else []
 
+    def work_ahead(self, handle: int) -> list[Step]:
+        """The steps that a kernel launched on this stream now would wait for."""
+        return self._ahead_of(self.stream(handle))
+
     def outstanding(self, device: int | None) -> list[Step]:
         """The last step of each busy stream on one device, or on all."""
         return [step for stream, step in self._busy.items() if device in (None, stream.device)]

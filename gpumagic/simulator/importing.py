@@ -8,6 +8,10 @@ from typing import Any
 
 
 def after_import(wanted: str, change: Callable[[Any], object]) -> None:
+    if wanted in sys.modules:
+        change(sys.modules[wanted])
+        return
+
     class Finder:
         def find_spec(
             self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -24,4 +28,5 @@ def after_import(wanted: str, change: Callable[[Any], object]) -> None:
             spec.loader.exec_module = run_and_change  # type: ignore[method-assign]
             return spec
 
-    sys.meta_path.insert(0, Finder())
+    # Behind the other finders, which may be waiting for that module too.
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder())

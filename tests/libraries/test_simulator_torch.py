@@ -1,0 +1,70 @@
+"""PyTorch computes on the simulator as users get it, and a bad value is a real, late fault."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from notebook import Notebook
+
+pytestmark = [pytest.mark.unforked, pytest.mark.needs("torch", "2.9")]
+ROOT = Path(__file__).parents[2]
+CHECKS = Path(__file__).with_name("simulator_checks.py")
+
+
+@pytest.fixture
+def env(machine, child_env):
+    return child_env(gpus=0, COLUMNS="")
+
+
+@pytest.fixture
+def simulate(env):
+    def simulate(*words):
+        command = [sys.executable, "-m", "gpumagic", "simulate", *map(str, words)]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    return simulate
+
+
+@pytest.mark.parametrize("check", ["training", "operations", "refusals", "streams", "kernels"])
+def test_it_is_right_or_it_raises(simulate, check):
+    done = simulate(CHECKS, check)
+    assert (done.returncode, done.stdout) == (0, f"{check}: passed\n"), done.stderr
+
+
+BAD_VALUES = {
+    "F.cross_entropy(x, on_gpu([0, 9, 1]))": "label 9 is outside the 4 classes",
+    "x[on_gpu([3]) + 4]": "index 7 is outside dimension 0",
+    "torch.multinomial(x * torch.nan, 1)": "probability tensor contains",
+}
+
+
+@pytest.mark.parametrize("call", BAD_VALUES)
+def test_a_bad_value_is_a_late_and_sticky_fault(simulate, tmp_path, call):
+    (script := tmp_path / "a.py").write_text(
+        "import torch, torch.nn.functional as F\n"
+        "def on_gpu(values): return torch.tensor(values).cuda()\n"
+        f"x = torch.ones(3, 4).cuda()\ny = {call}\nprint('returned')\n"
+        "try: y.cpu()\nexcept RuntimeError: print('raised')\nx + 1"
+    )
+    done = simulate("-m", "gpumagic", "run", script)
+    assert (done.returncode, done.stdout) == (1, "returned\nraised\n"), done.stderr
+    assert BAD_VALUES[call] in done.stderr and "a.py, line 4" in done.stderr
+    assert "simulator" not in done.stderr
+
+
+def test_the_readmes_first_report_is_the_training_notebooks(env):
+    _, last_cell, shown = re.findall(r"```\w*\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[
+        :3
+    ]
+    cells = json.loads((ROOT / "notebooks" / "training.ipynb").read_text())["cells"]
+    sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    with Notebook(env) as notebook:
+        *good, bad = map(notebook.run, sources)
+    assert all(each.ok for each in good) and sources[-1] == last_cell.strip()
+    first, last = re.search(r"from (\S+) to (\S+)", "".join(each.stdout for each in good)).groups()
+    assert float(last) < float(first) / 2
+    assert bad.text.strip() == shown.strip()
