@@ -80,13 +80,25 @@ def _replace_products(linalg: Any) -> None:
     linalg.tensordot_core = tensordot_core
 
 
-def _replace_sorting(thrust: Any) -> None:
-    def sort(dtype: Any, data: int, keys: int, shape: Sequence[int]) -> None:
-        _array_at(data, dtype, shape).sort()
+def _order(values: Any, descending: bool) -> Any:
+    """Returns the stable order along the last axis. NaN comes last in either direction."""
+    numpy = _numpy()
+    if not descending:
+        return values.argsort(kind="stable")
+    order = values.shape[-1] - 1 - values[..., ::-1].argsort(kind="stable")[..., ::-1]
+    is_nan = numpy.take_along_axis(values != values, order, -1)
+    return numpy.take_along_axis(order, is_nan.argsort(kind="stable"), -1)
 
-    def argsort(dtype: Any, indices: int, data: int, keys: int, shape: Sequence[int]) -> None:
-        order = _array_at(data, dtype, shape).argsort(kind="stable")
-        _array_at(indices, "intp", shape)[...] = order
+
+def _replace_sorting(thrust: Any) -> None:
+    def sort(dtype: Any, data: int, keys: int, shape: Any, descending: bool = False) -> None:
+        values = _array_at(data, dtype, shape)
+        values[...] = _numpy().take_along_axis(values, _order(values, descending), -1)
+
+    def argsort(
+        dtype: Any, indices: int, data: int, keys: int, shape: Any, descending: bool = False
+    ) -> None:
+        _array_at(indices, "intp", shape)[...] = _order(_array_at(data, dtype, shape), descending)
 
     def lexsort(dtype: Any, indices: int, keys: int, k: int, n: int) -> None:
         _array_at(indices, "intp", [n])[...] = _numpy().lexsort(_array_at(keys, dtype, (k, n)))

@@ -67,7 +67,7 @@ class Machine:
         )
         launcher.names_have_effects = is_for_tests
         if not self.skips_kernels_without_ptx:
-            launcher.refuse = lambda name: self.lack(f"the kernel {name}, which has no PTX")
+            self.refuse_kernels_without_ptx()
         self._announces = not is_for_tests
         self.load, self.launch = launcher.load, launcher.launch
         self.plant, self.faults = launcher.plant, launcher.faults
@@ -136,6 +136,9 @@ class Machine:
                 self.timeline.drift()
                 if collecting:
                     gc.enable()
+
+    def refuse_kernels_without_ptx(self) -> None:
+        self._launcher.refuse = lambda name: self.lack(f"the kernel {name}, which has no PTX")
 
     def lack(self, name: str) -> int:
         """Note a call that is not modelled, and return its status."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import status
+from .importing import after_import
 from .model import Machine
 from .native import keep_forever
 from .status import Refusal
@@ -31,6 +32,7 @@ _PRODUCTS = re.compile(r"(add|badd)?b?m[mv]_?$|v?dot$")
 _BAD_VALUE = re.compile(
     r"out of (range|bounds)|between 0 and 1|probability tensor contains|invalid multinomial"
     r"|Expected idx >= 0|must be in \[0, 1\]|p_in >= 0|invalid max index"
+    r"|not in the valid range|can not be greater than input"
 )
 
 
@@ -41,6 +43,8 @@ def install(torch: Any, machine: Machine) -> None:
     torch.backends.cudnn.enabled = False
     for backend in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
+    # Or Dynamo would compile these kernels, wherever compiled code falls back to eager code.
+    after_import("torch._dynamo.trace_rules", lambda rules: rules.add(__package__))
     library = torch.library.Library("aten", "IMPL")
     keep_forever(library)
     names = {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_ALSO_COMPUTING}
@@ -130,6 +134,8 @@ class _Operation:
                 is_bad_value = bool(_BAD_VALUE.search(str(error))) or self._name == "_assert_async"
                 if not is_bad_value:
                     raise
+                if self._may_take_bad_values():
+                    raise self._refusal(f"its CPU kernel is the stricter one: {error}") from None
             # The CUDA kernel raises at once for a bad size, and asserts later for a bad value.
             return self._dry_run(keys, call, status.ASSERT)
 
@@ -147,6 +153,12 @@ class _Operation:
             return False
         looks = [(t.dtype, t.shape, t.is_conj(), t.is_neg()) for t in (target, source)]
         return bool(looks[0] == looks[1] and target.is_contiguous() and source.is_contiguous())
+
+    def _may_take_bad_values(self) -> bool:
+        """Whether the CUDA kernel may accept an index that the CPU's refuses."""
+        if self._torch.are_deterministic_algorithms_enabled():  # which allows negative ones
+            return self._name.startswith(("index_add", "index_copy", "scatter"))
+        return self._name.startswith("multilabel_margin_loss")
 
     def _is_integer_product(self, call: "_Call") -> bool:
         """Whether it is a matrix product that the CPU has, and CUDA refuses."""

@@ -1,5 +1,7 @@
 """The fixtures that the tests of a PyTorch training run share."""
 
+import sys
+
 import pytest
 
 import testbed
@@ -24,14 +26,13 @@ def plant(machine):
 
 
 @pytest.fixture
-def asserts_in(pytestconfig):
-    """Names the launch that a bad value fails. The simulator does not run PyTorch's kernels."""
-
-    def name(kernel, at):
-        if not pytestconfig.getoption("--gpu"):
-            testbed.machine.plant(kernel, 710, at=at)
-
-    return name
+def computing(pytestconfig):
+    """Makes PyTorch compute, so that a bad value faults by itself. It must come before `shell`."""
+    if packages.numbers(packages.version("torch")) < (2, 9):
+        pytest.skip("needs torch 2.9 or newer")
+    if not pytestconfig.getoption("--gpu"):
+        testbed.machine.refuse_kernels_without_ptx()
+        testbed.pytorch.install(sys.modules["torch"], testbed.machine)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gpumagic as gm
+import testbed
 from gpumagic.marks import snapshots
 from gpumagic.watching import budget
 
@@ -26,11 +27,10 @@ def on_gpu(*values): return torch.tensor(values).cuda()
 @pytest.mark.parametrize("header", ["", "%%device 0 --stream s\n", "%%device 0 --step\n"])
 @pytest.mark.parametrize("marks_go_on", [False, True])
 def test_a_bad_token_has_its_value_position_and_module(
-    shell, asserts_in, surfacing, request, header, marks_go_on
+    computing, shell, surfacing, request, header, marks_go_on
 ):
     if marks_go_on:
         request.getfixturevalue("machine").quirks.marks_after_assert = True
-    asserts_in(GATHER, at=21)
     shell.fails(f"{header}loader[20][0][3, 5] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert record.messages[1:5] == [
@@ -46,20 +46,19 @@ def test_a_bad_token_has_its_value_position_and_module(
 
 
 CALLS = {
-    "a strided label": ("nll_loss", "F.nll_loss(x[:2], on_gpu(0, 99, 64, 99)[::2])"),
-    "an ignored label": ("nll_loss", "F.nll_loss(x[:3], on_gpu(-100, 1, -1))"),
-    "labels of rows": ("nll_loss", "F.nll_loss(x.view(2, 9, 32), rows)"),
-    "an index on the host": ("gpu_index_kernel", "x[:, torch.tensor([1, -65])]"),
-    "an expanded index": ("scatter_gather", "x.gather(1, on_gpu(0, 64).expand(9, 2))"),
-    "an offset": ("EmbeddingBag", "F.embedding_bag(on_gpu(1, 2), x, on_gpu(0, 3))"),
+    "a strided label": "F.nll_loss(x[:2], on_gpu(0, 99, 64, 99)[::2])",
+    "an ignored label": "F.nll_loss(x[:3], on_gpu(-100, 1, -1))",
+    "labels of rows": "F.nll_loss(x.view(2, 9, 32), rows)",
+    "an index on the host": "x[:, torch.tensor([1, -65])]",
+    "an expanded index": "x.gather(1, on_gpu(0, 64).expand(9, 2))",
+    "an offset": "F.embedding_bag(on_gpu(1, 2), x, on_gpu(0, 3))",
 }
 
 
-@pytest.mark.parametrize(("kernel", "call"), CALLS.values(), ids=CALLS)
-def test_the_words_are_those_of_the_check(shell, asserts_in, kernel, call):
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_the_words_are_those_of_the_check(computing, shell, call):
     shell.ok(f"{TENSORS}rows = (torch.arange(64).view(2, 32) // 7).cuda()")
     refusal = shell.fails(f"%%device 0 --check\n{call}")
-    asserts_in(kernel, at=1)
     shell.fails(f"{call}\ntorch.cuda.synchronize()")
     record = gm.last_error()
     assert record.messages[1:3] == refusal.messages[:2] and refusal.notes[-1] in record.notes
@@ -169,8 +168,9 @@ def test_copy_on_write_indices_stay_so(shell):
     ],
     ids=["renorm", "no assert", "the mode has changed since"],
 )
-def test_a_call_whose_kernel_takes_its_indices_is_not_blamed(shell, asserts_in, call):
+def test_a_call_whose_kernel_takes_its_indices_is_not_blamed(shell, pytestconfig, call):
     shell.ok(f"{TENSORS}{call}\ntorch.cuda.synchronize()")
-    asserts_in("_assert_async", at=1)
+    if not pytestconfig.getoption("--gpu"):  # the CPU's kernels would refuse those indices
+        testbed.machine.plant("_assert_async", 710, at=1)
     shell.fails("torch._assert_async(torch.tensor(False).cuda())\ntorch.cuda.synchronize()")
     assert gm.last_error().indices is None and "is outside" not in str(gm.last_error())

@@ -180,9 +180,9 @@ def test_before_2_9_a_profiles_setting_asks_for_it_too(before_2_9):
     assert is_hooked()
 
 
-def test_before_2_9_a_report_says_how_to_watch(before_2_9, asserts_in):
+def test_before_2_9_a_report_says_how_to_watch(before_2_9, plant):
     shell = Shell(SETUP)
-    asserts_in("indexSelect", at=1)
+    plant("indexSelect", 710, at=1)
     shell.fails("x.index_select(0, torch.tensor([9]).cuda()).cpu()")
     assert "%load_ext alone does not watch PyTorch before version 2.9" in str(gm.last_error())
 

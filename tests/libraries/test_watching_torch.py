@@ -33,8 +33,7 @@ def marks(machine):
     return machine.calls["cuStreamWriteValue32"] + machine.calls["cuStreamWriteValue64"]
 
 
-def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, asserts_in, surfacing):
-    asserts_in("vectorized_gather_kernel", at=138)
+def test_a_bad_token_is_named_with_its_frames_and_its_step(computing, shell, surfacing):
     error = shell.fails(NO_COPIES + "loader[137][0][3, 5] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert isinstance(error, RuntimeError) and not isinstance(error, gm.Error)
@@ -47,8 +46,7 @@ def test_a_bad_token_is_named_with_its_frames_and_its_step(shell, asserts_in, su
     assert record.notes[-2].startswith("help: an index was outside the table")
 
 
-def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
-    asserts_in("nll_loss_forward", at=3)
+def test_a_bad_label_is_explained_in_plain_words(computing, shell, surfacing):
     shell.fails(NO_COPIES + "loader[2][1][0] = 10\ntrain(net, loader)")
     record = gm.last_error()
     assert (
@@ -58,11 +56,10 @@ def test_a_bad_label_is_explained_in_plain_words(shell, asserts_in, surfacing):
     assert record.notes[-2].startswith("help: a label was negative, or not below")
 
 
-def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, asserts_in, surfacing):
+def test_a_loop_inside_an_installed_package_keeps_its_frames(computing, shell, surfacing):
     file = f"{sysconfig.get_path('purelib')}/trainer/loops.py"
     package = sys.modules["trainer"] = types.ModuleType("trainer")
     exec(compile("import torch\n" + TRAIN, file, "exec"), vars(package))
-    asserts_in("vectorized_gather_kernel", at=2)
     shell.fails("import trainer\nloader[1][0][0, 0] = 100\ntrainer.train(net, loader)")
     assert gm.last_error().messages[5:7] == [
         "in train, trainer/loops.py, line 5",
@@ -71,8 +68,7 @@ def test_a_loop_inside_an_installed_package_keeps_its_frames(shell, asserts_in, 
 
 
 @pytest.mark.gpus(2)
-def test_a_model_on_another_gpu_than_the_guards_names_its_own(shell, asserts_in, surfacing):
-    asserts_in("vectorized_gather_kernel", at=1)
+def test_a_model_on_another_gpu_than_the_guards_names_its_own(computing, shell, surfacing):
     shell.fails("%%device 1 --stream s\nloader[0][0][0, 0] = 100\ntrain(net, loader)")
     record = gm.last_error()
     assert (record.device, record.stream) == (gm.Device("cuda:0"), "default")
@@ -80,33 +76,30 @@ def test_a_model_on_another_gpu_than_the_guards_names_its_own(shell, asserts_in,
 
 
 OPERATIONS = {
-    "indexing": ("gpu_index_kernel", "ones(9)[indices(4, value=9)]", "of shape (9,)"),
-    "index_put": ("gpu_index_kernel", "ones(9)[indices(4, value=9)] = ones(4)", "of shape (9,)"),
-    "gather": ("scatter_gather", "ones(2, 9).gather(1, indices(2, 2, value=9))", "of size 9"),
-    "scatter": ("scatter_fill", "functional.one_hot(indices(4, value=9), 9)", "of size 9"),
-    "index_select": ("indexSelect", "ones(9, 3).index_select(0, indices(2, value=9))", "size 9"),
+    "indexing": ("ones(9)[indices(4, value=9)]", "of shape (9,)"),
+    "index_put": ("ones(9)[indices(4, value=9)] = ones(4)", "of shape (9,)"),
+    "gather": ("ones(2, 9).gather(1, indices(2, 2, value=9))", "of size 9"),
+    "scatter": ("functional.one_hot(indices(4, value=9), 9)", "of size 9"),
+    "index_select": ("ones(9, 3).index_select(0, indices(2, value=9))", "size 9"),
     "embedding_bag": (
-        "EmbeddingBag",
         "functional.embedding_bag(indices(2, 2, value=9), ones(9, 4))",
         "9 rows",
     ),
     "binary_cross_entropy": (
-        "binary_cross",
         "functional.binary_cross_entropy(2 * ones(4), ones(4))",
         "(4,)",
     ),
-    "multinomial": ("_assert_async", "torch.multinomial(-ones(9), 1)", "(9,)"),
+    "multinomial": ("torch.multinomial(-ones(9), 1)", "(9,)"),
 }
 
 
 @pytest.mark.parametrize("mode", ["contextlib.nullcontext", "torch.inference_mode"])
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_each_kind_of_operation_is_named_with_its_bounds(asserts_in, name, mode):
-    word, line, bounds = OPERATIONS[name]
+def test_each_kind_of_operation_is_named_with_its_bounds(computing, name, mode):
+    line, bounds = OPERATIONS[name]
     shell = Shell("import contextlib, torch")
     shell.variables.update(ones=ones, indices=indices, functional=functional)
-    asserts_in(word, at=1)
-    shell.fails(f"with {mode}():\n    {line}\ntorch.cuda.synchronize()")
+    shell.fails(f"{NO_COPIES}pass\nwith {mode}():\n    {line}\ntorch.cuda.synchronize()")
     record = gm.last_error()
     assert (record.kernel, record.stack[0].text) == (name, line)
     assert record.messages[1].endswith(bounds)

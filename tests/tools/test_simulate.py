@@ -95,6 +95,8 @@ for text in [
 ]:
     found = eval(text, {"xp": cp, "a": cp.asarray(a)})
     np.testing.assert_allclose(found.get(), eval(text, {"xp": np, "a": a}), err_msg=text)
+if "descending" in cp.argsort.__doc__:  # from CuPy 14.3
+    assert cp.argsort(cp.asarray([1, np.nan, 2, 1]), descending=True).tolist() == [2, 0, 3, 1]
 def draw():
     cp.random.seed(5)
     return cp.random.rand(9999).get(), cp.random.normal(3, 2, 9999).get()
