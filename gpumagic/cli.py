@@ -48,8 +48,8 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run a script, a module or a command, and report a GPU fault with its Python stack",
         description="Runs a program as Python would, and watches its GPU calls. At its end it "
-        "waits for their work, and fails if that did. Any flag puts the program under a guard. "
-        "Its Python children are watched too, and inherit --check.",
+        "waits for their work, and fails if that did. Any flag but --nan puts it under a guard. "
+        "Its Python children are watched too, and inherit --check and --nan.",
         usage="gpumagic run [flags] SCRIPT | -m MODULE | COMMAND [ARGS ...]",
         allow_abbrev=False,
     )
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--priority", choices=["high", "normal"], help="of those streams")
     run.add_argument("--time", action="store_true", help="print the GPU's time and the host's")
     run.add_argument("--check", action="store_true", help="refuse bad indices and launches")
+    run.add_argument("--nan", action="store_true", help="name the operation where a NaN began")
     finer = run.add_mutually_exclusive_group()
     finer.add_argument("--trace", action="store_true", help="mark every watched call")
     finer.add_argument("--step", action="store_true", help="wait after every call and operation")
@@ -177,18 +178,19 @@ def _run(arguments: argparse.Namespace) -> int:
     request = Request(devices, streams, **flags)
     if command and request != Request(check=request.check):
         _say(
-            "gpumagic run: with a command, only --check can be given. The other flags guard one "
-            "process: put gpumagic run before the script that the command starts",
+            "gpumagic run: with a command, only --check and --nan can be given. The others guard "
+            "one process: put gpumagic run before the script that the command starts",
             sys.stderr,
         )
         return BAD_USAGE
     if command:
         try:
-            run_command(words, request.check)
+            run_command(words, request.check, arguments.nan)
         except OSError as error:
             _say(f"gpumagic run: {words[0]}: {error.strerror}", sys.stderr)
             return BAD_USAGE
-    return run(words[0], is_module, words[1:], None if request == Request() else request)
+    guard = None if request == Request() else request
+    return run(words[0], is_module, words[1:], guard, arguments.nan)
 
 
 def _status(arguments: argparse.Namespace) -> int:

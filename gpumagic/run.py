@@ -21,6 +21,7 @@ from .core.errors import UsageError, drop_own_frames
 from .core.health import health
 from .faults.repeats import Quiet
 from .marks.sites import Site
+from .nan import switch
 from .runtime import children, pending, scripts
 from .runtime.request import Request
 from .runtime.scope import Scope
@@ -29,10 +30,12 @@ from .startup import gpumagic_imports
 STANDARD_INPUT = "-"
 
 
-def run(target: str, is_module: bool, arguments: Sequence[str], request: Request | None) -> int:
+def run(
+    target: str, is_module: bool, arguments: Sequence[str], request: Request | None, nan: bool
+) -> int:
     """Runs the program and returns its exit status, or passes on its SystemExit or interrupt."""
-    scripts.watch()
-    children.pass_on(check=request is not None and request.check)
+    scripts.watch(nan=nan)  # with no guard, which would need a GPU
+    children.pass_on(check=request is not None and request.check, nan=nan)
     children.import_everything()
     sys.argv[:] = [target, *arguments]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -46,6 +49,7 @@ def run(target: str, is_module: bool, arguments: Sequence[str], request: Request
             except SystemExit as raised:  # its queued work is still to be checked
                 leaving = raised
             threading._shutdown()  # type: ignore[attr-defined]  # joins them, as Python does next
+        switch.finish()
         pending.finish_all(dead_too=False)
         if scope is not None and scope.stopwatch is not None:
             print(scope.stopwatch.text(), file=sys.stderr)
@@ -83,9 +87,9 @@ def is_command(word: str) -> bool:
     )
 
 
-def run_command(words: Sequence[str], check: bool) -> NoReturn:
+def run_command(words: Sequence[str], check: bool, nan: bool) -> NoReturn:
     """Runs a command whose Python processes are watched."""
-    children.pass_on(check)
+    children.pass_on(check, nan)
     become(words)
 
 

@@ -41,6 +41,7 @@ class Session:
         self.check = False  # whether they are checked there too
         self.keep_indices = True  # whether marked operations' indices are copied
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
+        self.nan_users: dict[object, int] = {}  # whatever has turned --nan on, with its thread
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}
         self.on_watching: list[Callable[[], object]] = []  # called when what is wanted has changed

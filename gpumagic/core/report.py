@@ -66,6 +66,14 @@ class Blame:
     noticed: list[str] = field(default_factory=list)  # where the failure came to light
 
 
+class Event(NamedTuple):
+    """One step in the story of a failure, such as the birth of a NaN."""
+
+    text: str
+    line: Line | None = None
+    details: str = ""
+
+
 class Evidence(NamedTuple):
     """A raw fact, such as an assert's text. The screen shows it only if there is nothing better."""
 
@@ -79,6 +87,7 @@ class Kind(enum.Enum):
     FATAL = enum.auto()
     REPEAT = enum.auto()  # a later error that only repeats a fatal one
     CAUGHT = enum.auto()  # by --check
+    NAN = enum.auto()
     OUT_OF_MEMORY = enum.auto()
     MISTAKE = enum.auto()  # any other everyday error, such as tensors on two devices
     OTHER = enum.auto()  # its traceback says more than a report can
@@ -91,6 +100,7 @@ class Report:
     kind: Kind
     headline: str
     details: list[str] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     blame: Blame = field(default_factory=Blame)
     memory: list[tuple[int, str]] = field(default_factory=list)  # bytes, and what holds them
     evidence: list[Evidence] = field(default_factory=list)
@@ -111,4 +121,5 @@ class Report:
     lines: tuple[int, int] | None = None
     stack: list[Line] = field(default_factory=list)
     indices: Any = None
+    has_nan: bool = False  # the bad value is a NaN
     time: float = field(default_factory=time.time)

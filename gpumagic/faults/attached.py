@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..core.errors import CASE, LaunchError
+from ..core.errors import CASE, Error, LaunchError
 from ..core.report import Report
 from . import history, message_stack
 from .history import ErrorRecord
@@ -18,7 +18,7 @@ class _Case:
 
     report: Report | None = None
     origin: Verdict | None = None
-    messages: int = 0  # how many of a LaunchError's come from the report
+    messages: int = 0  # how many of an Error's come from the report
     note: str | None = None  # the one that gpumagic has added to a library's exception
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ def record_of(error: BaseException) -> ErrorRecord | None:
 def report_of(error: BaseException) -> Report | None:
     """Returns an error's report, with any messages that have been appended to the error since."""
     case = _case(error)
-    if case.report and isinstance(error, LaunchError) and error.messages[case.messages :]:
+    if case.report and isinstance(error, Error) and error.messages[case.messages :]:
         noticed = [*case.report.blame.noticed, *error.messages[case.messages :]]
         blame = dataclasses.replace(case.report.blame, noticed=noticed)
         return dataclasses.replace(case.report, blame=blame)
@@ -71,9 +71,10 @@ def set_report(error: BaseException, report: Report) -> None:
     """Gives an error its report, and that report's text. Nothing is recorded."""
     case = _Case(report)
     if isinstance(error, LaunchError):
+        error.sticky, error.device, error.stream = report.sticky, report.device, report.stream
+    if isinstance(error, Error):
         error.messages = message_stack.messages(report, message_stack.MOST_FRAMES)
         error.notes, case.messages = message_stack.notes(report), len(error.messages)
-        error.sticky, error.device, error.stream = report.sticky, report.device, report.stream
     elif isinstance(error, KeyboardInterrupt):  # which has no text of its own
         error.args = (message_stack.text(report),)
     else:

@@ -61,6 +61,7 @@ def locate(error: BaseException, site: Site, marks: StreamMarks) -> None:
 def _bad_value(bad: BadValue) -> Report:
     headline, *details = bad.messages
     report = Report(Kind.CAUGHT, headline, details, remedies=[bad.fix], indices=bad.batch())
+    report.has_nan = bad.is_nan
     report.outcome = "nothing was launched, and CUDA is still usable."
     return report
 

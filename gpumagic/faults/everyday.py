@@ -28,6 +28,7 @@ def of_mistake(error: BaseException, mistake: Mistake) -> Report:
         frames = [
             mixed_devices.FailedFrame(frame, source, stacks.is_installed(frame.f_code.co_filename))
             for frame, source in sources.failed_expressions(error)
+            if stacks.packages[frame.f_globals.get("__name__")] not in stacks.PLUMBING
         ]
         facts, fix = mixed_devices.explain(error, frames)
         report.remedies = [fix]

@@ -56,7 +56,7 @@ def _with_bad_value(report: Report, verdict: Verdict, dead: list[Device]) -> Ver
         verdict.doubts += bad_values.why_unknown(verdict.site)
         return verdict
     snapshot, bad = found
-    report.indices = bad.batch()
+    report.indices, report.has_nan = bad.batch(), bad.is_nan
     report.details += bad.messages
     report.remedies = [bad.fix]
     if verdict.site is None or verdict.site.call is not site.call:

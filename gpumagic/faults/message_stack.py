@@ -21,8 +21,11 @@ def messages(report: Report, most_frames: int | None = None) -> list[str]:
     lines = [report.headline, *report.details]
     if report.kind is Kind.REPEAT:
         return lines
+    for event in report.events:
+        source = f": {sources.shown(event.line.text)}" if event.line and event.line.text else ""
+        lines += filter(None, [event.text + source, event.details])
     lines += of_blame(report.blame, most_frames)
-    if report.kind is not Kind.CAUGHT:
+    if report.kind not in (Kind.CAUGHT, Kind.NAN):
         if report.stream is not None:
             lines.append(f'on stream "{report.stream}"')
         if report.device is not None:

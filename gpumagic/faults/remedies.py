@@ -32,6 +32,9 @@ def choose(report: Report, site: Site | None, gaps: Collection[Gap]) -> list[str
     fixes = report.remedies
     if not fixes and report.code is not None:
         fixes = [_likely_cause(report, site) or codes.explain(report.code).cause]
+    if (report.has_nan or _asserts_on_nan(report)) and not session.nan_users:
+        command = _next_time(turn_on("nan")) if report.sticky else turn_on("nan")
+        return [*fixes, f"{command} names the operation where a NaN began"]
     if report.kind is not Kind.FATAL:
         return fixes
     steps = _use_check(report, site)
@@ -40,6 +43,10 @@ def choose(report: Report, site: Site | None, gaps: Collection[Gap]) -> list[str
     if Gap.UNWATCHED_WORK in gaps:
         steps += _for_unwatched_work(site)
     return fixes + (steps or _use_isolate(site))
+
+
+def _asserts_on_nan(report: Report) -> bool:
+    return report.code == codes.ASSERT and any("`nan`" in each.text for each in report.evidence)
 
 
 def problem_of(site: Site | None) -> Problem | None:
@@ -70,11 +77,13 @@ def _likely_cause(report: Report, site: Site | None) -> str | None:
     )
 
 
-def turn_on_check() -> str:
-    """Returns the command that turns --check on here."""
+def turn_on(switch: str) -> str:
+    """Returns the command that turns --check or --nan on here."""
     if not session.namespace:
-        return "gpumagic run --check"
-    return "--check" if session.isolated else "%gpu check on"
+        return f"gpumagic run --{switch}"
+    if session.isolated:
+        return f"--{switch}"
+    return "%gpu check on" if switch == "check" else f"%gpu check {switch}"
 
 
 def _next_time(command: str) -> str:
@@ -86,7 +95,7 @@ def _next_time(command: str) -> str:
 def _use_check(report: Report, site: Site | None) -> list[str]:
     if session.checks:
         return []
-    command = _next_time(turn_on_check())
+    command = _next_time(turn_on("check"))
     if report.indices is not None:
         where = "" if session.namespace else "In an except block, "
         batch = f"{where}{_after_import()}gpumagic.last_error().indices holds that batch"
@@ -186,7 +195,7 @@ def for_endless_work(can_look_inside: bool) -> str:
     """Returns how to stop, at the next run, work that seems never to end."""
     if can_look_inside and not session.checks:
         return (
-            f"Next time, after {turn_on_check()}, {interrupt()} stops a kernel that is in a loop, "
+            f"Next time, after {turn_on('check')}, {interrupt()} stops a kernel that is in a loop, "
             "and names the loop. A deadlock at a barrier stops only under %%device --isolate."
         )
     return f"Next time, under %%device --isolate, {interrupt()} stops it."

@@ -7,7 +7,7 @@ import sys
 import textwrap
 from typing import Any, NamedTuple
 
-from ..core.report import Blame, Excerpt, Kind, Line, Report
+from ..core.report import Blame, Event, Excerpt, Kind, Line, Report
 from ..core.sizes import size_text
 from ..marks import sources
 from . import folding, message_stack
@@ -72,9 +72,10 @@ def render(screen: Screen, style: Style) -> str:
         for size, holder in report.memory
         for line in _wrapped(f"{size_text(size):>10}  {holder}", style, hanging=12)
     ]
+    events = [line for event in report.events for line in _event(event, style)]
     advice = _advice(screen, style)
     for most_frames in range(message_stack.MOST_FRAMES, _FEWEST_FRAMES - 1, -1):
-        where = _blame(report.blame, most_frames, style) + _device(report, style)
+        where = events + _blame(report.blame, most_frames, style) + _device(report, style)
         text = "\n\n".join("\n".join(part) for part in (head, where, memory, advice) if part)
         if text.count("\n") < _MOST_LINES:
             break
@@ -144,6 +145,14 @@ def _device(report: Report, style: Style) -> list[str]:
             lines.append(f"on {device}")
     lines += filter(None, [report.process])
     return [line for text in lines for line in _wrapped(text, style, indent=2)]
+
+
+def _event(event: Event, style: Style) -> list[str]:
+    lines = [style.paint(each, _GREEN) for each in _wrapped(event.text, style, indent=2)]
+    if event.line is not None and event.line.text:
+        number, text = event.line.line, sources.shown(event.line.text)
+        lines += _excerpt(Excerpt(number, [f"    {text}"], range(number, number + 1)), style)
+    return lines + _wrapped(event.details, style, indent=2)
 
 
 def _blame(blame: Blame, most_frames: int, style: Style) -> list[str]:

@@ -117,6 +117,7 @@ class BadValue(NamedTuple):
     messages: list[str]
     fix: str
     batch: Callable[[], Any]  # returns a NumPy array
+    is_nan: bool = False
 
 
 class Note(NamedTuple):

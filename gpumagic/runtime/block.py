@@ -53,13 +53,14 @@ class device:
         *,
         priority: str | None = None,
         check: bool = False,
+        nan: bool = False,
         trace: bool = False,
         step: bool = False,
     ) -> None:
         if inspect.isroutine(device) or inspect.isclass(device):
             raise UsageError("As a decorator, device needs its parentheses, as in @device(0).")
         self._request = Request(
-            _several(device), _several(stream), priority, trace, step, check=check
+            _several(device), _several(stream), priority, trace, step, check=check, nan=nan
         )
 
     def __enter__(self) -> None:

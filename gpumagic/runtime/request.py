@@ -31,6 +31,7 @@ class Request(NamedTuple):
     time: bool = False
     isolate: bool = False
     check: bool = False
+    nan: bool = False
 
 
 class Plan(NamedTuple):
@@ -82,7 +83,8 @@ def portable(request: Request) -> Request:
     names = [value if isinstance(value, str) else name or value.name for name, value in wanted]
     devices = _choose_devices(request.devices, wanted)
     check = request.check or session.check
-    return request._replace(devices=devices, streams=names, isolate=False, check=check)
+    nan = request.nan or session in session.nan_users
+    return request._replace(devices=devices, streams=names, isolate=False, check=check, nan=nan)
 
 
 def _choose_devices(devices: Sequence[Any], wanted: list[Variable]) -> list[Choice]:

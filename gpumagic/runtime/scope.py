@@ -21,6 +21,7 @@ from ..marks import waiting
 from ..marks.sites import Site
 from ..marks.stream_marks import all_marks, marks_of
 from ..marks.tracker import Tracker
+from ..nan import switch as nan
 from ..session import session
 from ..watching import hooks
 from . import activity, last_errors, pending
@@ -97,6 +98,9 @@ class Scope(Guard):
         if self.request.check:
             self._undo.push("the checks", functools.partial(hooks.turn_checks, self, False))
             hooks.turn_checks(self, True)
+        if self.request.nan:
+            self._undo.push("--nan", functools.partial(nan.turn, self, False))
+            nan.turn(self, True)
         if self._on_gpu:
             self._undo.push("the watching", functools.partial(session.guards.pop, self, None))
             session.guards[self] = self.request.trace or self.request.step
@@ -230,6 +234,11 @@ class Scope(Guard):
         super().leave(error)
 
     def _finish(self, error: BaseException | None) -> None:
+        self._finish_work(error)
+        if error is None and self.request.nan:
+            nan.finish()
+
+    def _finish_work(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, Exception):
             self._hand_over(error)
             return

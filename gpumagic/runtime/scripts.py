@@ -16,6 +16,7 @@ from ..core.health import health
 from ..core.notices import say
 from ..faults import message_stack, screen, uncaught, unreported
 from ..libraries.imports import when_imported
+from ..nan import switch
 from ..session import session
 from ..watching import hooks
 
@@ -26,16 +27,18 @@ _SENT_ERRORS = {
 }
 
 
-def watch(check: bool = False) -> None:
+def watch(check: bool = False, nan: bool = False) -> None:
     """Watches every later GPU call, so that an uncaught fault prints the stack that queued it.
 
     Call it before making CuPy kernels. It starts no CUDA, imports no library, and never waits.
-    With `check`, calls are checked as under --check, which does wait. Without it, checks that are
-    on stay on.
+    With `check`, calls are checked as under --check, which does wait. With `nan`, this thread's
+    PyTorch operations are followed as under --nan. Whatever is on already stays on.
     """
     hooks.turn(True)
     if check:
         hooks.check_everywhere(True)
+    if nan:
+        switch.turn(session, True)
     if session.shell is None:
         ranks.in_a_script = True
         session.once(_report_uncaught)

@@ -51,9 +51,16 @@ def _doctor(check: bool = False) -> None:
     doctor.run(check)
 
 
-def _turn_check(on: bool) -> None:
-    session.shell.run_line_magic("config", f"GPUMagic.check = {on}")
-    print(_state_of_check())
+def _set(**settings: bool) -> None:
+    for name, value in settings.items():
+        session.shell.run_line_magic("config", f"GPUMagic.{name} = {value}")
+    print(_state_of_switches())
+
+
+def _state_of_switches() -> str:
+    if session in session.nan_users:
+        return f"{_state_of_check()}\n--nan is on for every cell. %gpu check off turns it off."
+    return _state_of_check()
 
 
 def _state_of_check() -> str:
@@ -66,7 +73,7 @@ def _state_of_check() -> str:
 
 def _show_check() -> None:
     kernels = coverage.describe() or ["No kernel has been launched under it."]
-    print(_state_of_check(), *kernels, sep="\n")
+    print(_state_of_switches(), *kernels, sep="\n")
 
 
 def _simulate(count: str = "") -> None:
@@ -78,7 +85,8 @@ def _simulate(count: str = "") -> None:
 HELP = """\
 A GPU fault's report names its line. These find more, or show more:
   %gpu check on|off   turn bad indices and overruns into exceptions that CUDA survives
-  %gpu check          whether that is on, and which kernels it has checked
+  %gpu check nan      name the PyTorch operation where a NaN began
+  %gpu check          what is on, and which kernels have been checked
   %gpu error          the last error's whole report; %gpu error clear forgets the errors
   %gpu memory         who holds GPU memory; %gpu free releases what no variable holds
   %gpu                the devices, the streams and the last error; %gpu panel shows them live
@@ -89,7 +97,7 @@ A GPU fault's report names its line. These find more, or show more:
 %%device 1 runs a cell on cuda:1, and %device 1 runs every later cell there. Their flags:
   --stream NAME       on a stream of its own; --async returns at once
   --time              print the GPU's time and the CPU's
-  --check             as %gpu check on, for that cell
+  --check, --nan      as %gpu check on and %gpu check nan, for that cell
   --trace, --step     find the cause of a fault that the report has left open
   --isolate           in a worker process, so that a fault loses no variable
 %%device? explains them all."""
@@ -101,8 +109,9 @@ COMMANDS: dict[str, Callable[[], object]] = {
     "error": _error,
     "error clear": _clear_error,
     "check": _show_check,
-    "check on": functools.partial(_turn_check, True),
-    "check off": functools.partial(_turn_check, False),
+    "check on": functools.partial(_set, check=True),
+    "check nan": functools.partial(_set, nan=True),
+    "check off": functools.partial(_set, check=False, nan=False),
     "help": lambda: print(HELP),
     "memory": lambda: print(listing.table(holders.census(session.namespace))),
     "free": lambda: print(reclaim.free()),

@@ -21,6 +21,7 @@ FLAGS: dict[str, str | None] = {
     "--after": "s",
     "--time": None,
     "--check": None,
+    "--nan": None,
     "--trace": None,
     "--step": None,
     "--isolate": None,
@@ -61,6 +62,7 @@ def parse(
         asynchronous="--async" in flags,
         after=after,
         check="--check" in flags,
+        nan="--nan" in flags,
         time="--time" in flags,
         isolate="--isolate" in flags,
     )

@@ -33,6 +33,7 @@ class GPUMagic(Magics):
     ).tag(config=True)
     watch = Bool(True, help="Whether GPU calls are watched outside guards too.").tag(config=True)
     check = Bool(False, help="Whether every cell runs as with --check.").tag(config=True)
+    nan = Bool(False, help="Whether every cell runs as with --nan.").tag(config=True)
     keep_indices = Bool(
         True, help="Whether indices are copied to the host, so that a fault's report has its value."
     ).tag(config=True)
@@ -65,6 +66,12 @@ class GPUMagic(Magics):
     def _set_check(self, change: Any) -> None:
         hooks.check_everywhere(change.new)
 
+    @observe("nan")
+    def _set_nan(self, change: Any) -> None:
+        from ..nan import switch
+
+        switch.turn(session, change.new)
+
     @observe("keep_indices")
     def _set_keep_indices(self, change: Any) -> None:
         session.keep_indices = change.new
@@ -87,7 +94,7 @@ class GPUMagic(Magics):
         Usage::
 
             %%device [DEVICES] [--stream NAMES] [--priority high] [--async] [--after NAMES|none]
-                     [--time] [--check] [--trace | --step] [--isolate]
+                     [--time] [--check] [--nan] [--trace | --step] [--isolate]
 
         DEVICES
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
@@ -107,6 +114,8 @@ class GPUMagic(Magics):
         --check
             Turn a bad index, a wrong launch or a fault inside your kernel into an ordinary
             exception, so that CUDA survives.
+        --nan
+            Name the PyTorch operation where a NaN or an infinity began.
         --trace
             Mark every watched call, and the statements inside loops; report the iteration.
         --step
@@ -163,6 +172,7 @@ class GPUMagic(Magics):
             %gpu                 the status, as a table
             %gpu help            all the commands and flags, on one screen
             %gpu check on|off    run every cell as with --check, or stop that
+            %gpu check nan       run every cell as with --nan; %gpu check off stops that too
             %gpu check           whether that is on, and which kernels it has checked
             %gpu panel           the live panel
             %gpu sync            wait for all work, and raise its failure

@@ -49,6 +49,8 @@ def _through_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
             result = _on_the_gpu(function(*map(_on_the_host, args), **hosts))
         if out is None:
             return result
+        if out.shape != result.shape:
+            raise ValueError(f"out has the shape {out.shape}, but the result has {result.shape}")
         out[...] = result
         return out
 
@@ -146,8 +148,15 @@ def _curand() -> types.ModuleType:
     return result
 
 
+class _BitGenerator:
+    """What each of CuPy's bit generators is here: a seed for NumPy's."""
+
+    def __init__(self, seed: Any = None, *, size: int = -1) -> None:
+        self._generator = _numpy().random.default_rng(seed)
+
+
 class _Generator:
-    """What `cupy.random.default_rng()` gives here: NumPy's generator, with CuPy's arrays."""
+    """What `cupy.random.Generator` is here: NumPy's generator, with CuPy's arrays."""
 
     def __init__(self, seed: Any = None) -> None:
         self._generator = _numpy().random.default_rng(getattr(seed, "_generator", seed))
@@ -155,7 +164,14 @@ class _Generator:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or name == "shuffle":  # which would shuffle a copy
             raise AttributeError(name)
-        return _through_numpy(getattr(self._generator, name))
+        draw = _through_numpy(getattr(self._generator, name))
+
+        def method(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+            if out is not None:
+                kwargs.setdefault("size", out.shape)
+            return draw(*args, out=out, **kwargs)
+
+        return method
 
 
 def _replace_the_rest(cupy: Any) -> None:
@@ -163,10 +179,12 @@ def _replace_the_rest(cupy: Any) -> None:
     # These would call the compiled functions directly.
     cupy.ndarray.dot = linalg.dot
     cupy.ndarray.__matmul__ = lambda a, b: cupy.matmul(a, b)
-    cupy.random.default_rng = _Generator
+    # The compiled ones launch through their own copy of NVIDIA's runtime, and ignore its errors.
+    cupy.random.default_rng = cupy.random.Generator = _Generator
+    cupy.random.XORWOW = cupy.random.MRG32k3a = cupy.random.Philox4x3210 = _BitGenerator
     for name in _LINALG:
         setattr(cupy.linalg, name, _through_numpy(getattr(numpy.linalg, name)))
-    for name in _FFT:
+    for name in (*_FFT, "hfft", "ihfft"):
         setattr(cupy.fft, name, _through_numpy(getattr(numpy.fft, name)))
 
 

@@ -43,6 +43,11 @@ def install(torch: Any, machine: Machine) -> None:
     torch.backends.cudnn.enabled = False
     for backend in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
+    torch.backends.mha.set_fastpath_enabled(False)  # which would make nested tensors
+    # DataParallel would call the real NCCL, which PyTorch has a copy of.
+    torch.cuda.nccl.is_available = lambda tensors: False
+    torch._C._broadcast = _broadcast
+    torch._C._broadcast_coalesced = _broadcast_each
     # Or Dynamo would compile these kernels, wherever compiled code falls back to eager code.
     after_import("torch._dynamo.trace_rules", lambda rules: rules.add(__package__))
     library = torch.library.Library("aten", "IMPL")
@@ -84,10 +89,25 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def _broadcast(tensor: Any, gpus: list[int]) -> list[Any]:
+    return [tensor.to(f"cuda:{gpu}") for gpu in gpus]
+
+
+def _broadcast_each(tensors: list[Any], gpus: list[int], buffer_size: int) -> list[list[Any]]:
+    return [[tensor.to(f"cuda:{gpu}") for tensor in tensors] for gpu in gpus]
+
+
 def _through_the_cpu(torch: Any, operation: Any, *args: Any) -> Any:
     """Runs a recurrent layer, whose CUDA form is fused, on copies that autograd follows."""
-    device = args[0].device
-    results = operation(*_mapped(lambda v: v.cpu() if torch.is_tensor(v) else v, args))
+    floats = [each for each in _leaves(args) if torch.is_tensor(each) and each.is_floating_point()]
+    device = floats[0].device
+    if other := next((each.device for each in floats if each.device != device), None):
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{device} and {other}!"
+        )
+    with _Call(torch, {}, {"input": floats[0]}).seeded({}):  # for its dropout
+        results = operation(*_mapped(lambda v: v.cpu() if torch.is_tensor(v) else v, args))
     return _mapped(lambda result: result.to(device), results)
 
 
@@ -213,8 +233,9 @@ class _Operation:
             results = self._overload(*positional, **named)
         if wanted_dtype is not None and "grad_input" not in named:
             results = results.to(wanted_dtype)
-        if any(torch.is_tensor(r) and r.layout != torch.strided for r in _leaves(results)):
-            raise self._refusal("it has no sparse tensors")
+        tensors = [each for each in _leaves(results) if torch.is_tensor(each)]
+        if any(each.is_nested or each.layout != torch.strided for each in tensors):
+            raise self._refusal("it has no sparse or nested tensors")
         call.write_back()
         return _mapped(call.on_the_gpu, results)
 

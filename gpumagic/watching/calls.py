@@ -26,6 +26,7 @@ from ..libraries import recognise
 from ..libraries.hook_points import Arguments, HookPoint, Keywords, Kind, Launch
 from ..marks import sites, snapshots, stacks, stream_marks, tracker
 from ..marks.sites import Call, Site
+from ..nan import switch as nan
 from ..session import session
 from . import coalescing, readiness
 from .budget import Budget, Place
@@ -59,10 +60,10 @@ def watched(
                 current = _WatchedCall(point, hidden, args, kwargs, explicit)
                 _thread.inside = True
                 current.begin()
-                if current.checks is None:
+                if current.checks is None and nan.hooks is None:
                     result = function(*args, **kwargs)
                 else:
-                    result = current.checks.launch(functools.partial(function, *args, **kwargs))
+                    result = current.launch(functools.partial(function, *args, **kwargs))
                 current.end()
                 _thread.inside = False
                 return result
@@ -260,6 +261,14 @@ class _WatchedCall:
                 coalesced.places[place] = self._name, self._point.kind is _KERNEL, stack
                 coalesced.is_timed |= bool(place.timed_until)
                 coalesced.can_look_inside |= place.can_look_inside
+
+    def launch(self, call: Callable[[], object]) -> object:
+        """Makes the call through its checks, and as an operation of --nan's if it is a kernel."""
+        if self.checks is not None:
+            call = functools.partial(self.checks.launch, call)
+        if nan.hooks is None or self._point.kind is not _KERNEL or self._place is None:
+            return call()
+        return nan.hooks.run_kernel(self._name, call, [*self._args, *self._kwargs.values()])
 
     def end(self) -> None:
         """Queues the mark behind the call, and lets --step and the checks wait for it."""

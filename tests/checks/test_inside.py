@@ -167,7 +167,7 @@ FAULTS = {
                 before="__constant__ float w[4];\n"
                 "__device__ __noinline__ float at(const float* p, int i) { return p[i]; }",
             ),
-            [f"reads {name}[{max(by)}], past the end"],
+            [f"reads {name}[{max(by)}], but"],
         )
         for name, by in {"s": (9, 1, 0), "y": (1, 101, 0), "w": (1, 0, 5)}.items()
     },
@@ -179,7 +179,7 @@ FAULTS = {
                 "int i = *x; a[i] = 1; b[i] = 2; __syncthreads(); *x = (n ? a : b)[i + 8];",
                 f"x, y, {int(name == 'a')}",
             ),
-            [f"reads {name}[8], past the end"],
+            [f"reads {name}[8], but"],
         )
         for name in "ab"
     },
@@ -215,7 +215,7 @@ FAULTS = {
     ),
     "in three dimensions": (
         launch(FLOATS, "x[threadIdx.z * blockIdx.y * 100] = 1;", "x, y, 0", "(2, 3), (2, 2, 2)"),
-        ["by thread (0, 0, 1) of block (0, 1, 0); 16 threads"],
+        ["by thread (0, 0, 1) of block (0, 1, 0), and 15 more"],
     ),
 }
 OTHERS = {

@@ -80,7 +80,7 @@ def test_a_copy_agrees_with_its_original_and_finds_a_corrupted_index(cp, size, m
         text = str(caught.value)
         assert f" {name}[{bad[0][1]}]," in text and f"thread ({bad[0][0]}, 0, 0)" in text, source
         assert f"in k, line {line} of its source" in text, source
-        assert len(bad) == 1 or f"; {len(bad)} threads" in text, source
+        assert len(bad) == 1 or f", and {len(bad) - 1:,} more" in text, source
     assert not capsys.readouterr().err
     for made in texts:
         for target in ("sm_75", "sm_80", "sm_90"):

@@ -10,7 +10,7 @@ STARTUP = """
 import os, sys, testbed
 from testbed import driver_devices
 testbed.install(int(os.environ["SIMULATOR_GPUS"]))
-machine, in_child = testbed.machine, "doctor.steps" in " ".join(sys.orig_argv)
+machine, in_child = getattr(testbed, "machine", None), "doctor.steps" in " ".join(sys.orig_argv)
 """
 
 

@@ -113,7 +113,7 @@ def test_a_script_ends_with_one_report_and_no_echo(child_env):
 def test_unloading_after_a_fault_leaves_no_hook_finder_or_thread(child_env):
     state = (
         "[id(h) for h in (sys.excepthook, sys.unraisablehook, *sys.meta_path) "
-        "if 'gpumagic' in f'{type(h).__module__}{getattr(h, \"__module__\", 0)}'], "
+        "if 'gpumagic.' in f'{type(h).__module__}{getattr(h, \"__module__\", 0)}'], "
         "'excepthook' in vars(get_ipython()), "
         "[t.name for t in threading.enumerate() if 'gpumagic' in t.name]"
     )

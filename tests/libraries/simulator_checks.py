@@ -64,6 +64,17 @@ def training():
         wanted = losses_of(model, inputs, labels, "cpu")
         assert losses_of(model, inputs, labels, "cuda:1") == pytest.approx(wanted, rel=1e-4)
         assert losses_of(model, inputs, labels, "cuda", True) == pytest.approx(wanted, rel=1e-2)
+    model = nn.Linear(3, 2)
+    parallel, x = nn.DataParallel(copy.deepcopy(model).cuda()), torch.randn(8, 3)
+    for each in (model, parallel):
+        each(x).square().sum().backward()
+    torch.testing.assert_close(parallel.module.weight.grad.cpu(), model.weight.grad)
+
+    encoder, x, mask = Transformer().body[1].eval(), torch.randn(2, 3, 32), torch.eye(2, 3) > 0
+    with torch.no_grad():
+        wanted = encoder(x, src_key_padding_mask=mask)
+        found = encoder.cuda()(x.cuda(), src_key_padding_mask=mask.cuda())
+    torch.testing.assert_close(found.cpu(), wanted)
 
 
 def to_gpu(value):
@@ -116,6 +127,8 @@ def refusals():
         x.long() @ x.long()
     with pytest.raises(NotImplementedError, match="cannot run aten::_to_sparse"):
         x.to_sparse()
+    with pytest.raises(RuntimeError, match="same device"):
+        nn.GRU(2, 3).cuda()(x, torch.zeros(1, 3))
     x[torch.tensor([0])] += 1  # indices may stay on the CPU
     assert x.tolist() == [[2, 2], [1, 1]]
 

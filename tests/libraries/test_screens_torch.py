@@ -84,3 +84,17 @@ def test_time_gives_a_next_step_when_the_gpu_has_waited(shell, capsys, workers, 
     )
     said = capsys.readouterr().out
     assert "the GPU waited for the CPU" in said and advice in said.partition("help:")[2]
+
+
+ADVICE = {
+    "x = (torch.ones(8),)\nbatch['x'] + x[0]": 'where it is used: x[0].to("cuda")',
+    "p = nn.Parameter(torch.ones(8))\nbatch['x'] * p": 'make p with device="cuda"',
+    "b = dict(x=torch.ones(8), y=torch.ones(8), z='a')\nbatch['x'] + b['x']": 'b["x"] = b["x"].to',
+    "batch['x'] + torch.ones(8)": "move one to the other's device",
+    "%%device 1\nx = torch.ones(8)\nbatch['x'] + x": 'x = x.to("cuda:0")',
+}
+
+
+@pytest.mark.parametrize("cell", ADVICE)
+def test_the_advice_fits_what_holds_the_tensor(computing, shell, capsys, cell):
+    assert ADVICE[cell] in screen_of(shell, capsys, cell)

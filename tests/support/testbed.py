@@ -54,7 +54,8 @@ def __getattr__(name):
 
 
 def install(gpus):
-    _simulator.install(gpus, os.environ)
+    if gpus:
+        _simulator.install(gpus, os.environ)
 
 
 def environment(gpus=4, early=False, **more_env):

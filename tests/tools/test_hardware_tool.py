@@ -149,7 +149,7 @@ def test_the_experiments_report_what_the_simulator_does(env, tmp_path):
     assert "none was written" in report["core-dumps"]
 
     samples = samples_in(tmp_path / "out")
-    (log,) = re.findall(r"\((samples/Simulator-GPU-driver-.*)\)", report["driver-log"])
+    (log,) = re.findall(r"\((samples/Simulated-GPU-driver-.*)\)", report["driver-log"])
     assert "cuLaunchKernel" in samples[log]
     assert "Assertion" in samples[log.replace("driver-log", "fault_710_assert-output")]
 

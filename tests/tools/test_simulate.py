@@ -103,7 +103,8 @@ def draw():
 uniform, normal = draw()
 assert (uniform == draw()[0]).all() and 0 <= uniform.min() and uniform.max() < 1
 np.testing.assert_allclose([uniform.mean(), normal.mean(), normal.std()], [0.5, 3, 2], rtol=0.05)
-assert isinstance(cp.random.default_rng(0).random(2), cp.ndarray)
+for generator in (cp.random.default_rng(0), cp.random.Generator(cp.random.XORWOW(1))):
+    assert len(set(generator.random(out=cp.zeros(4)).tolist())) == 4
 try:
     cp.cuda.runtime.mallocAsync(8, 0)
 except cp.cuda.runtime.CUDARuntimeError:

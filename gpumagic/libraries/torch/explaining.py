@@ -126,7 +126,9 @@ def described(found: Violation, operation: str, running: list[Any], table: int) 
     special = _special_fix(each, found.values, value, name)
     if each.kind == "label" and value > 0 and not special:
         special = _too_few_classes(int(each.high) + 1, int(found.values.max()), running)
-    return BadValue(messages, special or fix.format_map(words), lambda: _as_numpy(batch))
+    return BadValue(
+        messages, special or fix.format_map(words), lambda: _as_numpy(batch), math.isnan(value)
+    )
 
 
 def _too_few_classes(classes: int, highest: int, running: list[Any]) -> str:

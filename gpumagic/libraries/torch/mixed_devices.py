@@ -3,6 +3,7 @@
 import ast
 import collections
 import itertools
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,6 +15,11 @@ _MOST_OBJECTS = 20_000
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 # After one of these, the tensor itself is no operand.
 _NOT_THE_TENSOR = {"to", "cuda", "cpu", "shape", "size", "device", "dtype", "item"}
+
+_MOVE_ONE = (
+    "move one to the other's device, as in x = x.to(device). A tensor that the line makes, as with "
+    "torch.zeros(), is on the CPU unless it is given device="
+)
 
 
 class FailedFrame(NamedTuple):
@@ -53,20 +59,19 @@ def explain(error: BaseException, frames: list[FailedFrame]) -> Explanation:
     if wrapped and "must have its parameters" in str(error):
         return Explanation(
             _split(wrapped),
-            "DataParallel needs the whole model on its first GPU. transformers' Trainer wraps a "
-            "model in it when it sees several GPUs, unless the model has a device map",
+            "DataParallel needs the whole model on its first GPU: call model.cuda() first. "
+            "transformers' Trainer wraps a model in it when it sees several GPUs, unless the "
+            "model has a device map",
         )
     pair = next(filter(None, map(_operands_that_met, reversed(frames))), None)
-    if pair is None:
-        facts = []
-        fix = (
-            "move one to the other's device, as in x = x.to(device). A tensor that the line makes, "
-            "as with torch.zeros(), is on the CPU unless it is given device="
-        )
-    else:
-        stray, other = (_as_the_user_calls_it(each, frames) for each in pair)
+    facts, fix = [], _MOVE_ONE
+    if pair is not None:
+        stray, other = (_as_the_user_calls_it(each, frames) or each for each in pair)
         facts = [f"{stray.path} is on {_place(stray)}, but {other.path} is on {_place(other)}"]
-        fix = _fix(stray, str(other.value.device).removesuffix(":0"))
+        # A library's own name for a tensor is of no use in the user's code.
+        if _as_the_user_calls_it(pair[0], frames) or stray.path.startswith("self."):
+            is_current = other.value.device.index == sys.modules["torch"].cuda.current_device()
+            fix = _fix(stray, "cuda" if is_current else str(other.value.device))
     if "." in (layer := explaining.path_of(models[::-1])) and facts:
         facts.append(f"they met inside {layer}")
     if split := _split(models):
@@ -105,13 +110,13 @@ def _operands_that_met(failed: FailedFrame) -> tuple[_Found, _Found] | None:
     return None if stray is None else (stray, first)
 
 
-def _as_the_user_calls_it(found: _Found, frames: list[FailedFrame]) -> _Found:
+def _as_the_user_calls_it(found: _Found, frames: list[FailedFrame]) -> _Found | None:
     """Looks for a tensor, or the one that it is a view of, in the user's own expressions."""
     for failed in frames:
         for each in () if failed.is_installed else _tensors(_operands(failed)):
             if each.value is found.value or each.value is found.value._base:
                 return each
-    return found
+    return None
 
 
 def _fix(stray: _Found, device: str) -> str:
@@ -136,12 +141,18 @@ def _fix(stray: _Found, device: str) -> str:
             "a model's .to() does not move its optimizer's state. Move the model first, and then "
             "make the optimizer or load its state"
         )
+    if stray.value.is_leaf and stray.value.requires_grad:
+        return (
+            f'make {stray.path} with device="{device}". The copy that .to() returns is no leaf, so '
+            "an optimizer would not train it"
+        )
     holder = stray.parent
-    if holder is not None and _entries(holder.value) is not None:
-        entries = list(_tensors([holder]))
-        if len(entries) > 1 and all(each.value.is_cpu for each in entries):
-            name = holder.path
-            return f"move every entry: {name} = {{k: v{move} for k, v in {name}.items()}}"
+    if holder is not None and type(holder.value) is tuple:
+        return f"move it where it is used: {stray.path}{move}"
+    entries = [*(_entries(holder.value) or {}).values()] if holder else []
+    if holder and entries[1:] and all(_is(each, "Tensor") and each.is_cpu for each in entries):
+        name = holder.path
+        return f"move every entry: {name} = {{k: v{move} for k, v in {name}.items()}}"
     return f"move it, and keep the copy that .to() returns: {stray.path} = {stray.path}{move}"
 
 

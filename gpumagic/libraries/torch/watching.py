@@ -32,9 +32,9 @@ class PyTorchWatching(Watching):
             module.cuda._lazy_call(lambda: hook_points.attempt("PyTorch", due[0]) if due else None)
 
     def stepping(self, module: Any, step: Stepper) -> Any:
-        from .stepping import mode_class
+        from .stepping import mode_for
 
-        return mode_class(module)(step)
+        return mode_for(module, step)
 
     def unwatched(self, module: Any) -> Unwatched | None:
         if not module.cuda.is_initialized():

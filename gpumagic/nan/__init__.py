@@ -1,0 +1,1 @@
+"""--nan: finds the PyTorch operation that first produced a NaN or an infinity."""

@@ -1,0 +1,44 @@
+"""The NanError for a NaN or an infinity that has reached a place where it matters."""
+
+from ..core.errors import NanError
+from ..core.report import Certainty, Event, Kind, Report
+from ..faults import attached, building, locating
+from ..marks import sources
+from .origins import Origin
+
+_LEARNING_RATE = (
+    "the loss had grown for many steps before this. Lower the learning rate, or clip the gradients"
+)
+
+
+def error_of(headline: str, origin: Origin, has_grown: bool, outcome: str = "") -> NanError:
+    """Returns the error, whose report leads with the infinity if the NaN came from one."""
+    origins = [origin.cause, origin] if origin.cause else [origin]
+    report = Report(Kind.NAN, headline, outcome=outcome)
+    report.events = [_event(each, is_first=each is origins[0]) for each in origins]
+    remedies = [each.remedy for each in origins if each.remedy]
+    report.remedies = [_LEARNING_RATE] if has_grown else remedies[:1]
+
+    verdict = locating.at_site(origins[0].site, Certainty.CAUSED)
+    # The events have shown the innermost line.
+    verdict.blame.frames, verdict.blame.excerpt = verdict.blame.frames[1:], None
+    error = NanError(headline)
+    attached.set_report(error, building.complete(report, verdict))
+    return error
+
+
+def _event(origin: Origin, is_first: bool) -> Event:
+    value = "NaN" if origin.is_nan else "inf"
+    if not origin.operation:
+        what = f"The {value} was already in {origin.tensor}, which was first read"
+    else:
+        what = f"It began as {value}" if is_first else "It became NaN"
+        what += f" in {origin.operation}"
+        if origin.is_backward:
+            what += ", the backward pass of this line"
+        what += ","
+    line = next((each for each in origin.site.located() if each.has_source), None)
+    places = [origin.module, sources.place_of(line) if line else ""]
+    if place := ", ".join(filter(None, places)):
+        what += f" in {place}"
+    return Event(what.rstrip(","), line, origin.evidence)

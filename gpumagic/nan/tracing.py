@@ -1,0 +1,251 @@
+"""Follows NaNs and infinities from each operation's inputs to its outputs."""
+
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..faults.raising import HIDDEN
+from ..libraries.torch import explaining, modes
+from ..libraries.torch.snapshots import running_modules
+from ..marks import sites, stacks
+from ..marks.sites import Call, Site
+from . import evidence, probes
+from .origins import Origin, Taint
+
+# These do not read the tensor that they write to.
+_OVERWRITING = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "random")
+# Their later outputs are bookkeeping, which may well be infinite or uninitialised.
+_ONLY_THE_FIRST_OUTPUT = ("attention", "ctc_loss", "rnn", "lstm")
+
+
+class Operation(NamedTuple):
+    """What --nan needs of an operation's schema."""
+
+    name: str  # with no `_foreach_`, and no underscore at either end
+    written: tuple[tuple[int, str], ...] = ()  # the positions and names of arguments
+    is_view: bool = False
+    is_pointwise: bool = False
+    is_foreach: bool = False
+    reads_its_target: bool = False
+    has_one_result: bool = False
+
+
+@functools.cache
+def operation_of(function: Any) -> Operation:
+    full = function.name().partition("::")[2].partition(".")[0]
+    name, arguments = full.removeprefix("_foreach").strip("_"), function._schema.arguments
+    aliases = [(at, each) for at, each in enumerate(arguments) if each.alias_info]
+    written = [(at, each) for at, each in aliases if each.alias_info.is_write]
+    changes_only_layout = sys.modules["torch"].Tag.inplace_view in function.tags
+    return Operation(
+        name=name,
+        written=tuple((at, each.name) for at, each in written),
+        is_view=changes_only_layout or len(written) < len(aliases) or name == "unsafe_view",
+        is_pointwise=sys.modules["torch"].Tag.pointwise in function.tags,
+        is_foreach=full.startswith(("_foreach", "_fused_adam", "_fused_sgd", "_amp_foreach")),
+        reads_its_target=any(not each.is_out for _, each in written) and name not in _OVERWRITING,
+        has_one_result="backward" not in name and any(w in name for w in _ONLY_THE_FIRST_OUTPUT),
+    )
+
+
+class Tracer:
+    """The origins of the bad values in each live storage. A clean storage has no entry."""
+
+    def __init__(self) -> None:
+        self.taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
+        self.is_in_optimizer = False
+        # The forward lines whose bad values a `where` has discarded.
+        self._discarded: set[tuple[object, int]] = set()
+
+    def run(
+        self, operation: Operation, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Makes an operation's call, and notes the origin of any bad value that it writes."""
+        targets: list[Any] = []
+        if operation.written:
+            written = (args[at] if at < len(args) else kwargs.get(n) for at, n in operation.written)
+            targets = list(probes.floats_in(written))
+            # An optimizer's tensors have all been probed, as outputs or at its step's start.
+            if operation.reads_its_target and not self.is_in_optimizer:
+                self._probe_before(targets)
+        result = call()
+        if not operation.written:
+            is_several = operation.has_one_result and isinstance(result, tuple)
+            targets = list(probes.floats_in(result[:1] if is_several else (result,)))
+        if targets and probes.may_be_bad(targets):
+            for target in targets:
+                self._note_write(operation, args, kwargs, target)
+        elif self.taints:
+            self._note_clean(operation, args, targets)
+        return result
+
+    def run_kernel(self, name: str, call: Callable[[], Any], values: list[Any]) -> Any:
+        """Launches the user's own kernel, which may write to any tensor that it is given."""
+        tensors = list(probes.floats_in(values))
+        before = [probes.kinds_in(each) for each in tensors]
+        # An output from torch.empty() may hold anything before the launch.
+        inputs = [
+            each
+            for each, kinds in zip(tensors, before, strict=True)
+            if not any(kinds) or "empty" not in self.taint_of(each, kinds).worst.operation
+        ]
+        copies = [each.clone() for each in inputs]
+        for each, copy in zip(inputs, copies, strict=True):
+            if taint := self.taints.get(each.untyped_storage()):
+                self.taints[copy.untyped_storage()] = taint
+        result = call()
+        for tensor, kinds in zip(tensors, before, strict=True):
+            if probes.kinds_in(tensor) != kinds or not any(tensor is each for each in inputs):
+                self._note_write(Operation(f"kernel {name}"), copies, {}, tensor)
+        return result
+
+    def _probe_before(self, targets: list[Any]) -> None:
+        """Notes the bad values that are there before an operation writes in place."""
+        if targets and probes.may_be_bad(targets):
+            for target in targets:
+                if any(kinds := probes.kinds_in(target)):
+                    self.taint_of(target, kinds)
+        elif self.taints:
+            self._forget(targets)
+
+    def _forget(self, clean: list[Any]) -> None:
+        for tensor in clean:
+            storage = tensor.untyped_storage()
+            if tensor.numel() * tensor.element_size() == storage.nbytes():
+                self.taints.pop(storage, None)
+
+    def _note_clean(self, operation: Operation, args: Any, targets: list[Any]) -> None:
+        if operation.written:
+            self._forget(targets)
+        elif operation.name == "where":
+            for branch in probes.floats_in(args):
+                if taint := self.taints.get(branch.untyped_storage()):
+                    self._discarded.update(taint.worst.site.stack[:1])
+
+    def taint_of(self, tensor: Any, kinds: tuple[bool, bool]) -> Taint:
+        """Returns the origins of a tensor's bad values. One that was never seen is the tensor."""
+        storage = tensor.untyped_storage()
+        known = self.taints.get(storage, Taint(None, None))
+        nan, inf = (
+            origin or (self._already_in(tensor, is_nan) if is_there else None)
+            for origin, is_there, is_nan in zip(known, kinds, (True, False), strict=True)
+        )
+        self.taints[storage] = Taint(nan, inf)
+        return Taint(nan if kinds[0] else None, inf if kinds[1] else None)
+
+    def _already_in(self, tensor: Any, is_nan: bool) -> Origin:
+        name, whole = modes.name_of(tensor, sys._getframe())
+        position = probes.first_position(whole.isnan() if is_nan else whole.isinf())
+        origin = self._origin_here("", is_nan)
+        origin.tensor = name or f"a tensor of shape {tuple(whole.shape)}"
+        if position:
+            origin.evidence = (
+                f"The first is at position {position[0] if whole.dim() == 1 else position}."
+            )
+        return origin
+
+    def _note_write(
+        self, operation: Operation, args: Any, kwargs: dict[str, Any], out: Any
+    ) -> None:
+        has_nan, has_inf = probes.kinds_in(out)
+        if not (has_nan or has_inf):
+            return self._forget([out])
+        if operation.is_foreach:
+            args = _entries_beside(out, args)
+        nans: list[Origin] = []
+        infs: list[Origin] = []
+        inputs = []
+        for each in _likeliest_first(operation, args, kwargs, out):
+            if each is not out:
+                inputs.append(each)
+                taint = (
+                    self.taint_of(each, probes.kinds_in(each))
+                    if probes.may_be_bad([each])
+                    else None
+                )
+            else:
+                taint = (
+                    self.taints.get(out.untyped_storage()) if operation.reads_its_target else None
+                )
+            nans += filter(None, [taint and taint.nan])
+            infs += filter(None, [taint and taint.inf])
+        # An overflow is likelier to matter than a mask that is beside it.
+        inf = min(infs, key=lambda origin: origin.is_intended, default=None)
+        nan = nans[0] if nans else None
+        if has_nan and nan is None:
+            nan = self._born(operation, args, inputs, out, is_nan=True)
+            nan.cause = inf
+        if has_inf and inf is None:
+            inf = self._born(operation, args, inputs, out, is_nan=False)
+        storage, taint = (
+            out.untyped_storage(),
+            Taint(nan if has_nan else None, inf if has_inf else None),
+        )
+        if out.numel() * out.element_size() < storage.nbytes() and (
+            rest := self.taints.get(storage)
+        ):
+            taint = Taint(taint.nan or rest.nan, taint.inf or rest.inf)
+        self.taints[storage] = taint
+        return None
+
+    def _born(
+        self, operation: Operation, args: Any, inputs: list[Any], out: Any, is_nan: bool
+    ) -> Origin:
+        origin = self._origin_here(operation.name, is_nan)
+        node = sys.modules["torch"]._C._current_autograd_node()
+        if node is not None:
+            origin.operation = node.name()
+        if any(isinstance(each, float) and not math.isfinite(each) for each in args):
+            origin.is_intended = True  # and made anew in each step, so it gets no slow evidence
+            return origin
+        birth = evidence.Birth(
+            name=operation.name,
+            args=tuple(args),
+            inputs=inputs,
+            output=out,
+            is_nan=is_nan,
+            is_pointwise=operation.is_pointwise and not operation.written,
+            node=node.name() if node is not None else "",
+            is_in_optimizer=self.is_in_optimizer,
+        )
+        origin.evidence, origin.remedy = evidence.describe(birth), evidence.remedy_for(birth)
+        if node is not None and not self._discarded.isdisjoint(origin.site.stack[:1]):
+            origin.remedy = evidence.WHERE
+        return origin
+
+    def _origin_here(self, operation: str, is_nan: bool) -> Origin:
+        frame = sys._getframe(1)
+        site: Site = sites.of_call(stacks.walk(frame, HIDDEN), None, Call(is_kernel=False))
+        modules, forward = running_modules(frame), modes.forward_of_running_node()
+        if forward is not None:
+            site = site._replace(stack=(forward.line, *site.stack))
+            modules = [module for each in forward.modules if (module := each()) is not None]
+        path = explaining.path_of(modules)
+        return Origin(is_nan, operation, site, path, is_backward=forward is not None)
+
+
+def _entries_beside(target: Any, args: Any) -> list[Any]:
+    """Returns a foreach operation's arguments for the one entry that has written the target."""
+    lists = [each for each in args if isinstance(each, list | tuple)]
+    found = (at for each in lists for at, entry in enumerate(each) if entry is target)
+    if (index := next(found, None)) is None:
+        return list(args)
+    return [each[index] if isinstance(each, list | tuple) and each else each for each in args]
+
+
+def _likeliest_first(
+    operation: Operation, args: Any, kwargs: dict[str, Any], out: Any
+) -> list[Any]:
+    """Returns the inputs, beginning with any that is bad just where the output first is."""
+    inputs = list(probes.floats_in([*args, *kwargs.values()]))
+    if len(inputs) < 2 or not operation.is_pointwise:
+        return inputs
+    position = probes.first_position(~out.isfinite())
+    if operation.name == "where":
+        return inputs[:1] if probes.value_at(args[0], out.shape, position) else inputs[1:]
+    return sorted(
+        inputs, key=lambda each: math.isfinite(probes.value_at(each, out.shape, position) or 0)
+    )
