@@ -38,18 +38,23 @@ def floats_in(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def may_be_bad(tensors: list[Any]) -> bool:
-    """Whether any of them may hold a NaN or an infinity. It takes one read for each device."""
+    """Whether any may hold a NaN or an infinity. It takes a read for each device and dtype."""
     global waits
     dtypes = _sum_dtypes()
-    sums: dict[Any, Any] = {}
     if len(tensors) == 1:
         waits += 1
         return not math.isfinite(tensors[0].sum(dtype=dtypes[tensors[0].dtype]).item())
+    groups: dict[tuple[Any, Any], list[Any]] = {}
     for tensor in tensors:
-        total = tensor.sum(dtype=dtypes[tensor.dtype])
-        sums[tensor.device] = sums[tensor.device] + total if tensor.device in sums else total
-    waits += len(sums)
-    return not all(math.isfinite(total.item()) for total in sums.values())
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    torch = sys.modules["torch"]
+    for (_, dtype), group in groups.items():
+        # On a GPU this is one kernel for the whole list.
+        norms = torch._foreach_norm(group, 2, dtype=dtypes[dtype])
+        waits += 1
+        if not math.isfinite(sum(torch.stack(norms).tolist())):
+            return True
+    return False
 
 
 def kinds_in(tensor: Any) -> tuple[bool, bool]:

@@ -138,7 +138,7 @@ FAULTS = {
         ["by thread (5, 4, 3) of block (1, 2, 3); no other thread"],
     ),
     "unsigned": (launch(FLOATS, "x[threadIdx.x - 1] = 1;", "x, y, 0"), ["wrapped round"]),
-    "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], past"]),
+    "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], but"]),
     "off by one": (
         launch(FLOATS, "if (threadIdx.x <= n) x[threadIdx.x] = 1;", "x, y, 100", "(1,), (128,)"),
         ["writes x[100]", "thread (100, 0, 0)", "no other thread", "off by one"],

@@ -52,6 +52,14 @@ if hasattr(torch.Tensor, "refine_names"):  # PyTorch 2.14 has dropped them
         assert torch.bernoulli(x, out=torch.empty(0, device=device)).names == x.names
 
 
+def test_indexing_works_where_a_mode_is_bypassed(computing):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x = Shell(SETUP).variables["x"]
+    with FlopCounterMode(display=False), torch._C._DisableTorchDispatch():
+        assert x[x > 0].sum().item() == 36
+
+
 class Package:
     """Another package, which overrides index_select and calls the kernel that was there."""
 

@@ -153,7 +153,8 @@ HEALTHY = {
     "the same, fused": f"assert scaled(net, {CLASSES}, 12, 2.0**24, fused=True) < 2.0**24",
     "foreach": f"fit(net, {CLASSES}, foreach=True)",
     "LBFGS": "o = torch.optim.LBFGS(net.parameters(), max_iter=3)\ndef closure():\n"
-    "    o.zero_grad(); loss = net(x).square().sum(); loss.backward(); return loss\no.step(closure)",
+    "    o.zero_grad(); loss = net(x).square().sum(); loss.backward(); return loss\n"
+    "o.step(closure)",
     "CTC with zero_infinity": "F.ctc_loss(leaf([0., 0.]).log_softmax(1), on(1, 1), (1,), (2,), "
     "zero_infinity=True).backward()",
     "a large finite sum": "w = leaf(3e38, 3e38)\n(w * 1).max().backward()",

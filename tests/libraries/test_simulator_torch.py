@@ -63,8 +63,10 @@ def test_the_readmes_first_report_is_the_training_notebooks(env):
     cells = json.loads((ROOT / "notebooks" / "training.ipynb").read_text())["cells"]
     sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     with Notebook(env) as notebook:
-        *good, bad = map(notebook.run, sources)
-    assert all(each.ok for each in good) and sources[-1] == last_cell.strip()
+        *good, nan, last_good, bad = map(notebook.run, sources)
+    assert all(each.ok for each in [*good, last_good]) and sources[-1] == last_cell.strip()
     first, last = re.search(r"from (\S+) to (\S+)", "".join(each.stdout for each in good)).groups()
     assert float(last) < float(first) / 2
     assert bad.text.strip() == shown.strip()
+    assert nan.text.startswith("NanError")
+    assert nan.text.strip() in (ROOT / "docs" / "nan.md").read_text()

@@ -10,10 +10,11 @@ from .driver import LEGACY, Gpu, Mark
 from .markdown import Failure, heading, milliseconds, row
 from .processes import describe, fresh, require
 from .settings import some
-from .variants import PLAIN, VARIANTS, Shell
+from .variants import NAN, PLAIN, TIMED_VARIANTS, Shell
 
 MODELS = {"GPT-2-like": "gpt", "ResNet-like": "resnet"}
 STEPS = 8
+WAITS = "waits"
 SETUP = """\
 import torch
 from experiments import models
@@ -80,7 +81,9 @@ def of_marks() -> Iterator[str]:
 
 
 def training_trial(model: str, variants: list[str]) -> Iterator[tuple[str, float | str]]:
-    """Yields a step's seconds in each round, or why a variant failed."""
+    """Yields a step's seconds in each round, or why a variant failed, and then --nan's waits."""
+    from gpumagic.nan import probes
+
     shell = Shell(PLAIN)
     shell.run(SETUP.format(model))
     shell.run(TRAINING)
@@ -98,6 +101,8 @@ def training_trial(model: str, variants: list[str]) -> Iterator[tuple[str, float
                 yield variant, f"failed: {describe(error)}"
             elif number:
                 yield variant, seconds / STEPS
+    if NAN in working:
+        yield WAITS, probes.waits / (STEPS * len(_rounds()))
 
 
 def of_training() -> Iterator[str]:
@@ -108,13 +113,13 @@ def of_training() -> Iterator[str]:
     """
     require("torch", "IPython")
     processes = defaultdict(list)
-    for variant in some(VARIANTS):
-        processes[tuple(VARIANTS[variant].env.items())].append(variant)
+    for variant in some(TIMED_VARIANTS):
+        processes[tuple(TIMED_VARIANTS[variant].env.items())].append(variant)
     yield heading("Model", "Variant", "One step", "Against plain")
     for title, model in MODELS.items():
         plain = None
         for env, variants in processes.items():
-            outcome = fresh(training_trial, model, variants, seconds=40, env=dict(env))
+            outcome = fresh(training_trial, model, variants, seconds=50, env=dict(env))
             for variant in variants:
                 results = [result for name, result in outcome.values if name == variant]
                 if not results:
@@ -127,3 +132,5 @@ def of_training() -> Iterator[str]:
                     ratio = f"{seconds / plain:.3f}x" if plain else "n/a"
                     note = f" (then the trial {outcome.problem})" if outcome.problem else ""
                     yield outcome.judge(row(title, variant, milliseconds(seconds), ratio + note))
+            for waits in (result for name, result in outcome.values if name == WAITS):
+                yield row(title, NAN, f"{waits:.0f} waits", "")

@@ -9,6 +9,7 @@ class Variant(NamedTuple):
     loaded: bool = True
     launch_blocking: bool = False
     keep_indices: bool = True
+    detects_anomalies: bool = False
 
     @property
     def env(self) -> dict[str, str]:
@@ -26,6 +27,12 @@ VARIANTS = {
     "--trace": Variant("%%device 0 --trace"),
     "--step": Variant("%%device 0 --step"),
     "CUDA_LAUNCH_BLOCKING=1": Variant(loaded=False, launch_blocking=True),
+}
+# These look for NaNs, so only their cost is compared.
+NAN = "--nan"
+TIMED_VARIANTS = VARIANTS | {
+    NAN: Variant("%%device 0 --nan"),
+    "detect_anomaly": Variant(loaded=False, detects_anomalies=True),
 }
 
 
@@ -47,7 +54,9 @@ class Shell:
         self.become(variant)
 
     def become(self, variant: str) -> None:
-        before, self._variant = self._variant, VARIANTS[variant]
+        before, self._variant = self._variant, TIMED_VARIANTS[variant]
+        if self._variant.detects_anomalies != before.detects_anomalies:
+            self.run(f"torch.autograd.set_detect_anomaly({self._variant.detects_anomalies})")
         if self._variant.loaded != before.loaded:
             self.run("%unload_ext gpumagic" if before.loaded else "%load_ext gpumagic")
         if self._variant.loaded:

@@ -81,7 +81,12 @@ class _Overload:
 
     def _call(self, below: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return below(*args, **kwargs)
+            if not self._torch._C._len_torch_dispatch_stack():
+                return below(*args, **kwargs)
+            # While a mode is on the stack, as under `no_dispatch()`, PyTorch swaps any Python
+            # kernel for the newest one. That is ours, which would call itself without end.
+            with self._torch.utils._python_dispatch._disable_current_modes():
+                return below(*args, **kwargs)
         except RuntimeError as error:
             is_gone = "SafeKernelFunction has been invalidated" in str(error)
             if not (is_gone and self._is_on_top() and self._layers[-1][1] is below):
