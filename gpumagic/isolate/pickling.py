@@ -229,7 +229,7 @@ class Unpacker(pickle.Unpickler):
 
 
 class Known:
-    """In the worker, the objects that have a counterpart in the notebook."""
+    """Holds the worker's objects that have a counterpart in the notebook."""
 
     def __init__(self, namespace: dict[str, Any], objects: dict[int, Any]) -> None:
         self._namespace = namespace

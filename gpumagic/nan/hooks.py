@@ -85,7 +85,6 @@ class Hooks:
             _contain(error)
 
     def _dispatch(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        types = types and [each for each in types if each is not self._torch.Tensor]
         if types and not any("torch.FakeTensor" in lineage(each) for each in modes.leaves(args)):
             return NotImplemented  # the subclass runs it, and its own operations come here
         if types or not hasattr(function, "_schema") or self._is_capturing():

@@ -66,7 +66,7 @@ def can_hold_data(value: object) -> bool:
 
 
 def arrays_in(values: Iterable[object], variables: Mapping[str, Any]) -> dict[int, object] | None:
-    """By id, the arrays inside those values and their classes. None if there is too much to see."""
+    """Returns the arrays in those values and their classes by id, or None if there is too much."""
     search = Search(variables, _MOST_OBJECTS)
     found = {id(array): array for _, array in search.find([("", v) for v in values], _is_array)}
     return found if search.complete else None

@@ -93,7 +93,7 @@ class _Thread(threading.local):
 
 
 class Devices:
-    """Only primary contexts exist, so a context is known by its device's ordinal."""
+    """The GPUs and their contexts. Only primary ones exist, each known by its GPU's ordinal."""
 
     def __init__(self, count: int, settings: Mapping[str, str]) -> None:
         self.gpus = [Gpu(index, _uuid("GPU", f"card {index}")) for index in range(count)]

@@ -266,7 +266,7 @@ def _load(machine: Machine) -> None:
 
 
 def load_on_import(machine: Machine) -> None:
-    """Not sooner than CuPy's binding: PyTorch links the real library, which has the same name."""
+    """Loads this NCCL with CuPy's binding, and no sooner: PyTorch links the real one by name."""
 
     class Watcher:
         loaded = False

@@ -165,7 +165,7 @@ class MonitorCalls:
             out.write("I", bool(self._card(handle).instances))
 
     def nvmlDeviceGetMaxMigDeviceCount(self, handle: int, out: Pointer) -> None:
-        """As on hardware, there are more slots than instances."""
+        """Gives the number of MIG slots. As on hardware, there are more slots than instances."""
         out.write("I", 7 if self._card(handle).instances else 0)
 
     def nvmlDeviceGetMigDeviceHandleByIndex(

@@ -176,7 +176,7 @@ class Scheduler:
         return last
 
     def _ahead_of(self, stream: Stream) -> list[Step]:
-        """Its own last step, and those that the legacy stream's implicit ordering adds."""
+        """Returns the steps that a stream's next one waits for, with the legacy stream's order."""
         return [
             step
             for other, step in self._busy.items()

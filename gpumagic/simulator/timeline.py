@@ -123,7 +123,7 @@ class Timeline:
             raise Refusal(code)
 
     def check_context(self, device: int | None = None) -> None:
-        """For the calls about contexts, which a driver may or may not let through."""
+        """Checks a call about contexts for a sticky error, which a driver may or may not return."""
         if self._quirks.sticky_context_calls:
             self.check(device)
 

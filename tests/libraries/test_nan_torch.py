@@ -130,6 +130,8 @@ BUGS = {
 }
 CLASSES = "lambda: F.cross_entropy(net(x), y)"
 HEALTHY = {
+    "a parameter's data": "net[0].weight.data[2, 3] = 1\nnet[0].bias.data.zero_()",
+    "a plain subclass": "class Mine(torch.Tensor): pass\nx.as_subclass(Mine).data.detach().exp()",
     "a causal mask": "mask = torch.full((3, 3), -math.inf, device=DEVICE).triu(1)\n"
     "fit(net, lambda: (net(x[:3]) + mask).softmax(1)[1, 0])",
     "padding": "e = encoder()\npad = on([False, False, True], [False, False, False])\n"

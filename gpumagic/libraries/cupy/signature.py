@@ -28,7 +28,7 @@ class Parameter(NamedTuple):
 
 
 def _builtin_types() -> dict[tuple[str, ...], CType]:
-    """By their sorted words, since C takes those in any order."""
+    """Returns C's built-in types by their sorted words, since C takes those in any order."""
     types = {"void": CType("V", 1), "bool": CType("b", 1)}
     types |= {"float": CType("f", 4), "double": CType("f", 8)}
     sizes = {"char": 1, "short": 2, "": 4, "long": struct.calcsize("l"), "long long": 8}

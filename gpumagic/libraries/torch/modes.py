@@ -15,7 +15,7 @@ from .snapshots import running_modules
 _FORWARD = "gpumagic_forward"  # the key in a node's metadata
 _NOT_THE_USERS = ("torch", "gpumagic")
 
-# Gets an operation, the tensor subclasses among its arguments, and those. Returns its result.
+# Gets an operation, its arguments' classes that have their own dispatch, and the arguments.
 Dispatch = Callable[[Any, Any, Any, dict[str, Any]], Any]
 
 
@@ -27,7 +27,7 @@ class Forward(NamedTuple):
 
 
 def forward_of_running_node() -> Forward | None:
-    """In a backward pass, returns where the running node was made, if that is known."""
+    """Returns where the running backward node was made, if there is one and that is known."""
     node = sys.modules["torch"]._C._current_autograd_node()
     found: Forward | None = None if node is None else node.metadata.get(_FORWARD)
     return found
@@ -133,6 +133,7 @@ class _Forwards:
 def mode_class(torch: Any) -> Any:
     """Returns the class of a mode that hands every operation to a `Dispatch` function."""
     modes = importlib.import_module("torch.utils._python_dispatch")
+    plain = torch.Tensor.__torch_dispatch__
 
     class Mode(modes.TorchDispatchMode):  # type: ignore[misc, name-defined]
         supports_higher_order_operators = True
@@ -162,6 +163,8 @@ def mode_class(torch: Any) -> Any:
         def __torch_dispatch__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            # `detach` lists its argument's class even if that dispatches nothing, as Parameter.
+            types = types and [each for each in types if each.__torch_dispatch__ is not plain]
             with torch._C.DisableTorchFunction():
                 self._forwards.store()
                 result = self._dispatch(function, types, args, kwargs or {})
