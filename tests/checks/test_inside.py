@@ -135,13 +135,13 @@ FAULTS = {
             "x, y, 0",
             "(2, 3, 4), (6, 5, 4)",
         ),
-        ["by thread (5, 4, 3) of block (1, 2, 3); no other thread"],
+        ["by thread (5, 4, 3) of block (1, 2, 3), and no other"],
     ),
     "unsigned": (launch(FLOATS, "x[threadIdx.x - 1] = 1;", "x, y, 0"), ["wrapped round"]),
     "far away": (launch(FLOATS, "x[0] = y[n];", "x, y, 1 << 40"), [f"reads y[{2**40}], but"]),
     "off by one": (
         launch(FLOATS, "if (threadIdx.x <= n) x[threadIdx.x] = 1;", "x, y, 100", "(1,), (128,)"),
-        ["writes x[100]", "thread (100, 0, 0)", "no other thread", "off by one"],
+        ["writes x[100]", "thread (100, 0, 0)", "and no other", "<= in place of <"],
     ),
     "below 0": (launch(FLOATS, "x[n - 1] = 1;", "x, y, 0"), ["x[-1], before the start", "below 0"]),
     "past a view's base": (
@@ -237,7 +237,9 @@ OTHERS = {
 def test_an_access_out_of_bounds_is_named_and_not_made(shell, case):
     cell, phrases = FAULTS[case]
     error = shell.fails(cell)
-    assert isinstance(error, gm.BoundsError) and all(each in str(error) for each in phrases), error
+    assert isinstance(error, gm.BoundsError) and all(each in str(error) for each in phrases), str(
+        error
+    )
     assert shell.ok("y.get().tolist()") == [1] * 100
     assert str(shell.fails(cell)).splitlines()[:3] == str(error).splitlines()[:3]
 

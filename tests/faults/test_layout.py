@@ -114,7 +114,7 @@ def test_the_count_is_an_ordinal(count, word):
 
 
 def test_raw_evidence_is_in_the_record_but_not_on_a_placed_faults_screen(cp, capsys):
-    Shell(KERNELS).fails("bad(*G)\ncp.cuda.Device().synchronize()")
+    Shell(KERNELS).fails("bad(*G)\ncp.cuda.runtime.deviceSynchronize()")
     shown, record = capsys.readouterr().out, str(gm.last_error())
     for evidence in ("noticed later", 'on stream "default"'):
         assert evidence in record and evidence not in shown

@@ -56,7 +56,7 @@ class Shell:
     def become(self, variant: str) -> None:
         before, self._variant = self._variant, TIMED_VARIANTS[variant]
         if self._variant.detects_anomalies != before.detects_anomalies:
-            self.run(f"torch.autograd.set_detect_anomaly({self._variant.detects_anomalies})")
+            self.run(f"torch.autograd.set_detect_anomaly({self._variant.detects_anomalies});")
         if self._variant.loaded != before.loaded:
             self.run("%unload_ext gpumagic" if before.loaded else "%load_ext gpumagic")
         if self._variant.loaded:
