@@ -71,15 +71,17 @@ class Hooks:
         return False
 
     @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        """A block whose operations neither a mode nor autograd sees."""
+        native = self._torch._C
+        with native._DisableTorchDispatch(), native.DisableTorchFunction(), self._torch.no_grad():
+            yield
+
+    @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
         """A block whose own operations no mode sees, and whose own bugs fail nothing."""
-        native = self._torch._C
         try:
-            with (
-                native._DisableTorchDispatch(),
-                native.DisableTorchFunction(),
-                self._torch.no_grad(),
-            ):
+            with self._unseen():
                 yield
         except Exception as error:
             _contain(error)
@@ -108,13 +110,9 @@ class Hooks:
         """Launches the user's own kernel, as an operation on the tensors among `values`."""
         if self._thread.mode is None or self._is_capturing():
             return launch()
-        call, native = _Once(launch), self._torch._C
+        call = _Once(launch)
         try:
-            with (
-                native._DisableTorchDispatch(),
-                native.DisableTorchFunction(),
-                self._torch.no_grad(),
-            ):
+            with self._unseen():
                 return self._tracer.run_kernel(name, call, values)
         except Exception as error:
             if call.has_failed:
