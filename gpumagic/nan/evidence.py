@@ -35,6 +35,7 @@ _ADAM = (
     "the optimizer's eps, and squares of small gradients, round to 0 in float16. Keep the weights "
     "in float32 and use autocast, or use bfloat16"
 )
+_SMALLEST_FLOAT16 = 2**-24
 _DIVISIONS = ("div", "reciprocal", "addcdiv")
 
 
@@ -48,7 +49,7 @@ class Birth(NamedTuple):
     is_nan: bool
     is_pointwise: bool  # and has overwritten none of its inputs
     node: str  # in a backward pass, such as `SqrtBackward0`
-    is_in_optimizer: bool
+    eps: object  # in an optimizer's update
 
 
 def describe(birth: Birth) -> str:
@@ -92,8 +93,8 @@ def remedy_for(birth: Birth) -> str:
     is_half = birth.output.dtype is torch.float16
     if "empty" in name:
         return "that memory was never initialised. Use torch.zeros(), or a function of nn.init"
-    if birth.is_in_optimizer:
-        return _ADAM if is_half else ""
+    if is_half and isinstance(birth.eps, float) and birth.eps < _SMALLEST_FLOAT16:
+        return _ADAM
     function = birth.node.partition("Backward")[0].lower() or name
     for names, remedy in _DOMAINS.items():
         if (
@@ -113,6 +114,11 @@ def remedy_for(birth: Birth) -> str:
         and bool((birth.args[1] == birth.args[4]).all())
     ):
         return f"every label is the ignored {birth.args[4]}, so the mean is 0 / 0. Skip that batch"
+    if name == "div" and birth.is_nan and _divides_by_no_count(birth):
+        return (
+            "it divides by a count of 0, as when every label in a batch is ignored or nothing is "
+            "selected. Skip that batch, or clamp the count to 1"
+        )
     if name.startswith("ctc_loss"):
         return (
             "an input is too short for its target, which needs a blank between repeated labels. "
@@ -134,6 +140,13 @@ def _is_at_an_edge(birth: Birth) -> bool:
     if birth.name in ("norm", "linalg_vector_norm", "cdist") and not birth.node:
         return False
     return birth.name == "mul" or not any(bool(each.isinf().any()) for each in birth.inputs)
+
+
+def _divides_by_no_count(birth: Birth) -> bool:
+    divisor = birth.args[1]
+    if sys.modules["torch"].is_tensor(divisor):
+        return not divisor.is_floating_point() and divisor.numel() == 1 and not divisor.item()
+    return birth.output.numel() == 1 and isinstance(divisor, int) and divisor == 0
 
 
 def _has_masked_row(birth: Birth) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,12 @@ from ..libraries import recognise
 from ..libraries.library import lineage
 from ..libraries.torch import modes
 from . import sinks, tracing
+
+# The modules of torch.optim whose function of the same name makes a whole update.
+_OPTIMIZERS = (
+    *("_adafactor", "_muon", "adadelta", "adagrad", "adam", "adamax", "adamw"),
+    *("asgd", "nadam", "radam", "rmsprop", "rprop", "sgd"),
+)
 
 
 class _Thread(threading.local):
@@ -32,6 +39,10 @@ class Hooks:
         self._undo.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         self._undo.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         self._wrap(torch.autograd, "_engine_run_backward", self._backward)
+        for module in _OPTIMIZERS:
+            owner, name = sys.modules.get(f"torch.optim.{module}"), module.lstrip("_")
+            if hasattr(owner, name):
+                self._wrap(owner, name, functools.partial(self._update, name))
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -71,17 +82,11 @@ class Hooks:
         return False
 
     @contextlib.contextmanager
-    def _unseen(self) -> Iterator[None]:
-        """A block whose operations neither a mode nor autograd sees."""
-        native = self._torch._C
-        with native._DisableTorchDispatch(), native.DisableTorchFunction(), self._torch.no_grad():
-            yield
-
-    @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
         """A block whose own operations no mode sees, and whose own bugs fail nothing."""
+        native = self._torch._C
         try:
-            with self._unseen():
+            with native._DisableTorchDispatch(), native.DisableTorchFunction():
                 yield
         except Exception as error:
             _contain(error)
@@ -89,36 +94,29 @@ class Hooks:
     def _dispatch(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if types and not any("torch.FakeTensor" in lineage(each) for each in modes.leaves(args)):
             return NotImplemented  # the subclass runs it, and its own operations come here
-        if types or not hasattr(function, "_schema") or self._is_capturing():
-            return function(*args, **kwargs)
         operation = tracing.operation_of(function)
-        if operation.is_view:
+        if types or operation is None or self._is_capturing():
             return function(*args, **kwargs)
-        call = _Once(functools.partial(function, *args, **kwargs))
-        traced = functools.partial(self._tracer.run, operation, call, args, kwargs)
-        try:
-            if operation.name in sinks.WITH_A_SINK:
-                return self.sinks.around(operation, traced, args)
-            return traced()
-        except Exception as error:
-            if call.has_failed:
-                raise
-            _contain(error)
-        return call()
+        trace = self.sinks.around if operation.name in sinks.WITH_A_SINK else self._tracer.run
+        return _traced(trace, operation, _Once(function, args, kwargs), args, kwargs)
 
     def run_kernel(self, name: str, launch: Callable[[], Any], values: list[Any]) -> Any:
         """Launches the user's own kernel, as an operation on the tensors among `values`."""
         if self._thread.mode is None or self._is_capturing():
             return launch()
-        call = _Once(launch)
-        try:
-            with self._unseen():
-                return self._tracer.run_kernel(name, call, values)
-        except Exception as error:
-            if call.has_failed:
-                raise
-            _contain(error)
-        return call()
+        with self._thread.mode.paused():
+            return _traced(self._tracer.run_kernel, name, _Once(launch, (), {}), values)
+
+    def _update(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Makes a built-in optimizer's update as one operation, which saves most of its probes."""
+        plain = (self._torch.nn.Parameter, self._torch.Tensor)
+        is_plain = len(args) > 1 and all(type(weight) in plain for weight in args[0])
+        if not is_plain or self._thread.mode is None or self._is_capturing():
+            return original(*args, **kwargs)
+        update = tracing.update_by(name, is_first=self.sinks.step == 0)
+        call, weights_and_gradients = _Once(original, args, kwargs), args[:2]
+        with self._thread.mode.paused():
+            return _traced(self._tracer.run, update, call, weights_and_gradients, kwargs)
 
     def _is_followed(self) -> bool:
         # Autograd's own thread inherits the mode from the thread that it works for.
@@ -141,11 +139,8 @@ class Hooks:
         if self._is_followed():
             with self.probing():
                 self.sinks.before_step(optimizer)
-            # With a closure, the step runs the model too.
-            self._tracer.is_in_optimizer = not (args[1:] or kwargs.get("closure"))
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._tracer.is_in_optimizer = False
         if self._is_followed():
             with self.probing():
                 self.sinks.after_step(optimizer)
@@ -154,18 +149,29 @@ class Hooks:
 class _Once:
     """A call that is made once, even if a bug of gpumagic's interrupts the work around it."""
 
-    __slots__ = ("_call", "_results", "has_failed")
+    __slots__ = ("_args", "_function", "_kwargs", "_result", "has_begun", "has_returned")
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self._call, self.has_failed = call, False
-        self._results: list[Any] = []
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self.has_begun = self.has_returned = False
 
     def __call__(self) -> Any:
-        if not self._results:
-            self.has_failed = True
-            self._results.append(self._call())
-            self.has_failed = False
-        return self._results[0]
+        if not self.has_returned:
+            self.has_begun = True
+            self._result = self._function(*self._args, **self._kwargs)
+            self.has_returned = True
+        return self._result
+
+
+def _traced(trace: Callable[..., Any], what: object, call: _Once, *arguments: Any) -> Any:
+    """Has `trace` make the call. If it fails by a bug of its own, the call is made all the same."""
+    try:
+        return trace(what, call, *arguments)
+    except Exception as error:
+        if call.has_begun and not call.has_returned:
+            raise
+        _contain(error)
+    return call()
 
 
 def _contain(error: Exception) -> None:

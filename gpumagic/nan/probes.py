@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ..core.notices import say_once
@@ -21,20 +21,22 @@ def _sum_dtypes() -> dict[Any, Any]:
     }
 
 
-def floats_in(values: Iterable[Any]) -> Iterator[Any]:
-    """Yields the tensors that can be probed, among the values and in lists of them."""
+def floats_in(values: Iterable[Any]) -> list[Any]:
+    """Returns the tensors that can be probed, among the values and in lists of them."""
     torch, dtypes = sys.modules["torch"], _sum_dtypes()
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
             if value.dtype in dtypes and value.layout is torch.strided and not value.is_nested:
                 if (value.is_cpu or value.is_cuda) and value.numel():
-                    yield value
+                    found.append(value)
             elif value.is_floating_point() or value.is_complex():
                 kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
                 kind = str(value.dtype) if kind == "strided" else kind
                 say_once(("nan", kind), f"--nan cannot look into {kind} tensors.")
         elif isinstance(value, list | tuple):
-            yield from floats_in(value)
+            found += floats_in(value)
+    return found
 
 
 def may_be_bad(tensors: list[Any]) -> bool:
@@ -43,7 +45,7 @@ def may_be_bad(tensors: list[Any]) -> bool:
     dtypes = _sum_dtypes()
     if len(tensors) == 1:
         waits += 1
-        return not math.isfinite(tensors[0].sum(dtype=dtypes[tensors[0].dtype]).item())
+        return not math.isfinite(tensors[0].sum(dtype=dtypes[tensors[0].dtype]))
     groups: dict[tuple[Any, Any], list[Any]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)

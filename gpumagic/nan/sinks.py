@@ -25,7 +25,7 @@ class Sinks:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._step = 0  # the steps that the latest optimizer has taken
+        self.step = 0  # the steps that the latest optimizer has taken
         self._losses: collections.deque[float] = collections.deque(maxlen=_LOSSES_KEPT)
         self._overflow: Origin | None = None  # in the gradients that a GradScaler has just seen
         self._leaves: list[Callable[[], Any]] = []  # with bad gradients that nothing has judged
@@ -34,7 +34,7 @@ class Sinks:
         """Counts steps from 1 again, as in a new cell."""
         self._steps.clear()
         self._losses.clear()
-        self._step = 0
+        self.step = 0
 
     def _origin_in(self, tensor: Any) -> Origin | None:
         kinds = probes.kinds_in(tensor)
@@ -42,7 +42,7 @@ class Sinks:
 
     def _first_bad(self, tensors: Iterable[Any]) -> tuple[Any, Origin] | None:
         """Returns the first of the tensors that has a bad value, with that value's origin."""
-        floats = list(probes.floats_in(tensors))
+        floats = probes.floats_in(tensors)
         for tensor in floats if floats and probes.may_be_bad(floats) else ():
             if origin := self._origin_in(tensor):
                 return tensor, origin
@@ -52,8 +52,8 @@ class Sinks:
         self, what: str, origin: Origin, outcome: str = "", is_stepping: bool = False
     ) -> NanError:
         headline = f"{what} became {'NaN' if origin.is_nan else 'infinite'}"
-        if self._step or is_stepping:
-            headline += f" at optimizer step {self._step + 1:,}"
+        if self.step or is_stepping:
+            headline += f" at optimizer step {self.step + 1:,}"
         self._leaves = []
         return reports.error_of(headline, origin, evidence.has_grown(list(self._losses)), outcome)
 
@@ -95,29 +95,32 @@ class Sinks:
             raise self._error(what, found[1], outcome, is_stepping)
 
     def before_step(self, optimizer: Any) -> None:
-        self._step, self._leaves = self._steps.get(optimizer, 0), []
+        self.step, self._leaves = self._steps.get(optimizer, 0), []
         # A GradScaler calls a fused optimizer even for a step that is to be skipped.
         if not bool(getattr(optimizer, "found_inf", False)):
             self._check_gradients(_parameters(optimizer), is_stepping=True)
 
     def after_step(self, optimizer: Any) -> None:
         taints = self._tracer.taints
-        written = (
-            p for p in probes.floats_in(_parameters(optimizer)) if p.untyped_storage() in taints
-        )
-        if taints and (found := self._first_bad(written)):
-            name = modes.name_of(found[0], sys._getframe())[0]
-            raise self._error(name or "a weight", found[1], "the weights are corrupted.", True)
-        self._step = self._steps[optimizer] = self._step + 1
+        trained = (each for each in _parameters(optimizer) if taints and each.grad is not None)
+        for weight in probes.floats_in(trained):
+            origin = self._origin_in(weight) if weight.untyped_storage() in taints else None
+            # An infinity that the update has not made is the program's own, as in a mask.
+            if origin and (origin.is_nan or (origin.operation and not origin.is_intended)):
+                name = modes.name_of(weight, sys._getframe())[0]
+                raise self._error(name or "a weight", origin, "the weights are corrupted.", True)
+        self.step = self._steps[optimizer] = self.step + 1
 
-    def around(self, operation: Operation, call: Callable[[], Any], args: Any) -> Any:
+    def around(
+        self, operation: Operation, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Makes a call of one of the operations in WITH_A_SINK."""
         if operation.name == "multinomial" and (found := self._first_bad(args[:1])):
             raise self._error("the probabilities to sample from", found[1])
         if operation.name == _UNSCALE:
             found, self._leaves = self._first_bad(args[0]), []
             self._overflow = found[1] if found else self._overflow
-        result = call()
+        result = self._tracer.run(operation, call, args, kwargs)
         if operation.name == _UPDATE_SCALE:
             overflow, self._overflow = self._overflow, None
             if overflow is not None and args[0].item() <= 1:
@@ -129,7 +132,7 @@ class Sinks:
 
     def _check_statistics(self, args: Any, output: Any) -> None:
         """Checks BatchNorm's running statistics, which its schema does not list as written."""
-        statistics = list(probes.floats_in(args[3:5]))
+        statistics = probes.floats_in(args[3:5])
         is_training = len(args) < 6 or args[5] is not False
         if not (is_training and statistics and probes.may_be_bad(statistics)):
             return

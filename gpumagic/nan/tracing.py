@@ -17,8 +17,14 @@ from .origins import Origin, Taint
 
 # These do not read the tensor that they write to.
 _OVERWRITING = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "random")
+_COMPUTING_NO_TENSOR = ("unsafe_view", "local_scalar_dense")
+# These only select, move or fill in values, so only a bad input gives them a bad output.
+_SELECTING = {
+    *("relu", "threshold_backward", "clone", "cat", "neg", "ones_like", "zeros_like", "zeros"),
+    *("new_zeros", "select_backward", "slice_backward", "max_pool2d_with_indices"),
+}
 # Their later outputs are bookkeeping, which may well be infinite or uninitialised.
-_ONLY_THE_FIRST_OUTPUT = ("attention", "ctc_loss", "rnn", "lstm")
+_ONLY_THE_FIRST_OUTPUT = ("attention", "_loss", "rnn", "lstm", "batch_norm", "layer_norm")
 
 
 class Operation(NamedTuple):
@@ -26,28 +32,46 @@ class Operation(NamedTuple):
 
     name: str  # with no `_foreach_`, and no underscore at either end
     written: tuple[tuple[int, str], ...] = ()  # the positions and names of arguments
-    is_view: bool = False
     is_pointwise: bool = False
     is_foreach: bool = False
     reads_its_target: bool = False
+    has_probed_target: bool = False
     has_one_result: bool = False
+    only_selects: bool = False
 
 
 @functools.cache
-def operation_of(function: Any) -> Operation:
+def operation_of(function: Any) -> Operation | None:
+    """Returns what to know of an operator, or None if it computes no tensor, as for a view."""
+    if not hasattr(function, "_schema"):
+        return None
     full = function.name().partition("::")[2].partition(".")[0]
     name, arguments = full.removeprefix("_foreach").strip("_"), function._schema.arguments
     aliases = [(at, each) for at, each in enumerate(arguments) if each.alias_info]
     written = [(at, each) for at, each in aliases if each.alias_info.is_write]
     changes_only_layout = sys.modules["torch"].Tag.inplace_view in function.tags
+    if changes_only_layout or len(written) < len(aliases) or name in _COMPUTING_NO_TENSOR:
+        return None
     return Operation(
         name=name,
         written=tuple((at, each.name) for at, each in written),
-        is_view=changes_only_layout or len(written) < len(aliases) or name == "unsafe_view",
         is_pointwise=sys.modules["torch"].Tag.pointwise in function.tags,
         is_foreach=full.startswith(("_foreach", "_fused_adam", "_fused_sgd", "_amp_foreach")),
         reads_its_target=any(not each.is_out for _, each in written) and name not in _OVERWRITING,
+        only_selects=name in _SELECTING,
         has_one_result="backward" not in name and any(w in name for w in _ONLY_THE_FIRST_OUTPUT),
+    )
+
+
+def update_by(optimizer: str, is_first: bool) -> Operation:
+    """Returns an optimizer's whole update, whose arguments are the weights and their gradients."""
+    # After the first step, the weights have been probed as the results of the step before.
+    return Operation(
+        optimizer,
+        written=((0, "params"),),
+        is_foreach=True,
+        reads_its_target=True,
+        has_probed_target=not is_first,
     )
 
 
@@ -56,7 +80,6 @@ class Tracer:
 
     def __init__(self) -> None:
         self.taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
-        self.is_in_optimizer = False
         # The forward lines whose bad values a `where` has discarded.
         self._discarded: set[tuple[object, int]] = set()
 
@@ -64,17 +87,18 @@ class Tracer:
         self, operation: Operation, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Makes an operation's call, and notes the origin of any bad value that it writes."""
+        if operation.only_selects and not self.taints and _reads_only_results(args):
+            return call()
         targets: list[Any] = []
         if operation.written:
             written = (args[at] if at < len(args) else kwargs.get(n) for at, n in operation.written)
-            targets = list(probes.floats_in(written))
-            # An optimizer's tensors have all been probed, as outputs or at its step's start.
-            if operation.reads_its_target and not self.is_in_optimizer:
+            targets = probes.floats_in(written)
+            if operation.reads_its_target and not operation.has_probed_target:
                 self._probe_before(targets)
         result = call()
         if not operation.written:
             is_several = operation.has_one_result and isinstance(result, tuple)
-            targets = list(probes.floats_in(result[:1] if is_several else (result,)))
+            targets = probes.floats_in(result[:1] if is_several else (result,))
         if targets and probes.may_be_bad(targets):
             for target in targets:
                 self._note_write(operation, args, kwargs, target)
@@ -84,7 +108,7 @@ class Tracer:
 
     def run_kernel(self, name: str, call: Callable[[], Any], values: list[Any]) -> Any:
         """Launches the user's own kernel, which may write to any tensor that it is given."""
-        tensors = list(probes.floats_in(values))
+        tensors = probes.floats_in(values)
         before = [probes.kinds_in(each) for each in tensors]
         # An output from torch.empty() may hold anything before the launch.
         inputs = [
@@ -92,7 +116,7 @@ class Tracer:
             for each, kinds in zip(tensors, before, strict=True)
             if not any(kinds) or "empty" not in self.taint_of(each, kinds).worst.operation
         ]
-        copies = [each.clone() for each in inputs]
+        copies = [each.detach().clone() for each in inputs]
         for each, copy in zip(inputs, copies, strict=True):
             if taint := self.taints.get(each.untyped_storage()):
                 self.taints[copy.untyped_storage()] = taint
@@ -176,10 +200,10 @@ class Tracer:
         inf = min(infs, key=lambda origin: origin.is_intended, default=None)
         nan = nans[0] if nans else None
         if has_nan and nan is None:
-            nan = self._born(operation, args, inputs, out, is_nan=True)
+            nan = self._born(operation, args, kwargs, inputs, out, is_nan=True)
             nan.cause = inf
         if has_inf and inf is None:
-            inf = self._born(operation, args, inputs, out, is_nan=False)
+            inf = self._born(operation, args, kwargs, inputs, out, is_nan=False)
         storage, taint = (
             out.untyped_storage(),
             Taint(nan if has_nan else None, inf if has_inf else None),
@@ -192,7 +216,13 @@ class Tracer:
         return None
 
     def _born(
-        self, operation: Operation, args: Any, inputs: list[Any], out: Any, is_nan: bool
+        self,
+        operation: Operation,
+        args: Any,
+        kwargs: dict[str, Any],
+        inputs: list[Any],
+        out: Any,
+        is_nan: bool,
     ) -> Origin:
         origin = self._origin_here(operation.name, is_nan)
         node = sys.modules["torch"]._C._current_autograd_node()
@@ -209,7 +239,7 @@ class Tracer:
             is_nan=is_nan,
             is_pointwise=operation.is_pointwise and not operation.written,
             node=node.name() if node is not None else "",
-            is_in_optimizer=self.is_in_optimizer,
+            eps=kwargs.get("eps"),
         )
         origin.evidence, origin.remedy = evidence.describe(birth), evidence.remedy_for(birth)
         if node is not None and not self._discarded.isdisjoint(origin.site.stack[:1]):
@@ -227,6 +257,13 @@ class Tracer:
         return Origin(is_nan, operation, site, path, is_backward=forward is not None)
 
 
+def _reads_only_results(args: Any) -> bool:
+    """Whether each input is an operation's result, and so has been probed already."""
+    if sys.modules["torch"]._C._current_graph_task_id() != -1:
+        return True
+    return all(each.grad_fn is not None for each in probes.floats_in(args))
+
+
 def _entries_beside(target: Any, args: Any) -> list[Any]:
     """Returns a foreach operation's arguments for the one entry that has written the target."""
     lists = [each for each in args if isinstance(each, list | tuple)]
@@ -240,7 +277,7 @@ def _likeliest_first(
     operation: Operation, args: Any, kwargs: dict[str, Any], out: Any
 ) -> list[Any]:
     """Returns the inputs, beginning with any that is bad just where the output first is."""
-    inputs = list(probes.floats_in([*args, *kwargs.values()]))
+    inputs = probes.floats_in([*args, *kwargs.values()])
     if len(inputs) < 2 or not operation.is_pointwise:
         return inputs
     position = probes.first_position(~out.isfinite())

@@ -7,6 +7,7 @@ from IPython.display import display
 
 from ..core.errors import LaunchError
 from ..marks.sites import Site
+from ..nan import switch as nan
 from ..runtime import pending
 from ..runtime.ordering import Ordering
 from ..runtime.request import Request
@@ -61,19 +62,25 @@ def _show_time_later(shell: Any, watch: Stopwatch, left: pending.Pending, cell: 
         callbacks.append(lambda: handle.update({"text/plain": text()}, raw=True))
 
 
-class BehindPending:
-    """The block around an unguarded cell, while the work of an --async cell is running."""
+class Unguarded:
+    """The block around an unguarded cell, while --nan is on or an --async cell's work runs."""
+
+    @staticmethod
+    def is_needed() -> bool:
+        return pending.exists() or bool(session.nan_users)
 
     def __init__(self, shell: Any, code: CodeType) -> None:
         self._shell = shell
         self._code = code
 
     def __enter__(self) -> None:
-        with tracebacks.plain_errors(self._shell):
-            pending.check()
-            Ordering(self._code).begin(())
+        if pending.exists():
+            with tracebacks.plain_errors(self._shell):
+                pending.check()
+                Ordering(self._code).begin(())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             with tracebacks.plain_errors(self._shell):
                 pending.check()
+                nan.finish()

@@ -21,7 +21,7 @@ from ..runtime.scope import close_leaked, open_scopes
 from ..session import session
 from ..watching import hooks
 from . import header, tracebacks
-from .cell_guard import BehindPending, CellGuard
+from .cell_guard import CellGuard, Unguarded
 from .default_header import DefaultHeader
 from .statements import ONLY_LAUNCHES
 
@@ -88,13 +88,13 @@ class Cells:
         if self.default_header.request is not None:
             _note_header(self.default_header.describe())
             return CellGuard(self._shell, self.default_header.request, code)
-        return BehindPending(self._shell, code) if pending.exists() else contextlib.nullcontext()
+        return Unguarded(self._shell, code) if Unguarded.is_needed() else contextlib.nullcontext()
 
     def held(self) -> str | None:
         """Returns the flags that shape a headerless cell's rewriting, or None if it needs none."""
         request = self.default_header.request
         if request is None:
-            return "" if pending.exists() else None
+            return "" if Unguarded.is_needed() else None
         flags = {"--isolate": request.isolate, "--trace": request.trace or request.step}
         return " ".join(flag for flag, given in flags.items() if given)
 

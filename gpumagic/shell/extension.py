@@ -65,7 +65,8 @@ class Extension:
         session.undo.callback(remove)
 
     def _held(self) -> str | None:
-        return self._runner.cells.held() if self._runner.in_use or session.has_left_work else None
+        may_hold = self._runner.in_use or session.has_left_work or session.nan_users
+        return self._runner.cells.held() if may_hold else None
 
     def _before(self, info: Any) -> None:
         running = session.running

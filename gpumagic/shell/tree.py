@@ -137,6 +137,14 @@ def _is_own_magic(statement: ast.stmt) -> bool:
     return about_us or magic.name in ("device", "gpu") or magic.line.startswith("GPUMagic")
 
 
+def _starts_guarding(statement: ast.stmt) -> bool:
+    """Whether it is a line magic after which the rest of its cell needs a block around it."""
+    magic = magic_call(statement)
+    if magic is None:
+        return False
+    return magic.name == "device" or (magic.name == "gpu" and "nan" in magic.line.split())
+
+
 def guard_implicitly(module: ast.Module, interactivity: str, held: str) -> None:
     """Guards the code between gpumagic's own line magics, which may change what is held."""
     start = _after_future_imports(module.body)
@@ -186,7 +194,7 @@ class BlockTransformer(ast.NodeTransformer):
             with contextlib.suppress(RecursionError):
                 interactivity = self._shell.ast_node_interactivity
                 if not guard_headers(node, interactivity) and whole_cell:
-                    starts = any((m := magic_call(s)) and m.name == "device" for s in calls)
+                    starts = any(_starts_guarding(each) for each in calls)
                     if held is not None or starts:
                         guard_implicitly(node, interactivity, held or "")
         return node

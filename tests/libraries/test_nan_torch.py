@@ -88,6 +88,17 @@ BUGS = {
         "torch.optim.Adam([w], foreach=True).step()  # !",
         "eps",
     ),
+    "a sum over no labels": (
+        "total = F.cross_entropy(net(x), y * 0 - 100, reduction='sum')\n"
+        "loss = total / (y < 0).sum()  # !\nloss.backward()",
+        "a count of 0",
+    ),
+    "an optimizer of one's own": (
+        "class Mine(torch.optim.Optimizer):\n    @torch.no_grad()\n    def step(self):\n"
+        "        w.sub_(w.grad / w.grad.abs())  # !\n"
+        "w = leaf(1., 1.)\nfit(w, lambda: w[0] * 1, kind=Mine, defaults={})",
+        "div(0, 0)",
+    ),
     "a short CTC input": (
         "p = leaf([0., 0., 0.], [0., 0., 0.]).log_softmax(1)\n"
         "loss = F.ctc_loss(p, on(1, 1, 2), (2,), (3,))  # !\nloss.backward()",
@@ -154,6 +165,9 @@ HEALTHY = {
     "a GradScaler's overflow": f"assert scaled(net, {CLASSES}, 12, 2.0**24) < 2.0**24",
     "the same, fused": f"assert scaled(net, {CLASSES}, 12, 2.0**24, fused=True) < 2.0**24",
     "foreach": f"fit(net, {CLASSES}, foreach=True)",
+    "a mask among the weights": "net.mask = nn.Parameter(on(0., 0., -math.inf))\n"
+    "net.fixed = nn.Parameter(on(math.nan), requires_grad=False)\n"
+    "fit(net, lambda: (net(x) + net.mask).softmax(1)[0, 0])",
     "LBFGS": "o = torch.optim.LBFGS(net.parameters(), max_iter=3)\ndef closure():\n"
     "    o.zero_grad(); loss = net(x).square().sum(); loss.backward(); return loss\n"
     "o.step(closure)",
@@ -212,6 +226,40 @@ def test_a_nan_that_was_in_a_weight_is_named_with_its_position(shell):
     shell.ok("net[2].weight.data[1, 5] = math.nan")
     error = shell.fails(f"{shell.header}net(x).sum().backward()")
     assert "already in Sequential.2.weight" in str(error) and "position (1, 5)" in str(error)
+
+
+def test_a_nan_in_an_unused_row_is_not_blamed_on_the_optimizer(shell):
+    shell.ok("table = nn.Embedding(5, 2).to(DEVICE)\ntable.weight.data[4, 1] = math.nan")
+    error = shell.fails(f"{shell.header}fit(table, lambda: table(y).sum())")
+    assert "already in table.weight" in str(error) and "position (4, 1)" in str(error)
+
+
+def test_a_cell_with_no_header_fails_for_a_gradient_that_no_optimizer_takes(shell):
+    bug = BUGS["with no optimizer"][0]
+    for cell in (f"%gpu check nan\n{bug}", bug):
+        assert "the gradient of w" in str(shell.fails(cell))
+        assert gm.last_error().stack[0].text.endswith("# !")
+
+
+def test_other_modes_see_an_optimizers_update_and_a_failed_one_leaves_it_on():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.name())
+            return function(*args, **(kwargs or {}))
+
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    weight.grad, optimizer = torch.ones(1), torch.optim.Adam([weight])
+    with gm.device("cpu", nan=True):
+        with Names():
+            optimizer.step()
+        optimizer.state[weight]["exp_avg"] = torch.ones(3, 2).long()
+        with pytest.raises(RuntimeError, match=r"lerp|dtype"):
+            optimizer.step()
+        with pytest.raises(gm.NanError, match=r"log\(-"):
+            (-weight).log().sum().backward()
+    assert "aten::addcdiv_" in seen
 
 
 def test_results_are_bit_identical_and_nothing_is_kept(shell):

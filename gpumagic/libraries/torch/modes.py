@@ -47,8 +47,13 @@ def weakly(tensor: Any) -> Callable[[], Any]:
     return reference
 
 
+@functools.cache
+def _is_plumbing(module: object) -> bool:
+    return str(module).partition(".")[0] in _NOT_THE_USERS
+
+
 def _own_frame(frame: FrameType | None) -> FrameType | None:
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+    while frame and _is_plumbing(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 
@@ -98,14 +103,13 @@ class _Forwards:
 
     def note(self, function: Any, args: Any, result: Any) -> None:
         torch = sys.modules["torch"]
-        # An autograd.Function's forward runs without grad, and its result still gets a node.
-        if not torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1:
-            return
         if args and (result is args[0] or (result is None and "_foreach" in function.name())):
             # A write gives its target, and a view's base, a new node only in grad mode.
             targets = leaves(args[:1]) if torch.is_grad_enabled() else ()
             results = [each for each in targets if isinstance(each, torch.Tensor)]
             results += [each._base for each in results if each._base is not None]
+        elif isinstance(result, torch.Tensor):
+            results = [result]
         else:
             results = [each for each in leaves((result,)) if isinstance(each, torch.Tensor)]
         if results and (forward := self._here()):
@@ -119,14 +123,18 @@ class _Forwards:
         return Forward((frame.f_code, frame.f_lineno), tuple(modules))
 
     def store(self) -> None:
+        if not self._due:
+            return
         due, self._due = self._due, []
         for reference, forward in due:
-            result = reference()
-            with contextlib.suppress(RuntimeError):  # a view may refuse to give its node
-                if result is not None and result.grad_fn is not None:
-                    known = result.grad_fn.metadata.get(_FORWARD)
-                    if known is None or (forward.modules and known.line == forward.line):
-                        result.grad_fn.metadata[_FORWARD] = forward
+            try:
+                node = getattr(reference(), "grad_fn", None)
+            except RuntimeError:  # a view may refuse to give its node
+                continue
+            if node is not None:
+                known = node.metadata.setdefault(_FORWARD, forward)
+                if known is not forward and forward.modules and known.line == forward.line:
+                    node.metadata[_FORWARD] = forward
 
 
 @functools.cache
@@ -134,6 +142,13 @@ def mode_class(torch: Any) -> Any:
     """Returns the class of a mode that hands every operation to a `Dispatch` function."""
     modes = importlib.import_module("torch.utils._python_dispatch")
     plain = torch.Tensor.__torch_dispatch__
+    aten, profiler = torch.ops.aten, torch.ops.profiler
+    # Half of a training step's operations. Neither they nor their backward passes compute anything.
+    bookkeeping = {
+        *(aten.detach.default, aten.t.default, aten.transpose.int, aten.view.default),
+        profiler._record_function_enter_new.default,
+        profiler._record_function_exit._RecordFunction,
+    }
 
     class Mode(modes.TorchDispatchMode):  # type: ignore[misc, name-defined]
         supports_higher_order_operators = True
@@ -142,15 +157,37 @@ def mode_class(torch: Any) -> Any:
             super().__init__()
             self._dispatch, self._forwards = dispatch, _Forwards(with_modules)
 
-        def __exit__(self, *error: object) -> None:
-            """Leaves the stack, also from under a mode that the cell has left open."""
+        def _pop_those_above(self) -> list[Any]:
             stack = modes._get_current_dispatch_mode_stack()
-            above = stack[stack.index(self) + 1 :] if self in stack else []
+            above: list[Any] = stack[stack.index(self) + 1 :] if self in stack else []
             for _ in above:
                 modes._pop_mode()
+            return above
+
+        def __exit__(self, *error: object) -> None:
+            """Leaves the stack, also from under a mode that the cell has left open."""
+            above = self._pop_those_above()
             super().__exit__(*error)
             for each in above:
                 modes._push_mode(each)
+
+        @contextlib.contextmanager
+        def paused(self) -> Iterator[None]:
+            """A block whose operations this mode does not get. Other modes still do."""
+            if self not in modes._get_current_dispatch_mode_stack():  # as inside an operation
+                yield
+                return
+            above = self._pop_those_above()
+            modes._pop_mode()
+            for each in above:
+                modes._push_mode(each)
+            try:
+                yield
+            finally:
+                for _ in above:
+                    modes._pop_mode()
+                for each in (self, *above):
+                    modes._push_mode(each)
 
         @classmethod
         def ignore_compile_internals(cls) -> bool:
@@ -166,9 +203,13 @@ def mode_class(torch: Any) -> Any:
             # `detach` lists its argument's class even if that dispatches nothing, as Parameter.
             types = types and [each for each in types if each.__torch_dispatch__ is not plain]
             with torch._C.DisableTorchFunction():
+                if not types and function in bookkeeping:
+                    return function(*args, **(kwargs or {}))
                 self._forwards.store()
                 result = self._dispatch(function, types, args, kwargs or {})
-                self._forwards.note(function, args, result)
+                # An autograd.Function's forward runs without grad, and its result gets a node.
+                if torch.is_grad_enabled() or torch._C._current_graph_task_id() == -1:
+                    self._forwards.note(function, args, result)
             return result
 
     return Mode
