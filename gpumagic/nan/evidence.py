@@ -114,10 +114,10 @@ def remedy_for(birth: Birth) -> str:
         and bool((birth.args[1] == birth.args[4]).all())
     ):
         return f"every label is the ignored {birth.args[4]}, so the mean is 0 / 0. Skip that batch"
-    if name == "div" and birth.is_nan and _divides_by_no_count(birth):
+    if name == "div" and birth.is_nan and birth.output.numel() == 1 and not birth.args[1]:
         return (
-            "it divides by a count of 0, as when every label in a batch is ignored or nothing is "
-            "selected. Skip that batch, or clamp the count to 1"
+            "it divides 0 by 0, as an average does when every label in a batch is ignored or "
+            "nothing is selected. Skip that batch, or keep the divisor above 0"
         )
     if name.startswith("ctc_loss"):
         return (
@@ -140,13 +140,6 @@ def _is_at_an_edge(birth: Birth) -> bool:
     if birth.name in ("norm", "linalg_vector_norm", "cdist") and not birth.node:
         return False
     return birth.name == "mul" or not any(bool(each.isinf().any()) for each in birth.inputs)
-
-
-def _divides_by_no_count(birth: Birth) -> bool:
-    divisor = birth.args[1]
-    if sys.modules["torch"].is_tensor(divisor):
-        return not divisor.is_floating_point() and divisor.numel() == 1 and not divisor.item()
-    return birth.output.numel() == 1 and isinstance(divisor, int) and divisor == 0
 
 
 def _has_masked_row(birth: Birth) -> bool:

@@ -3,7 +3,7 @@
 from ..core.errors import NanError
 from ..core.report import Certainty, Event, Kind, Report
 from ..faults import attached, building, locating
-from ..marks import sources
+from ..marks import sources, stacks
 from .origins import Origin
 
 _LEARNING_RATE = (
@@ -20,8 +20,10 @@ def error_of(headline: str, origin: Origin, has_grown: bool, outcome: str = "") 
     report.remedies = [_LEARNING_RATE] if has_grown else remedies[:1]
 
     verdict = locating.at_site(origins[0].site, Certainty.CAUSED)
-    # The events have shown the innermost line.
-    verdict.blame.frames, verdict.blame.excerpt = verdict.blame.frames[1:], None
+    # The events have shown the innermost line, and a module's path stands for a package's frames.
+    callers = verdict.blame.frames[1:]
+    verdict.blame.frames = [each for each in callers if not stacks.is_installed(each.file)]
+    verdict.blame.excerpt = None
     error = NanError(headline)
     attached.set_report(error, building.complete(report, verdict))
     return error

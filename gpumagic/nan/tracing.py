@@ -164,7 +164,8 @@ class Tracer:
         name, whole = modes.name_of(tensor, sys._getframe())
         position = probes.first_position(whole.isnan() if is_nan else whole.isinf())
         origin = self._origin_here("", is_nan)
-        origin.tensor = name or f"a tensor of shape {tuple(whole.shape)}"
+        unnamed = f"a tensor of shape {tuple(whole.shape)}" if whole.dim() else "a scalar"
+        origin.tensor = name or unnamed
         if position:
             origin.evidence = (
                 f"The first is at position {position[0] if whole.dim() == 1 else position}."

@@ -91,7 +91,7 @@ BUGS = {
     "a sum over no labels": (
         "total = F.cross_entropy(net(x), y * 0 - 100, reduction='sum')\n"
         "loss = total / (y < 0).sum()  # !\nloss.backward()",
-        "a count of 0",
+        "divides 0 by 0",
     ),
     "an optimizer of one's own": (
         "class Mine(torch.optim.Optimizer):\n    @torch.no_grad()\n    def step(self):\n"
