@@ -102,6 +102,9 @@ def remedy_for(birth: Birth) -> str:
             and (birth.node or name != "std")
             and _is_at_an_edge(birth)
         ):
+            # Smaller margins would be rounded away.
+            if birth.output.element_size() == 2:
+                return remedy.replace("1e-12", "1e-4").replace("1e-6", "1e-2")
             return remedy
     if "softmax" in name and birth.is_nan and _has_masked_row(birth):
         return (

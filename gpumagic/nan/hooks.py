@@ -39,6 +39,7 @@ class Hooks:
         self._undo.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         self._undo.callback(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         self._wrap(torch.autograd, "_engine_run_backward", self._backward)
+        self._wrap(torch.amp.GradScaler, "scale", self._scale)
         for module in _OPTIMIZERS:
             owner, name = sys.modules.get(f"torch.optim.{module}"), module.lstrip("_")
             if hasattr(owner, name):
@@ -46,7 +47,12 @@ class Hooks:
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
-        setattr(owner, name, functools.partial(wrapper, original))
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
         self._undo.callback(setattr, owner, name, original)
 
     def keep_eager(self, frames: Any) -> None:
@@ -117,6 +123,10 @@ class Hooks:
         call, weights_and_gradients = _Once(original, args, kwargs), args[:2]
         with self._thread.mode.paused():
             return _traced(self._tracer.run, update, call, weights_and_gradients, kwargs)
+
+    def _scale(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._tracer.is_scaling |= scaler.is_enabled()
+        return original(scaler, *args, **kwargs)
 
     def _is_followed(self) -> bool:
         # Autograd's own thread inherits the mode from the thread that it works for.

@@ -28,7 +28,8 @@ def floats_in(values: Iterable[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, torch.Tensor):
             if value.dtype in dtypes and value.layout is torch.strided and not value.is_nested:
-                if (value.is_cpu or value.is_cuda) and value.numel():
+                # Forward-mode autodiff has tensors of zeros with no memory behind them.
+                if (value.is_cpu or value.is_cuda) and value.numel() and not value._is_zerotensor():
                     found.append(value)
             elif value.is_floating_point() or value.is_complex():
                 kind = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")

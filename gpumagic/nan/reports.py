@@ -11,12 +11,20 @@ _LEARNING_RATE = (
 )
 
 
+_MASK = (
+    "the program asked for that infinity, as for a mask, but it was never removed. Look for a "
+    "label at a masked position, label smoothing, or a sum over masked values"
+)
+
+
 def error_of(headline: str, origin: Origin, has_grown: bool, outcome: str = "") -> NanError:
     """Returns the error, whose report leads with the infinity if the NaN came from one."""
     origins = [origin.cause, origin] if origin.cause else [origin]
     report = Report(Kind.NAN, headline, outcome=outcome)
     report.events = [_event(each, is_first=each is origins[0]) for each in origins]
     remedies = [each.remedy for each in origins if each.remedy]
+    if origin.is_intended and not origin.is_nan:
+        remedies.append(_MASK)
     report.remedies = [_LEARNING_RATE] if has_grown else remedies[:1]
 
     verdict = locating.at_site(origins[0].site, Certainty.CAUSED)

@@ -62,7 +62,8 @@ class Sinks:
             probes.waits += 1
             if math.isfinite(value := loss.item()):
                 self._losses.append(value)
-            elif origin := self._origin_in(loss):
+            # A gradient penalty is made of scaled gradients, which are allowed to overflow.
+            elif (origin := self._origin_in(loss)) and not origin.is_scaled:
                 raise self._error("the loss", origin, "the backward pass has not run.")
 
     def after_backward(self, roots: Iterable[Any]) -> None:
@@ -84,6 +85,8 @@ class Sinks:
     def at_the_end(self) -> None:
         """Raises for a bad gradient that neither an optimizer nor a GradScaler has taken."""
         leaves, self._leaves = [each() for each in self._leaves], []
+        if self._tracer.is_scaling:  # it may take them in a later cell
+            return
         self._check_gradients([each for each in leaves if each is not None], is_stepping=False)
 
     def _check_gradients(self, leaves: list[Any], is_stepping: bool) -> None:
@@ -122,7 +125,7 @@ class Sinks:
             self._overflow = found[1] if found else self._overflow
         result = self._tracer.run(operation, call, args, kwargs)
         if operation.name == _UPDATE_SCALE:
-            overflow, self._overflow = self._overflow, None
+            overflow, self._overflow, self._tracer.is_scaling = self._overflow, None, False
             if overflow is not None and args[0].item() <= 1:
                 outcome = "the GradScaler has skipped steps until its scale fell to 1."
                 raise self._error("a gradient", overflow, outcome)

@@ -13,8 +13,9 @@ from ..libraries.torch.snapshots import running_modules
 from ..marks import sites, stacks
 from ..marks.sites import Call, Site
 from . import evidence, probes
-from .origins import Origin, Taint
+from .origins import Origin, Part, Taint
 
+_MOST_PARTS = 256
 # These do not read the tensor that they write to.
 _OVERWRITING = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "random")
 _COMPUTING_NO_TENSOR = ("unsafe_view", "local_scalar_dense")
@@ -82,6 +83,7 @@ class Tracer:
         self.taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
         # The forward lines whose bad values a `where` has discarded.
         self._discarded: set[tuple[object, int]] = set()
+        self.is_scaling = False  # a GradScaler has scaled a loss, and has not been updated since
 
     def run(
         self, operation: Operation, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]
@@ -153,12 +155,14 @@ class Tracer:
         """Returns the origins of a tensor's bad values. One that was never seen is the tensor."""
         storage = tensor.untyped_storage()
         known = self.taints.get(storage, Taint(None, None))
-        nan, inf = (
-            origin or (self._already_in(tensor, is_nan) if is_there else None)
-            for origin, is_there, is_nan in zip(known, kinds, (True, False), strict=True)
-        )
-        self.taints[storage] = Taint(nan, inf)
-        return Taint(nan if kinds[0] else None, inf if kinds[1] else None)
+        nan, inf = known.nan, known.inf
+        if kinds[0] and nan is None:
+            nan = self._already_in(tensor, is_nan=True)
+        if kinds[1] and inf is None:
+            inf = self._already_in(tensor, is_nan=False)
+        self.taints[storage] = Taint(nan, inf, known.parts)
+        found = _in_parts(self.taints[storage], tensor)
+        return Taint(found.nan if kinds[0] else None, found.inf if kinds[1] else None)
 
     def _already_in(self, tensor: Any, is_nan: bool) -> Origin:
         name, whole = modes.name_of(tensor, sys._getframe())
@@ -195,6 +199,7 @@ class Tracer:
                 taint = (
                     self.taints.get(out.untyped_storage()) if operation.reads_its_target else None
                 )
+                taint = taint and _in_parts(taint, out)
             nans += filter(None, [taint and taint.nan])
             infs += filter(None, [taint and taint.inf])
         # An overflow is likelier to matter than a mask that is beside it.
@@ -203,18 +208,20 @@ class Tracer:
         if has_nan and nan is None:
             nan = self._born(operation, args, kwargs, inputs, out, is_nan=True)
             nan.cause = inf
+            nan.is_scaled |= inf is not None and inf.is_scaled
         if has_inf and inf is None:
             inf = self._born(operation, args, kwargs, inputs, out, is_nan=False)
-        storage, taint = (
-            out.untyped_storage(),
-            Taint(nan if has_nan else None, inf if has_inf else None),
-        )
-        if out.numel() * out.element_size() < storage.nbytes() and (
-            rest := self.taints.get(storage)
-        ):
-            taint = Taint(taint.nan or rest.nan, taint.inf or rest.inf)
-        self.taints[storage] = taint
+        self._keep(out, Taint(nan if has_nan else None, inf if has_inf else None))
         return None
+
+    def _keep(self, out: Any, taint: Taint) -> None:
+        storage = out.untyped_storage()
+        rest = self.taints.get(storage)
+        if rest and out.numel() * out.element_size() < storage.nbytes():
+            axes = sorted(zip(out.stride(), out.shape, strict=True), reverse=True)
+            parts = (*rest.parts[-_MOST_PARTS:], Part(out.storage_offset(), axes, *taint[:2]))
+            taint = Taint(rest.nan or taint.nan, rest.inf or taint.inf, parts)
+        self.taints[storage] = taint
 
     def _born(
         self,
@@ -228,10 +235,12 @@ class Tracer:
         origin = self._origin_here(operation.name, is_nan)
         node = sys.modules["torch"]._C._current_autograd_node()
         if node is not None:
-            origin.operation = node.name()
-        if any(isinstance(each, float) and not math.isfinite(each) for each in args):
-            origin.is_intended = True  # and made anew in each step, so it gets no slow evidence
-            return origin
+            origin.operation, origin.is_scaled = node.name(), self.is_scaling
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, float) and not math.isfinite(given):
+                origin.is_intended = True  # and made anew in each step, so it gets no slow evidence
+                origin.evidence = f"It was given {given} as a Python number."
+                return origin
         birth = evidence.Birth(
             name=operation.name,
             args=tuple(args),
@@ -256,6 +265,22 @@ class Tracer:
             modules = [module for each in forward.modules if (module := each()) is not None]
         path = explaining.path_of(modules)
         return Origin(is_nan, operation, site, path, is_backward=forward is not None)
+
+
+def _in_parts(taint: Taint, tensor: Any) -> Taint:
+    """Returns the origins of a tensor's first NaN and first infinity, by who has written there."""
+    if not taint.parts:
+        return taint
+
+    def writer_of_first(is_bad: Any) -> Part | Taint:
+        steps = zip(probes.first_position(is_bad), tensor.stride(), strict=True)
+        offset = tensor.storage_offset() + sum(index * stride for index, stride in steps)
+        return next((each for each in reversed(taint.parts) if each.holds(offset)), taint)
+
+    return Taint(
+        writer_of_first(tensor.isnan()).nan or taint.nan,
+        writer_of_first(tensor.isinf()).inf or taint.inf,
+    )
 
 
 def _reads_only_results(args: Any) -> bool:

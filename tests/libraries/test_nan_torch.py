@@ -137,6 +137,26 @@ BUGS = {
         "fit(net, lambda: checkpoint(block, net(x), use_reentrant=False).sum())",
         "the gradient of net.0.weight",
     ),
+    "one of two filled columns": (
+        "t = x.clone()\nt[:, 0] = (-x[:, 0].abs()).log()  # !\nt[:, 1] = (-x[:, 1].abs()).sqrt()\n"
+        "t[:, 1] = t[:, 1].nan_to_num()\nnet(t).sum().backward()",
+        "a logarithm",
+    ),
+    "the later of two filled columns": (
+        "t = x.clone()\nt[:, 0] = (-x[:, 0].abs()).log()\nt[:, 1] = (-x[:, 1].abs()).sqrt()  # !\n"
+        "(leaf(1.) * t[:, 1]).sum().backward()",
+        "a square root",
+    ),
+    "a clamp that float16 rounds away": (
+        "z = leaf(0.).half().clamp(min=1e-12).pow(-0.5)  # !\nz.sum().backward()",
+        "min=1e-4",
+    ),
+    "a Python number": ("z = leaf(1.) * math.nan  # !\nz.backward()", "nan as a Python number"),
+    "label smoothing over a mask": (
+        "s = net(x).masked_fill(on(False, False, True), -math.inf)  # !\n"
+        "F.cross_entropy(s, y * 0, label_smoothing=0.1).backward()",
+        "label smoothing",
+    ),
     "with no optimizer": ("w = leaf(0.)\nz = w.sqrt()  # !\nz.sum().backward()", "gradient of w"),
 }
 CLASSES = "lambda: F.cross_entropy(net(x), y)"
@@ -164,6 +184,12 @@ HEALTHY = {
     "torch.multinomial(s.softmax(1), 1)",
     "a GradScaler's overflow": f"assert scaled(net, {CLASSES}, 12, 2.0**24) < 2.0**24",
     "the same, fused": f"assert scaled(net, {CLASSES}, 12, 2.0**24, fused=True) < 2.0**24",
+    "forward-mode autodiff": "torch.func.jvp(lambda v: v * x, (x,), (x,))\n"
+    "torch.func.hessian(lambda v: net(v).square().sum())(x[0])",
+    "a gradient penalty under a GradScaler": "s = torch.amp.GradScaler(DEVICE, 2.0**24)\n"
+    "with torch.autocast(DEVICE, torch.float16): loss = net(x).float().square().mean()\n"
+    "g, = torch.autograd.grad(s.scale(loss), net[2].weight, create_graph=True)\n"
+    "assert not g.isfinite().all()\ns.scale(loss + (g / 2**24).norm()).backward()",
     "foreach": f"fit(net, {CLASSES}, foreach=True)",
     "a mask among the weights": "net.mask = nn.Parameter(on(0., 0., -math.inf))\n"
     "net.fixed = nn.Parameter(on(math.nan), requires_grad=False)\n"
