@@ -1,7 +1,7 @@
 # make demo        run the quickstart in the terminal: on a GPU, or else on two simulated ones
 # make lab         open the quickstart in JupyterLab; with BUILD=cpu, either uses the CPU
 # make test        run the tests; PYTEST_FLAGS=--gpu uses real hardware
-# make test-all    also on a stricter simulator, on IPython 8 and 7, and with PyTorch, Numba-CUDA,
+# make test-all    also on a stricter simulator, on IPython 8, on Colab's versions, and with PyTorch, Numba-CUDA,
 #                  JAX and CUDA 13 (a download of some GB)
 # make test-torch TORCH=2.11  run the PyTorch tests on that version (another download of some GB)
 # make test-wheel  install the wheel into a clean environment, and run the quickstart there
@@ -77,7 +77,8 @@ test-ipython8: .venvs/ipython8/.installed
 	.venvs/ipython8/bin/python $(PYTEST) $(IPYTHON_TESTS) $(CUPY_ADAPTER_TESTS) $(CUPY_HOOK_TESTS)
 
 test-ipython7: .venvs/ipython7/.installed
-	.venvs/ipython7/bin/python $(PYTEST) $(IPYTHON_TESTS) $(WIDGET_TEST)
+	.venvs/ipython7/bin/python $(PYTEST) $(IPYTHON_TESTS) $(WIDGET_TEST) \
+		tests/libraries/test_inside_numba.py
 
 # Two runs, so that CuPy's tests see a process that has imported no other library.
 test-libraries: .venvs/libraries/.installed

@@ -11,10 +11,12 @@ from ..backends.cuda import driver
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.errors import LaunchError
+from ..core.notices import say_once
 from ..core.stream import Stream
 from ..libraries import recognise
 from ..libraries.arrays import Extent
-from ..libraries.hook_points import Kind, Launch, Operands
+from ..libraries.hook_points import Kind, Launch, Operands, Problem
+from ..marks import sources
 
 Details = TypeVar("Details", bound=Launch | Operands)
 
@@ -67,6 +69,15 @@ class Description(Generic[Details]):
     def is_captured(self) -> bool:
         """Whether the call goes into a graph, so that nothing may be queued or waited for."""
         return is_captured(self.stream.device, self.stream.handle)
+
+    def give_notice(self, problem: Problem, outcome: str = "", topic: object = None) -> None:
+        """Says what may be wrong with a launch, once for its line and its fix or `topic`."""
+        text = f"kernel {self.details.name}: {problem.what}. {problem.fix} {outcome}"
+        place = self.line and sources.locate(self.line.f_code, self.line.f_lineno)
+        if place is not None:
+            text = f"{sources.describe(place)}\n  {text}"
+        where = place and (place.file, place.line)
+        say_once((where, self.details.name, topic or problem.fix), text.rstrip())
 
 
 def is_captured(device: Device, handle: int) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 
+from ..core.symbols import demangled
 from ..session import session
 
 _MOST_NAMES = 12
@@ -22,7 +23,7 @@ _kernels: dict[str, tuple[Coverage, str]] = {}
 def note(kernel: str, coverage: Coverage, reason: str = "") -> None:
     if not _kernels:
         session.undo.callback(_kernels.clear)
-    _kernels[kernel] = coverage, reason
+    _kernels[demangled(kernel)] = coverage, reason
 
 
 def describe() -> list[str]:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from types import FrameType
 
 from ..core.report import Line
+from ..core.symbols import demangled
 from ..faults.findings import Coordinates, KernelFault, Target
+from ..libraries.arrays import is_dense
 from ..libraries.substitution import CompiledKernel, KernelArray
-from ..ptx import Event, Fault, demangled
-from . import kernel_lines
+from ..ptx import Event, Fault, Stray, Variable
+from . import declarations, kernel_lines
 from .instrumented import Plan
 
 _WRITES = (Event.WRITE, Event.UPDATE)
@@ -29,6 +31,8 @@ def finding_of(
     place = fault.place
     target = _target(fault, kernel, plan) if place.width else None
     lines = _kernel_lines(fault, target, kernel, plan, frame)
+    if place.axes:
+        target = _indexed(fault, kernel, plan, lines)
     block, thread = divmod(fault.thread, math.prod(kernel.block))
     finding = KernelFault(
         kernel=kernel.name,
@@ -37,20 +41,42 @@ def finding_of(
         is_cuda=bool(plan.program.source),
         thread=_coordinates(thread, kernel.block),
         block=_coordinates(block, kernel.grid) if kernel.grid else (block, 0, 0),
-        block_threads=math.prod(kernel.block),
+        block_shape=tuple(kernel.block),
         grid_threads=math.prod(kernel.block) * math.prod(kernel.grid or [0]),
         dynamic_shared=kernel.shared,
         target=target,
         librarys_fix=kernel.help_with(lines[0].text if lines else "", place.guarded),
         outer_loop=next(iter(kernel_lines.of(place.around, plan.program, frame)), None),
     )
-    written = {root for each in plan.code.places if each.event in _WRITES for root in each.roots}
+    written = plan.code.accessed(*_WRITES)
     finding.outputs = tuple(_name(each) for each in kernel.arrays if each.pointer in written)
-    if fault.earliest is not place and fault.earliest.width:
-        earlier = kernel_lines.of(fault.earliest.lines, plan.program, frame)
-        if earlier and earlier[:1] != lines[:1]:
-            finding.earlier_access = earlier[0]
     return finding
+
+
+def finding_of_stray(
+    stray: Stray, kernel: CompiledKernel, plan: Plan, frame: FrameType | None
+) -> KernelFault:
+    """Returns the finding for an access that was made, outside its view or its allocation."""
+    array = next(each for each in kernel.arrays if each.pointer == stray.pointer)
+    fault = Fault(stray.place, stray.place.lines, 0, 0, array.address + stray.offset)
+    finding = finding_of(fault, kernel, plan, frame)
+    own = array._replace(bounds=array.view or array.guess or array.bounds)
+    finding.target = _argument(own, fault)
+    finding.thread = None
+    return finding
+
+
+def updated_in_place(kernel: CompiledKernel, plan: Plan) -> list[str]:
+    """Returns the arguments that the kernel adds to, or writes although it reads them too."""
+    code = plan.code
+    read = [each for each in kernel.arrays if each.pointer in code.accessed(Event.READ)]
+
+    def is_updated(array: KernelArray) -> bool:
+        is_read = any(each.address == array.address for each in read)  # perhaps by another name
+        is_written = array.pointer in code.accessed(Event.WRITE)
+        return (is_read and is_written) or array.pointer in code.accumulated()
+
+    return [each.name for each in kernel.arrays if is_updated(each)]
 
 
 def _kernel_lines(
@@ -92,33 +118,77 @@ def _coordinates(number: int, sizes: Sequence[int]) -> Coordinates:
 
 
 def _target(fault: Fault, kernel: CompiledKernel, plan: Plan) -> Target | None:
-    """Returns the array that was accessed. Of several that it may be, it is the nearest."""
-    place = fault.place
+    """Returns the array that was accessed."""
     if (variable := fault.variable) is not None:
-        name = kernel.variable_name(variable, plan.code.variables)
-        name = demangled(variable.name) if name is None else name
-        step = min(place.item, variable.alignment) if variable.size else place.item
-        size = variable.size or kernel.shared
-        declared = rf"__(?:shared|constant|device)__[^;(]*\b{re.escape(name)}\[(\d+)\]\s*[;,=]"
-        if len(lengths := set(re.findall(declared, plan.program.source))) == 1 and variable.size:
-            step = max(step, size // int(*lengths))  # of a vector or a struct
-        return Target(
-            name or _SPACES.get(variable.space, ""), fault.value, range(size), size // step, step
-        )
-    arrays = [each for each in kernel.arrays if each.pointer in place.roots]
-    if not arrays:
-        return None
-    array = min(
-        arrays,
+        return _variable(variable, fault, kernel, plan)
+    array = _nearest(fault, kernel)
+    return array and _argument(array, fault)
+
+
+def _nearest(fault: Fault, kernel: CompiledKernel) -> KernelArray | None:
+    """Returns the argument that an address is nearest to, of those that it may come from."""
+    return min(
+        (each for each in kernel.arrays if each.pointer in fault.place.roots),
         key=lambda each: max(each.bounds.start - fault.value, fault.value - each.bounds.stop),
+        default=None,
     )
-    bounds = range(array.bounds.start - array.address, array.bounds.stop - array.address)
+
+
+def _variable_name(variable: Variable, kernel: CompiledKernel, plan: Plan) -> str:
+    name = kernel.variable_name(variable, plan.code.variables)
+    return (demangled(variable.name) if name is None else name) or _SPACES.get(variable.space, "")
+
+
+def _variable(variable: Variable, fault: Fault, kernel: CompiledKernel, plan: Plan) -> Target:
+    name, size = _variable_name(variable, kernel, plan), variable.size or kernel.shared
+    step = min(fault.place.item, variable.alignment) if variable.size else fault.place.item
+    shape = declarations.shape_of(name, plan.program.source, variable.size // step)
+    if shape:
+        step = size // math.prod(shape)  # of a vector or a struct
+    strides = tuple(step * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    target = Target(name, fault.value, range(size), size // step, step)
+    return target._replace(shape=shape, strides=strides)
+
+
+def _argument(array: KernelArray, fault: Fault) -> Target:
+    bounds = array.bounds
+    if array.guess is not None and bounds.stop == array.guess.stop:  # which is the likelier
+        bounds = array.guess
+    if array.is_address and array.step == 1:  # its type is not known
+        array = array.counted_in("", fault.place.item)
+    has_shape = array.shape and is_dense(array.shape, array.strides, array.step)
     return Target(
-        _name(array),
-        fault.value - array.address,
-        bounds,
-        array.size,
-        array.step,
-        array.is_view,
-        array.is_null,
+        name=_name(array),
+        offset=fault.value - array.address,
+        bounds=range(bounds.start - array.address, bounds.stop - array.address),
+        size=array.size,
+        step=array.step,
+        is_view=array.view is not None,
+        is_inside_an_allocation=array.is_address and array.address != bounds.start,
+        is_null=array.is_null,
+        shape=array.shape if has_shape else (),
+        strides=array.strides,
+        unit=array.unit,
+        address=array.address,
     )
+
+
+def _indexed(fault: Fault, kernel: CompiledKernel, plan: Plan, lines: list[Line]) -> Target:
+    """Returns the array whose axis an index has left. It may be a view that the kernel has made."""
+    shape, item = tuple(each.length for each in fault.axes), fault.place.item
+    variable = fault.variable if len(fault.place.roots) == 1 else None
+    name, is_whole = "an array", True
+    indexed = {"".join(found) for each in lines[:1] for found in _ACCESSED.findall(each.text)}
+    if variable is not None and variable.space == "local":
+        names = indexed.intersection(kernel.local_arrays())
+        name = names.pop() if len(names) == 1 else "a local array"
+    elif variable is not None:
+        name = _variable_name(variable, kernel, plan)
+        is_whole = math.prod(shape) * item == (variable.size or kernel.shared)
+    elif array := _nearest(fault, kernel):
+        name, is_whole = _name(array), array.shape == shape
+    if not is_whole:
+        aliases = indexed - {each.name for each in kernel.arrays}
+        name = aliases.pop() if len(aliases) == 1 and name not in indexed else f"a view of {name}"
+    size = math.prod(shape)
+    return Target(name, 0, range(size * item), size, item)

@@ -1,6 +1,7 @@
 """The check inside a kernel: an instrumented kernel is launched in its place."""
 
 import functools
+import sys
 from collections.abc import Callable
 
 from .. import ptx
@@ -8,12 +9,13 @@ from ..backends.cuda import contexts, driver
 from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
-from ..faults import caught, message_stack, remedies
-from ..faults.findings import NotChecked
+from ..faults import caught, kernel_faults, message_stack, remedies
+from ..faults.findings import KernelFault, NotChecked
 from ..libraries import recognise
 from ..libraries.hook_points import Kind, Launch
+from ..libraries.registry import LIBRARIES
 from ..libraries.substitution import CompiledKernel, Substitution, offered
-from ..marks import sources
+from ..marks import sources, stacks
 from . import coverage, decoding, instrumented, kernel_lines
 from .check import Check, Trigger
 from .coverage import Coverage
@@ -45,23 +47,35 @@ class Inside(Check[Launch]):
         launch = self.call.details
         if launch.can_be_substituted():
             if not self.call.is_captured:
+                self._say_if_timed()
                 return True
             self._note(Coverage.NONE, "it went into a graph capture")
         elif launch.needed_version:
             self._say_unchecked(f"that needs {launch.needed_version}")
         else:
-            self._note(Coverage.NONE, "its library cannot launch another kernel in its place")
+            self._note(Coverage.NONE, launch.never_substituted)
         return False
 
+    def _say_if_timed(self) -> None:
+        call = self.call
+        if stacks.walk(call.caller, call.hidden).timed and not call.details.is_a_trial():
+            say_once(
+                "timed under --check",
+                f"kernel {call.details.name} is being timed under --check, which "
+                "slows each launch. For its true time, turn --check off.",
+            )
+
     def _note(self, level: Coverage, reason: str = "") -> None:
-        coverage.note(ptx.demangled(self.call.details.name), level, reason)
+        coverage.note(self.call.details.name, level, reason)
         if reason:
             self.call.findings.append(NotChecked(reason))
 
     def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
         launch = self.call.details
         try:
-            return launch.make(original, Substitution(launch, self._choose, finish))
+            return launch.make(
+                original, Substitution(launch, self._choose, finish, self._allocations)
+            )
         except Exception as error:
             code = recognise.cuda_code(error)
             if self._running is None or self._kernel is None or code not in _REFUSALS:
@@ -75,6 +89,12 @@ class Inside(Check[Launch]):
         instrumented.remember(self._kernel, self.call.device.ordinal, reason)
         self._say_unchecked(reason)
         return result
+
+    def _allocations(self) -> list[range]:
+        loaded = (each for each in LIBRARIES if each.module in sys.modules)
+        return [
+            found for each in loaded for found in each.memory.allocations(self.call.device.ordinal)
+        ]
 
     def _choose(self, describe: Callable[[], CompiledKernel]) -> object:
         try:
@@ -90,12 +110,15 @@ class Inside(Check[Launch]):
     def _take(self, kernel: CompiledKernel) -> object:
         self._kernel, gpu = kernel, self.call.device.ordinal
         plan = instrumented.plan_of(kernel, gpu)
-        self._facts = kernel.grid, [each.bounds for each in kernel.arrays]
+        self._facts = kernel.grid, [(each.bounds, each.view) for each in kernel.arrays]
         if kernel.is_timed and self._facts == plan.last_passed:
             self.waits = False
             return None
+        if harm := self.call.details.harm_of_trials(decoding.updated_in_place(kernel, plan)):
+            self.call.give_notice(harm)
         if not plan.code.unchecked:
-            self._note(Coverage.FULL)
+            gap = plan.program.gap
+            coverage.note(kernel.name, Coverage.PARTIAL if gap else Coverage.FULL, gap)
         else:
             self._note(Coverage.PARTIAL, "some of its accesses cannot be traced to an array")
             self._say_untraced(kernel, plan)
@@ -127,7 +150,7 @@ class Inside(Check[Launch]):
 
     def _say_unchecked(self, reason: str) -> None:
         self._note(Coverage.NONE, reason)
-        name = ptx.demangled(self.call.details.name)
+        name = self.call.details.name
         say_once(
             ("not instrumented", name, reason),
             f"--check cannot look inside kernel {name}: {reason}. It runs as it is, and only a "
@@ -145,7 +168,7 @@ class Inside(Check[Launch]):
         more = f", and at {len(places) - 1} more" if places[1:] else ""
         say(
             f"--check cannot trace some accesses of kernel {kernel.name} to an array, as with a "
-            "pointer that is loaded from memory or passed as a number, or with Numba's opt=False. "
+            "pointer that is loaded from memory or that no pool knows, or with Numba's opt=False. "
             "Their bounds are not checked." + "".join(f"\n  {each}{more}" for each in places[:1])
         )
 
@@ -169,16 +192,29 @@ class Inside(Check[Launch]):
             )
         say(text)
 
-    def _read(self, running: instrumented.InstrumentedKernel) -> ptx.Fault | None:
-        fault = running.read(self.call.stream)
+    def _read(self) -> KernelFault | None:
+        """Returns the finished launch's fault, after a notice of each write outside a view."""
+        if (running := self._running) is None or (kernel := self._kernel) is None:
+            return None
+        plan, line = running.plan, self.call.line
+        fault, strays = running.read(self.call.stream)
         self._running = None
-        running.plan.last_passed = None if fault else self._facts
-        running.plan.give_back(running)
-        return fault
+        plan.last_passed = None if fault else self._facts
+        plan.give_back(running)
+        if fault is not None:
+            return decoding.finding_of(fault, kernel, plan, line)
+        for stray in strays:
+            finding = decoding.finding_of_stray(stray, kernel, plan, line)
+            if stray.has_been_inside:  # so it was no end pointer of the neighbouring allocation
+                return finding
+            if finding.target and finding.target.is_view:
+                self.call.give_notice(
+                    kernel_faults.outside_a_view(finding), topic=stray.place.lines
+                )
+        return None
 
     def verify(self) -> None:
-        if (running := self._running) and self._kernel and (fault := self._read(running)):
-            finding = decoding.finding_of(fault, self._kernel, running.plan, self.call.line)
+        if finding := self._read():
             raise caught.error_of(finding, self.call.device)
         if self._redzones is not None:
             self._redzones.verify()
@@ -200,6 +236,5 @@ class Inside(Check[Launch]):
                     "threads never reach, or behind other work. Only a restart ends a deadlock."
                 )
                 error.add_note(message_stack.note(text))
-            elif fault := self._read(running):
-                finding = decoding.finding_of(fault, kernel, running.plan, self.call.line)
+            elif finding := self._read():
                 caught.describe_interrupt(error, finding, self.call.device)

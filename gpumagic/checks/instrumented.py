@@ -15,6 +15,7 @@ from ..core import codes, resets
 from ..core.errors import LaunchError
 from ..core.polling import poll
 from ..core.stream import Stream
+from ..core.symbols import demangled
 from ..libraries import recognise
 from ..libraries.substitution import CompiledKernel, Handles, Program
 from ..session import session
@@ -106,16 +107,20 @@ class InstrumentedKernel:
             key = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.call("cuFuncSetAttribute", self._handles.function, key, most)
             self._shared = most
-        table = self.plan.code.table({each.pointer: each.bounds for each in kernel.arrays})
+        self._addresses = {each.pointer: each.address for each in kernel.arrays}
+        table = self.plan.code.table(
+            {each.pointer: each.bounds for each in kernel.arrays},
+            {each.pointer: each.view or each.guess or range(0) for each in kernel.arrays},
+        )
         if table != self._bounds:
             driver.call("cuMemcpyHtoDAsync", self._table, table, len(table), stream.handle)
             self._bounds = table
         for target, source, size in self._constants:
             driver.call("cuMemcpyDtoDAsync", target, source, size, stream.handle)
 
-    def read(self, stream: Stream) -> ptx.Fault | None:
+    def read(self, stream: Stream) -> tuple[ptx.Fault | None, list[ptx.Stray]]:
         """Returns what the finished launch has recorded, and clears the record."""
-        record = bytearray(ptx.RECORD_SIZE)
+        record = bytearray(self.plan.code.record_size)
         try:
             driver.call("cuMemcpyDtoHAsync", record, self._record, len(record), stream.handle)
         finally:  # even to pageable memory a copy may still be running, and must not outlive it
@@ -123,7 +128,8 @@ class InstrumentedKernel:
         if any(record):
             driver.call("cuMemsetD8Async", self._record, 0, len(record), stream.handle)
             driver.call("cuStreamSynchronize", stream.handle)
-        return self.plan.code.fault(bytes(record))
+        code = self.plan.code
+        return code.fault(bytes(record)), code.strays(bytes(record), self._addresses)
 
     def stop(self, stream: Stream) -> bool:
         """Ends the running launch's loops. Returns whether the kernel has ended."""
@@ -174,15 +180,16 @@ class Plan:
                 self.idle.pop().unload()
 
 
+_Key = tuple[int, tuple[Hashable, ...]]  # the GPU, and the kernel with its pattern of arrays
 # Each kernel's plan, or why it has none. The most recently used comes last.
-_plans: collections.OrderedDict[tuple[int, Hashable], Plan | str] = collections.OrderedDict()
+_plans: collections.OrderedDict[_Key, Plan | str] = collections.OrderedDict()
 _side_streams: dict[int, int] = {}  # on which the stop flag passes a running kernel
 _lock = threading.Lock()
 
 
-def _key(kernel: CompiledKernel, gpu: int) -> tuple[int, Hashable]:
-    pointers = tuple(each.pointer for each in kernel.arrays), tuple(kernel.trusted)
-    return gpu, (kernel.key, pointers)
+def _key(kernel: CompiledKernel, gpu: int) -> _Key:
+    arrays = tuple((a.pointer, a.view is None, a.guess is None) for a in kernel.arrays)
+    return gpu, (kernel.key, arrays, tuple(kernel.trusted))
 
 
 def plan_of(kernel: CompiledKernel, gpu: int) -> Plan:
@@ -219,7 +226,7 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
             return None
         address = _address(original.module, variable.name)
         if address is None and (variable.space == "global" or not variable.initializer):
-            name = ptx.demangled(variable.name)
+            name = demangled(variable.name)
             raise ptx.CannotInstrumentError(f"the variable {name} could not be found in it")
         return address
 
@@ -231,6 +238,8 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
     return ptx.Options(
         pointers=[each.pointer for each in kernel.arrays],
         trusted=kernel.trusted,
+        views=[each.pointer for each in kernel.arrays if each.view is not None],
+        guesses=[each.pointer for each in kernel.arrays if each.guess is not None],
         trust_shared=kernel.owns_shared_memory,
         address_of=address_of,
         registers=registers,
@@ -238,7 +247,10 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
 
 
 def _make(kernel: CompiledKernel, gpu: int) -> Plan:
-    program, original = kernel.program(), _for_this_context(kernel.original())
+    # Another pattern of arrays needs other tests, but no other compile.
+    same = (p for (at, key), p in list(_plans.items()) if at == gpu and key[0] == kernel.key)
+    program = next((p.program for p in same if isinstance(p, Plan)), None) or kernel.program()
+    original = _for_this_context(kernel.original())
     options = _options(kernel, original)
     if gpu not in _side_streams:
         _side_streams[gpu] = int(driver.call("cuStreamCreate", _NON_BLOCKING))

@@ -10,9 +10,10 @@ from pathlib import Path
 from types import FrameType
 
 from ..core.report import Line
+from ..core.symbols import demangled
 from ..libraries.substitution import SOURCE_FILE, Program
 from ..marks import cell_index, sources, stacks
-from ..ptx import Location, demangled
+from ..ptx import Location
 from ..session import session
 
 _TOOLKIT = re.compile(r"[/\\](cuda[^/\\]*|cupy|cccl|targets)[/\\](.*[/\\])?include[/\\]|^/usr/")

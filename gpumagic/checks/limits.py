@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from ..backends.cuda import contexts, detect, driver
 from ..core import codes
 from ..core.device import Device
-from ..core.notices import say_once
 from ..core.sizes import MOST_STATIC_SHARED
 from ..faults import caught
 from ..faults.findings import RefusedLaunch
 from ..libraries.hook_points import Kind, Launch, Problem
-from ..marks import sources
 from .check import Check, Trigger
 
 _MOST_KERNELS = 1024
@@ -36,30 +34,23 @@ class Limits(Check[Launch]):
         call, name = self.call, self.call.details.name
         if call.trigger is Trigger.LAUNCH and not call.details.is_raw:
             return False  # its library has words of its own for a wrong launch
-        found = problem(call.details, call.device)
+        may_compile = call.trigger in (Trigger.CHECK, Trigger.LAUNCH)
+        found = problem(call.details, call.device, may_compile)
         if found is None and call.trigger is Trigger.REFUSED and call.details.sizes:
             found = _static_memory_problem(_Compiled(call.details, call.device))
         if found is None:
-            if call.trigger is Trigger.CHECK and (odd := call.details.oddity()):
-                self._say(odd, "It is launched all the same.")
+            for odd in call.details.oddities(call.device) if call.trigger is Trigger.CHECK else ():
+                call.give_notice(odd, "It is launched all the same.")
             return False
         if call.trigger in (Trigger.CHECK, Trigger.LAUNCH):
             raise caught.error_of(RefusedLaunch(name, found), call.device)
         call.findings.append(found)
         if call.trigger is Trigger.FIRST and not found.is_limit:
-            self._say(found, "It is launched all the same; --check refuses it.")
+            call.give_notice(found, "It is launched all the same; --check refuses it.")
         return False
 
-    def _say(self, found: Problem, outcome: str) -> None:
-        if (frame := self.call.line) is not None:
-            place, name = sources.locate(frame.f_code, frame.f_lineno), self.call.details.name
-            say_once(
-                (place.file, place.line, name, found.fix),
-                f"{sources.describe(place)}\n  kernel {name}: {found.what}. {found.fix} {outcome}",
-            )
 
-
-def problem(launch: Launch, device: Device) -> Problem | None:
+def problem(launch: Launch, device: Device, may_compile: bool = False) -> Problem | None:
     """Returns why the launch would fail, or compute wrong numbers. `device` must be current."""
     if launch.sizes is None:
         return None
@@ -71,7 +62,7 @@ def problem(launch: Launch, device: Device) -> Problem | None:
         or _shape_problem("block", block, limits.block, device)
         or _threads_problem(compiled, block, device)
         or _shared_memory_problem(compiled, launch.sizes.shared, device)
-        or launch.misfit(device, compiled.parameter_sizes)
+        or launch.misfit(device, compiled.parameter_sizes, may_compile)
     )
 
 

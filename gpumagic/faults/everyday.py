@@ -2,12 +2,13 @@
 
 import re
 
-from .. import ptx
 from ..backends.cuda import detect, driver, inventory, nvml, packages
 from ..core import codes
 from ..core.report import Certainty, Evidence, Kind, Report
 from ..core.sizes import MOST_STATIC_SHARED
+from ..core.symbols import demangled
 from ..libraries.library import Mistake
+from ..libraries.registry import LIBRARIES
 from ..libraries.torch import builds, mixed_devices
 from ..marks import sources, stacks
 from ..session import session
@@ -37,6 +38,8 @@ def of_mistake(error: BaseException, mistake: Mistake) -> Report:
             report.headline, *report.details = facts
     elif mistake is Mistake.FORK:
         _forked(report, error, verdict)
+    elif mistake is Mistake.UNREACHABLE_ARRAY:
+        _unreachable_array(report, error)
     elif mistake is Mistake.CPU_BUILD:
         gpus = inventory.gpus()
         report.details, report.remedies = builds.for_the_cpu(
@@ -100,13 +103,22 @@ def _forked(report: Report, error: BaseException, verdict: Verdict) -> None:
     raising.add_childs_frames(verdict.blame, error)
 
 
+def _unreachable_array(report: Report, error: BaseException) -> None:
+    problems = (each.errors.unreachable_array(error) for each in LIBRARIES)
+    if (problem := next(filter(None, problems), None)) is None:
+        report.kind = Kind.OTHER
+        return
+    report.evidence = [Evidence(report.headline)]
+    report.headline, report.remedies = problem.what, [problem.fix]
+
+
 def _too_much_shared(report: Report, error: BaseException) -> None:
     if (found := _TOO_MUCH_SHARED.search(str(error))) is None:
         report.kind = Kind.OTHER
         return
     size, most = int(found[2], 0), int(found[3], 0)
     report.headline = (
-        f"kernel {ptx.demangled(found[1])} declares {size:,} bytes of shared memory, but a block "
+        f"kernel {demangled(found[1])} declares {size:,} bytes of shared memory, but a block "
         f"may declare {min(most, MOST_STATIC_SHARED):,}"
     )
     fix = "make its shared arrays smaller, such as one tile for each block"

@@ -44,12 +44,27 @@ class Target(NamedTuple):
     size: int
     step: int
     is_view: bool = False
+    is_inside_an_allocation: bool = False  # it is a bare address, and not its allocation's first
     is_null: bool = False
+    shape: tuple[int, ...] = ()  # if it is known, and its elements have no gaps between them
+    strides: tuple[int, ...] = ()
+    unit: str = ""  # the C type in which its elements are counted, if that is not its dtype
+    address: int = 0  # of its first element, or 0 for a variable
 
     @property
     def is_strided(self) -> bool:
         """Whether its memory has gaps or repeats, so that an offset in it is no index."""
-        return not self.is_view and not 0 <= self.size * self.step - len(self.bounds) < self.step
+        if self.is_view or self.is_inside_an_allocation:
+            return False
+        return abs(self.size * self.step - len(self.bounds)) >= abs(self.step) or self.step < 0
+
+    def position(self, index: int) -> tuple[int, ...]:
+        """Returns the indices of a flat one, which is too large only on the outermost axis."""
+        position, rest = [0] * len(self.shape), index * self.step
+        longer = [axis for axis, length in enumerate(self.shape) if length > 1] or [0]
+        for axis in sorted(longer, key=lambda axis: -self.strides[axis]):
+            position[axis], rest = divmod(rest, self.strides[axis] or self.step)
+        return tuple(position)
 
 
 @dataclass
@@ -60,15 +75,14 @@ class KernelFault:
     record: Fault
     lines: list[Line]  # innermost first
     is_cuda: bool  # the language of those lines, which is otherwise Python
-    thread: Coordinates
+    thread: Coordinates | None  # None for an access that was made, whose thread is not recorded
     block: Coordinates
-    block_threads: int
+    block_shape: tuple[int, ...]
     grid_threads: int  # 0 if the library has chosen the grid
     dynamic_shared: int  # bytes
     target: Target | None = None
     outputs: tuple[str, ...] = ()  # the arguments that the kernel writes to
     librarys_fix: str | None = None
-    earlier_access: Line | None = None  # another thread's, from which this one may follow
     outer_loop: Line | None = None
 
 

@@ -50,6 +50,7 @@ class Launch:
     sizes: Sizes | None = None
     is_raw: ClassVar[bool] = False  # True if its library hands it to the driver unchecked
     needed_version: ClassVar[str] = ""  # of its library, if only an old one cannot be substituted
+    never_substituted: ClassVar[str] = "its library cannot launch another kernel in its place"
 
     def names(self) -> Sequence[str]:
         """Returns its parameters' names, as far as they are known."""
@@ -68,13 +69,21 @@ class Launch:
         return None
 
     def misfit(
-        self, device: Device, compiled: Callable[[], Sequence[int] | None]
+        self, device: Device, compiled: Callable[[], Sequence[int] | None], may_compile: bool
     ) -> Problem | None:
         """Returns why the kernel would misread its arguments. `compiled` gives their true sizes."""
         return None
 
-    def oddity(self) -> Problem | None:
-        """Returns what may be wrong with a launch that is valid."""
+    def oddities(self, device: Device) -> list[Problem]:
+        """Returns what may be wrong with a launch that a correct program could make too."""
+        return []
+
+    def is_a_trial(self) -> bool:
+        """Whether an autotuner is making the launch, only to time it."""
+        return False
+
+    def harm_of_trials(self, updated: Sequence[str]) -> Problem | None:
+        """Returns what an autotuner's trials do to those arguments, which are updated in place."""
         return None
 
     def can_be_substituted(self) -> bool:

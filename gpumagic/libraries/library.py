@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from ..core.device import Device
 from ..core.stream import Stream
 from .arrays import Buffer, Extent, Layout, PoolUse
-from .hook_points import Launch, Stepper, Target, Unwatched, Watch
+from .hook_points import Launch, Problem, Stepper, Target, Unwatched, Watch
 
 # Makes a GPU's context current for a block, and tells no library.
 Bind = Callable[[int], AbstractContextManager[object]]
@@ -36,6 +36,7 @@ class Mistake(enum.Enum):
     MIXED_DEVICES = enum.auto()
     FORK = enum.auto()  # a forked child has used CUDA
     SHARED_MEMORY = enum.auto()  # a kernel declares too much of it
+    UNREACHABLE_ARRAY = enum.auto()  # a kernel's argument is on the CPU, or on another GPU
     CPU_BUILD = enum.auto()  # the library is built without CUDA
 
 
@@ -82,6 +83,9 @@ class Errors:
     def mistake(self, error: Any) -> Mistake | None:
         """Returns what an error without a code is about."""
 
+    def unreachable_array(self, error: Any) -> Problem | None:
+        """Returns which argument it has refused with that error, and where that is."""
+
     def danger_after_a_fault(self) -> str | None:
         """Returns a sentence on what the user must not do with it once CUDA has died."""
 
@@ -111,6 +115,10 @@ class Memory:
 
     def pool_use(self, index: int) -> PoolUse | None:
         """Returns what its pool holds on a GPU, whose context is current, as for `release`."""
+
+    def allocations(self, index: int) -> list[range]:
+        """Returns the addresses of its pool's live blocks, as far as they were requested."""
+        return []
 
     def workspaces(self, index: int, traced: Collection[int]) -> list[Buffer]:
         """Returns the buffers in its pool that it keeps for cuBLAS. `traced` are arrays'."""

@@ -35,7 +35,7 @@ def compile_errors(error: BaseException) -> list[str] | None:
 
 
 def mistake(error: BaseException) -> Mistake | None:
-    asked = LIBRARIES if type(error) in (RuntimeError, AssertionError) else [of(error)]
+    asked = LIBRARIES if type(error) in (RuntimeError, AssertionError, ValueError) else [of(error)]
     return next(filter(None, (library.errors.mistake(error) for library in asked)), None)
 
 

@@ -20,8 +20,21 @@ class KernelArray(NamedTuple):
     bounds: range = range(0)  # the addresses that the kernel may touch through it
     size: int = 0  # in elements
     step: int = 1  # the bytes from one index to the next
-    is_view: bool = False  # True if its bounds are those of a larger array
     is_null: bool = False  # None was passed
+    view: range | None = None  # its own addresses, if its bounds are those of a larger array
+    is_address: bool = False  # only its address was passed, so its bounds are an allocation's
+    guess: range | None = None  # the likelier allocation, if its bounds are those of two
+    shape: tuple[int, ...] = ()  # if it is known, and counts the same elements as `step`
+    strides: tuple[int, ...] = ()  # in bytes
+    unit: str = ""  # the kernel's own type for an element, if that has another size than the dtype
+
+    def counted_in(self, unit: str, size: int) -> KernelArray:
+        """Returns it as an array of a C type that has `size` bytes."""
+        if self.is_address:
+            return self._replace(size=self.size * self.step // size, step=size)
+        if size == self.step or self.is_null:
+            return self
+        return self._replace(size=self.size * self.step // size, step=size, shape=(), unit=unit)
 
 
 class Handles(NamedTuple):
@@ -39,6 +52,7 @@ class Program(NamedTuple):
     entry: str
     source: str = ""  # the CUDA C that it was compiled from, under the name SOURCE_FILE
     strings: tuple[str, ...] = ()  # the user's own strings that are a part of that
+    gap: str = ""  # what cannot be checked in it, and why
 
 
 SOURCE_FILE = "gpumagic_source.cu"
@@ -74,6 +88,10 @@ class CompiledKernel:
         """Returns the user's name for a variable, if its own does not hold it. `names` are all."""
         return None
 
+    def local_arrays(self) -> list[str]:
+        """Returns the names of the arrays that the kernel's source puts in local memory."""
+        return []
+
     def help_with(self, line: str, is_guarded: bool) -> str | None:
         """Returns the library's own advice on an access past an array's end, in that line."""
         return None
@@ -87,6 +105,7 @@ class Substitution(NamedTuple):
     choose: Callable[[Callable[[], CompiledKernel]], Any]
     # Waits and verifies now, for a library that would go on to block or to free an array.
     finish: Callable[[], object]
+    list_allocations: Callable[[], list[range]]  # those of every library, on the launch's GPU
 
 
 class _Offered(threading.local):

@@ -3,29 +3,31 @@
 It takes text and returns text. It knows no library, and makes no driver call.
 """
 
-from .names import demangled
+from .axes import marker as axes_marker
 from .results import (
     NULL_BELOW,
     RECORD,
-    RECORD_SIZE,
     STOP_OFFSET,
     TABLE,
+    Axis,
     Event,
     Fault,
     Instrumented,
     Place,
     Stop,
+    Stray,
 )
 from .rewriting import Options, instrument
-from .syntax import CannotInstrumentError, Location, Variable
+from .syntax import AXES_MARKER, CannotInstrumentError, Location, Variable
 from .tracing import Pointer
 
 __all__ = [
+    "AXES_MARKER",
     "NULL_BELOW",
     "RECORD",
-    "RECORD_SIZE",
     "STOP_OFFSET",
     "TABLE",
+    "Axis",
     "CannotInstrumentError",
     "Event",
     "Fault",
@@ -35,7 +37,8 @@ __all__ = [
     "Place",
     "Pointer",
     "Stop",
+    "Stray",
     "Variable",
-    "demangled",
+    "axes_marker",
     "instrument",
 ]

@@ -43,6 +43,11 @@ def is_unseen(statement: Statement) -> bool:
     return fragment or {"bulk", "global"} <= words or bool(words & {"tex", "tld4", "suld", "sust"})
 
 
+def is_idempotent(statement: Statement) -> bool:
+    """Whether it is an atomic that changes nothing when it is repeated, or that takes a lock."""
+    return not {"min", "max", "and", "or", "exch", "cas"}.isdisjoint(statement.modifiers)
+
+
 def of(statement: Statement, read: Collection[str]) -> list[Access]:
     """Returns an instruction's accesses. `read` holds the registers that the function reads."""
     opcode, operands, words = statement.opcode, statement.operands, statement.modifiers

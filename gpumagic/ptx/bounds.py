@@ -94,7 +94,7 @@ class Tests:
     def _test_bounds(self, root: Root, access: Access, rounding: int, is_first: bool) -> None:
         """Adds the test against one root. With several, an access is bad if it is outside all."""
         if isinstance(root, Pointer):
-            self._load_row(Entry(root, len(access.used), rounding))
+            self.load_row(Entry(root, len(access.used), rounding))
         else:
             self._measure(root.variable if isinstance(root, Local) else root, access, rounding)
         self._add("sub.s64 %gm_offset, %gm_address, %gm_start;")
@@ -129,7 +129,7 @@ class Tests:
         self._add("setp.lt.s64 %gm_if, %gm_gap, %gm_least; min.s64 %gm_least, %gm_least, %gm_gap;")
         self._add(f"@%gm_if mov.u32 %gm_nearest, {position}; @%gm_if mov.b64 %gm_first, {value};")
 
-    def _load_row(self, entry: Entry) -> None:
+    def load_row(self, entry: Entry) -> None:
         """Loads an array's start, and its room: how many offsets the access may begin at."""
         entries = self._result.entries
         if entry not in entries:

@@ -31,6 +31,11 @@ _NEED_WARPS = {"wgmma", "setmaxnreg"}
 _NEED_AN_ORDERLY_END = {"tcgen05", "mapa"}
 
 
+def setting(flag: Stop) -> str:
+    """Returns the store that sets a flag. For an atomic, the assembler adds a warp's reduction."""
+    return f"st.volatile.global.u8 [{RECORD}+{STOP_OFFSET + flag.bit_length() // 8}], 1;"
+
+
 def _barrier_operands(statement: Statement) -> int:
     """Returns 1 for a barrier of the whole block, 2 for a counted one, and otherwise 0."""
     words = set(statement.modifiers)
@@ -175,7 +180,7 @@ class Leaving:
     def fail(self, statement: Statement, position: int) -> None:
         """Adds the end of a thread whose assert has failed, or that traps. It stops all loops."""
         guard = statement.guard and f"@{statement.guard}"
-        self._add(f"{guard} red.global.or.b32 {STOP_WORD}, {Stop.FAILED.value};")
+        self._add(f"{guard} {setting(Stop.FAILED)}")
         if statement.guard and position in self._staying:
             self._add(f"{guard} mov.pred %gm_leaving, 1;")
             return
@@ -207,5 +212,5 @@ class Leaving:
             if self._has_wgmma:  # without this wait, the assembler serialises every wgmma
                 lines.append("wgmma.wait_group.sync.aligned 0;")
         lines.append("gm_stopped: setp.eq.u32 %gm_if, %gm_place, 0;")
-        lines.append(f"@%gm_if red.global.or.b32 {STOP_WORD}, {Stop.CUT_SHORT.value};")
+        lines.append(f"@%gm_if {setting(Stop.CUT_SHORT)}")
         return "\n".join(lines)

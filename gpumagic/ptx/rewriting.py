@@ -10,20 +10,28 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from . import accesses, bounds, hoisting, leaving, results, syntax
+from . import accesses, axes, bounds, hoisting, leaving, record, strays, syntax
 from .accesses import Access
-from .results import PAYLOAD_BITS, PLACE_BITS, RECORD, TABLE, Event, Instrumented, Place, Stop
-from .syntax import NAME, CannotInstrumentError, Function, Module, Statement, Variable, unwrapped
+from .record import RESTORE, SAVE, STATE
+from .results import PLACE_BITS, TABLE, Entry, Event, Instrumented, Place
+from .syntax import (
+    AXES_MARKER,
+    NAME,
+    CannotInstrumentError,
+    Function,
+    Location,
+    Module,
+    Statement,
+    Variable,
+    unwrapped,
+)
 from .tracing import Local, Origin, Pointer, Tracer, call_of
 from .variables import Variables
 
 _MOST_REGISTERS = re.compile(r"\.maxnreg\s+(\d+)")
 _BUILT_IN = ("vprintf", "__assertfail", "malloc", "free")
-_STATE = ".reg .b64 %gm_slot; .reg .b32 %gm_low, %gm_high, %gm_place, %gm_path;"
 # A call hands the state over in the kernel's local memory, whose address is a last parameter.
 _EXTRA_PARAMETERS = ".param .b64 {0}_slot, .param .b32 {0}_path"
-_SAVE = "st.local.v2.u32 [%gm_slot], {%gm_low, %gm_high}; st.local.u32 [%gm_slot+8], %gm_place;"
-_RESTORE = "ld.local.v2.u32 {%gm_low, %gm_high}, [%gm_slot]; ld.local.u32 %gm_place, [%gm_slot+8];"
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Options:
 
     pointers: Collection[Pointer]  # the arrays, whose bounds it will put in the table
     trusted: Collection[Pointer] = ()  # addresses whose accesses need no test
+    views: Collection[Pointer] = ()  # arrays whose writes are tested against inner bounds too
+    guesses: Collection[Pointer] = ()  # those whose every access is; see strays.py
     trust_shared: bool = False  # the compiler has laid out shared memory itself
     # Gives a variable's address in the original's module, or None if the copy is to have its own.
     address_of: Callable[[Variable], int | None] = lambda variable: None
@@ -62,52 +72,17 @@ def _reachable(module: Module, kernel: str) -> list[Function]:
     return found
 
 
-def _write_record() -> str:
-    """Returns the code that ends a thread which has a fault."""
-    code = [
-        ".reg .b64 %gm_thread; .reg .b32 %gm_x, %gm_y, %gm_z, %gm_nx, %gm_ny;",
-        # A grid's y and z have 16 bits each, so only its x needs a wide product.
-        "mov.u32 %gm_y, %ctaid.y; mov.u32 %gm_z, %ctaid.z; mov.u32 %gm_ny, %nctaid.y;",
-        "mad.lo.u32 %gm_y, %gm_z, %gm_ny, %gm_y; mov.u32 %gm_nx, %nctaid.x;",
-        "mov.u32 %gm_x, %ctaid.x; cvt.u64.u32 %gm_wide, %gm_x;",
-        "mad.wide.u32 %gm_thread, %gm_y, %gm_nx, %gm_wide;",
-        "mov.u32 %gm_x, %tid.x; mov.u32 %gm_y, %tid.y; mov.u32 %gm_z, %tid.z;",
-        "mov.u32 %gm_nx, %ntid.x; mov.u32 %gm_ny, %ntid.y; mov.u32 %gm_size, %ntid.z;",
-        "mad.lo.u32 %gm_y, %gm_z, %gm_ny, %gm_y; mad.lo.u32 %gm_x, %gm_y, %gm_nx, %gm_x;",
-        "mul.lo.u32 %gm_size, %gm_size, %gm_ny; mul.lo.u32 %gm_size, %gm_size, %gm_nx;",
-        "cvt.u64.u32 %gm_wide, %gm_size; cvt.u64.u32 %gm_first, %gm_x;",
-        "mad.lo.u64 %gm_thread, %gm_thread, %gm_wide, %gm_first;",
-    ]
-    code.append(f"not.b64 %gm_thread, %gm_thread; shl.b64 %gm_thread, %gm_thread, {PAYLOAD_BITS};")
-    payload = ("%gm_low", "%gm_high", "%gm_place", "0")
-    for word in range(results.WORDS):
-        at, shift = divmod(word * PAYLOAD_BITS, 32)
-        code.append(
-            f"shf.r.wrap.b32 %gm_word, {payload[at]}, {payload[at + 1]}, {shift}; "
-            f"and.b32 %gm_word, %gm_word, {(1 << PAYLOAD_BITS) - 1}; "
-            "cvt.u64.u32 %gm_wide, %gm_word; or.b64 %gm_wide, %gm_wide, %gm_thread; "
-            f"red.global.max.u64 [{RECORD}+{8 * word}], %gm_wide;"
-        )
-    # For a constant 1, or a 32-bit maximum, the assembler would add code to combine a warp's.
-    code.append("min.u32 %gm_word, %gm_place, 1; cvt.u64.u32 %gm_wide, %gm_word;")
-    code.append(f"red.global.add.u64 [{RECORD}+{results.COUNT_OFFSET}], %gm_wide;")
-    code.append(
-        f"not.b32 %gm_word, %gm_place; and.b32 %gm_word, %gm_word, {(1 << PLACE_BITS) - 1};"
-    )
-    code.append("cvt.u64.u32 %gm_wide, %gm_word;")
-    code.append(f"red.global.max.u64 [{RECORD}+{results.FIRST_OFFSET}], %gm_wide;")
-    code.append(f"red.global.or.b32 {leaving.STOP_WORD}, {Stop.FAULTED.value};")
-    return "\n".join(code)
-
-
 class _Rewriter:
     def __init__(self, module: Module, kernel: str, options: Options) -> None:
         self._module, self._options = module, options
         self._functions = _reachable(module, kernel)
         pointers = {*options.pointers, *options.trusted}
         self._trace = functools.cache(functools.partial(Tracer, module, self._functions, pointers))
-        self._result = Instrumented()
+        self._result = Instrumented(with_inner_bounds=[*options.views, *options.guesses])
         self._statements = [each for f in self._functions for each in f.body or ()]
+        self._result.state_size = axes.state_size(self._statements)
+        self._callers: dict[str, tuple[Location, ...]] = {}  # the lines of each one's first call
+        self._lines_of_places: list[tuple[Location, ...]] = []  # with those of their callers
         self._result.call_bits = sum(map(self._is_own_call, self._statements)).bit_length()
         self._variables = variables = Variables(
             module, self._statements, options.address_of, lambda *at: self._trace().origin(*at)
@@ -132,7 +107,7 @@ class _Rewriter:
         rows = 2 * max(1, len(self._result.entries))
         declarations += [
             f".visible .{self._options.table_space} .align 16 .u64 {TABLE}[{rows}];",
-            f".visible .global .align 8 .b8 {RECORD}[{results.RECORD_SIZE}];",
+            *record.declarations(self._result, self._lines_of_places),
         ]
         self._result.text = "\n".join(
             [self._module.header, *declarations, *prototypes, *self._lines, ""]
@@ -162,26 +137,26 @@ class _Rewriter:
             for name in NAME.findall(" ".join(each.operands[each.opcode not in ("st", "red") :]))
         }
         self._leaving = leaving.Leaving(function, self._functions, self._add)
-        self._add(f"{self._head(function)}\n{{\n{bounds.REGISTERS}\n{_STATE}")
+        self._add(f"{self._head(function)}\n{{\n{bounds.REGISTERS}\n{STATE}")
         self._add(f"{leaving.REGISTERS}\n{leaving.START}")
         if not self._is_kernel:
             self._add(
                 "ld.param.u64 %gm_slot, [gm_given_slot]; ld.param.u32 %gm_path, [gm_given_path];"
             )
-            self._add(_RESTORE)
+            self._add(RESTORE)
         else:
             self._add("mov.u32 %gm_low, 0; mov.u32 %gm_high, 0;")
             self._add("mov.u32 %gm_place, 0; mov.u32 %gm_path, 0;")
-            if self._result.call_bits:
-                self._add(".local .align 8 .b8 gm_state[16]; mov.u64 %gm_slot, gm_state;")
+            self._add(f".local .align 16 .b8 gm_state[{self._result.state_size}];")
+            self._add("mov.u64 %gm_slot, gm_state;")
         for position, statement in enumerate(body):
             self._leaving.before(statement, position)
             self._statement(statement, position)
             self._leaving.after(position)
-        self._add("gm_return: bra gm_exit;" if self._is_kernel else f"gm_return: {_SAVE} ret;")
+        self._add("gm_return: bra gm_exit;" if self._is_kernel else f"gm_return: {SAVE} ret;")
         self._add(self._leaving.exits())
         self._add("gm_exit: setp.eq.u32 %gm_if, %gm_place, 0; @%gm_if exit;")
-        self._add(_write_record())
+        self._add(record.writing(self._result))
         if self._leaving.needs_whole_warps:  # the other lanes must see why this one is gone
             self._add("membar.gl;")
         self._add("exit;\n}")
@@ -189,6 +164,7 @@ class _Rewriter:
     def _note(self, place: Place, condition: str, value: str = "") -> None:
         """Adds the code that keeps a fault, if the condition holds and it is the thread's first."""
         self._result.places.append(place)
+        self._lines_of_places.append(place.lines + self._callers.get(self._function.name, ()))
         self._add(bounds.with_guard("eq.u32", condition, "%gm_if, %gm_place, 0"))
         self._add(f"@%gm_if or.b32 %gm_place, %gm_path, {len(self._result.places)};")
         if place.is_narrow:
@@ -215,6 +191,9 @@ class _Rewriter:
             self._leaving.fail(statement, position)
         elif statement.opcode == "call":
             self._call(statement, position)
+        elif statement.opcode == AXES_MARKER:
+            origin = self._trace().origin(statement, statement.operands[0])
+            axes.write_test(statement, tuple(origin.roots if origin else ()), self._add, self._note)
         elif not statement.opcode:
             self._add(statement.text)
         elif not self._leaving.barrier(statement):
@@ -238,16 +217,18 @@ class _Rewriter:
         if call.callee in _BUILT_IN:
             return self._add(statement.text)
         self._result.calls.append(statement.lines)
+        callers = self._callers.get(self._function.name, ())
+        self._callers.setdefault(call.callee, statement.lines + callers)
         arguments = f"({', '.join([*call.arguments, 'gm_next_slot', 'gm_next_path'])})"
         operands = [call.callee, arguments]
         if call.results:
             operands.insert(0, f"({', '.join(call.results)})")
         self._add(
-            f"{_EXTRA_PARAMETERS.format('gm_next').replace(',', ';')}; {_SAVE}\n"
+            f"{_EXTRA_PARAMETERS.format('gm_next').replace(',', ';')}; {SAVE}\n"
             f"shl.b32 %gm_word, %gm_path, {self._result.call_bits};\n"
             f"or.b32 %gm_word, %gm_word, {len(self._result.calls) << PLACE_BITS & 0xFFFFFFFF};\n"
             "st.param.b64 [gm_next_slot], %gm_slot; st.param.b32 [gm_next_path], %gm_word;\n"
-            f"{statement.written(statement.guard, operands)}\n{_RESTORE}"
+            f"{statement.written(statement.guard, operands)}\n{RESTORE}"
         )
 
     def _assert(self, statement: Statement, message: str, file: str, line: str) -> None:
@@ -295,6 +276,14 @@ class _Rewriter:
         is_trusted = bool(unnamed) or any(root in self._options.trusted for root in roots)
         return origin._replace(roots=roots), not is_trusted
 
+    def _test_inner_bounds(self, statement: Statement, access: Access, origin: Origin) -> None:
+        (root,) = origin.roots
+        is_guess = root in self._options.guesses
+        if is_guess or (root in self._options.views and access.event is not Event.READ):
+            assert isinstance(root, Pointer)
+            self._tests.load_row(Entry(root, len(access.used), origin.rounding, is_inner=True))
+            strays.write_test(self._result, root, access, statement.guard, is_guess, self._add)
+
     def _instruction(self, statement: Statement) -> None:
         if statement.opcode == "st" and any(m.startswith("param") for m in statement.modifiers):
             self._stored[NAME.findall(statement.operands[0])[0]] = statement.operands[1]
@@ -317,10 +306,13 @@ class _Rewriter:
                     item=access.item,
                     used=access.used,
                     is_narrow=bool(roots) and access.is_narrow,
+                    is_idempotent=accesses.is_idempotent(statement),
                     guarded=bool(statement.guard or access.length),
                     related=functools.partial(hoisting.related_lines, statement, self._body),
                 )
                 self._note_access(place)
+                if origin and len(roots) == 1 and not access.length:
+                    self._test_inner_bounds(statement, access, origin)
                 self._add(f"or.pred %gm_skip, %gm_bad, {'%gm_skip' if tested else '%gm_bad'};")
                 tested.append(access)
         operands = [self._variables.operand(each, self._add) for each in statement.operands]

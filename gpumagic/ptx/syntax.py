@@ -23,6 +23,7 @@ _ITEM = re.compile(r"(?:[^,\[{(]|\[[^\]]*\]|\{[^}]*\}|\([^)]*\))+")
 _TYPE = re.compile(r"\.(pred|[a-z]+?(\d+)(x2)?)\b")
 _SPACE = re.compile(r"\.(reg|param|local|shared|const|global)\b")
 _INLINE_ASM = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
+AXES_MARKER = "gpumagic_axes"  # a comment that is read as an instruction; see axes.py
 NAME = re.compile(r"(?<![\w$%.])[A-Za-z_$%][\w$]*")
 
 
@@ -151,6 +152,7 @@ def parse(text: str) -> Module:
     module = Module()
     # Triton counts the lines of such a text as if they were lines of the source.
     text = _INLINE_ASM.sub(lambda found: re.sub(r"\.loc\s.*", "", found[0]), text)
+    text = text.replace(f"// {AXES_MARKER}.", f"{AXES_MARKER}.")
     text = _COMMENT.sub(lambda found: found[1] or " ", text.rstrip("\0"))
     for file in re.split(r"(?=\.version\s)", text)[1:]:
         module.header = "\n".join(_HEADER.findall(file)).replace(", debug", "")

@@ -121,7 +121,7 @@ class CudartCalls:
         out.write("iiPP", kind, (region.device or 0) if region else -2, address, address)
 
     def cudaDeviceEnablePeerAccess(self, peer: Int) -> None:
-        self._machine.retain_context(peer)
+        self._machine.enable_peer_access(peer)
 
     def cudaMemcpyAsync(self, target: int, source: int, size: int, kind: Int, stream: int) -> None:
         self._machine.memory.copy(target, source, size, stream)

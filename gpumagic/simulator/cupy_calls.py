@@ -47,8 +47,8 @@ class RuntimeCalls:
         scheduler = self._machine.scheduler
         return self._memory_calls() | {
             "deviceSynchronize": lambda: scheduler.synchronize_device(devices.current()),
-            "deviceEnablePeerAccess": self._enable_peer,
-            "_deviceEnsurePeerAccess": self._enable_peer,
+            "deviceEnablePeerAccess": self._machine.enable_peer_access,
+            "_deviceEnsurePeerAccess": self._machine.enable_peer_access,
             "streamCreate": scheduler.create_stream,
             "streamCreateWithFlags": scheduler.create_stream,
             "streamCreateWithPriority": scheduler.create_stream,
@@ -134,9 +134,6 @@ class RuntimeCalls:
         if region.device is None:
             return self._module.PointerAttributes(0, address, address, _PINNED)
         return self._module.PointerAttributes(region.device, address, 0, _DEVICE)
-
-    def _enable_peer(self, peer: int) -> None:
-        self._machine.retain_context(peer)
 
     def _call_in_order(self, stream: int, callback: Callable[[int], object], data: int) -> None:
         self._machine.scheduler.submit(stream, Work("host", effect=lambda: callback(data)))

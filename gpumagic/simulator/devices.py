@@ -57,6 +57,7 @@ class Gpu:
     power: int = 70_000
     power_limit: int = 700_000
     has_context: bool = False
+    peers: set[int] = field(default_factory=set)  # the GPUs whose memory its context has mapped
     has_watchdog: bool = False  # as a GPU that drives a display says; it ends no kernel here
     context_id: int = 0  # of its latest context; no two contexts have the same
     retains: int = 0  # that have not been released

@@ -169,6 +169,7 @@ class WorkCalls:
     def cuPointerGetAttribute(self, out: Pointer, key: Int, address: int) -> None:
         if key != _DEVICE_POINTER:
             raise Refusal(self.machine.lack(f"cuPointerGetAttribute({key})"))
-        if self.memory.find(address) is None:
+        region, here = self.memory.find(address), self.machine.devices.current()
+        if region is None or region.device not in (None, here, *self.machine.devices[here].peers):
             raise Refusal(status.INVALID_VALUE)
         out.write("P", address)

@@ -196,6 +196,11 @@ class Machine:
         self.timeline.check_context(device)
         gpu.retains += 1
 
+    def enable_peer_access(self, peer: int) -> None:
+        """Maps another GPU's memory into the current context."""
+        self.retain_context(peer)
+        self.devices[self.devices.current()].peers.add(peer)
+
     def release_context(self, device: int) -> None:
         """Undoes one retain. The last release resets the context."""
         gpu = self.devices[device]
@@ -213,7 +218,7 @@ class Machine:
         self.timeline.reset(device)
         self.scheduler.reset(device)
         self.memory.reset(device)
-        gpu.has_context, gpu.limits = False, {}
+        gpu.has_context, gpu.limits, gpu.peers = False, {}, set()
         for forget in self.on_reset:
             forget(device)
 

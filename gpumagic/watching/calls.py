@@ -12,8 +12,9 @@ from time import perf_counter
 from types import FrameType
 from typing import Any
 
-from ..checks import checklist
+from ..checks import checklist, coverage
 from ..checks.check import Description, Trigger, is_captured
+from ..checks.coverage import Coverage
 from ..core import bugs, codes
 from ..core.backend import backend_for
 from ..core.device import DeviceType
@@ -168,6 +169,8 @@ class _WatchedCall:
         if not (session.checks or self._explicit or place.count == 1 or place.is_suspect):
             return _MARK
         if self._point.kind is _KERNEL and not self._explicit and not _is_users(self._line):
+            if session.checks:
+                coverage.note(self._name, Coverage.NONE, "an installed package has launched it")
             return _MARK
         if session.checks:
             return Trigger.CHECK

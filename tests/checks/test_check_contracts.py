@@ -13,8 +13,8 @@ from cuda.bindings import driver
 x, s = cp.zeros(64, "f"), cp.cuda.Stream(non_blocking=True)
 double = cp.ElementwiseKernel("float32 a", "float32 b", "b = 2 * a", "double_it")
 raw = cp.RawKernel('extern "C" __global__ void put(float* x, float v) { x[0] = v; }', "put")
-code = "template <typename T> __global__ void add(T* x, T v) { x[0] += v; }"
-add = cp.RawModule(code=code, name_expressions=["add<float>"]).get_function("add<float>")
+code = "struct V { float v; }; __global__ void add(float* x, V v) { x[0] += v.v; }"
+add = cp.RawModule(code=code, name_expressions=["add"]).get_function("add")
 one = np.float32(1)
 def on_a_new_thread(call):
     with ThreadPoolExecutor(1) as pool:

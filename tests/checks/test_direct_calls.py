@@ -15,9 +15,11 @@ fill, x, one = make("fill"), cp.zeros(256, "f"), np.float32(1)
 def step(value, block=64):
     fill((4,), (block,), (x, value))
 """
-TEMPLATE = """\
-code = "template <typename T> __global__ void add(T* x, T value, int n) {}"
-add = cp.RawModule(code=code, name_expressions=["add<float>"]).get_function("add<float>")
+ADD = """\
+.version 8.0
+.target sm_75
+.address_size 64
+.visible .entry add(.param .u64 x, .param .f32 value, .param .u32 n) { ret; }
 """
 
 
@@ -90,8 +92,9 @@ def test_so_is_one_in_a_file(shell, capsys, tmp_path, monkeypatch, line):
         ("x, one, 1 << 40", "argument 3 is a Python int"),
     ],
 )
-def test_a_template_is_checked_by_the_drivers_record(shell, arguments, said):
-    shell.ok(TEMPLATE)
+def test_a_file_of_ptx_is_checked_by_the_drivers_record(shell, tmp_path, arguments, said):
+    (path := tmp_path / "add.ptx").write_text(ADD)
+    shell.ok(f"add = cp.RawModule(path={str(path)!r}).get_function('add')")
     error = shell.run(f"%%device 0 --check\nadd((1,), (1,), ({arguments}))").error_in_exec
     assert said in str(error) if said else error is None
 

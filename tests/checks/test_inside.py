@@ -66,11 +66,11 @@ def test_the_report_is_the_whole_screen_and_the_next_cell_works(cp, child_env):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[400], but b has 400 elements"),
+        ("product", "reads b[20, 0], but b has shape (20, 20)"),
         ("reduction", "reads partial[256], but partial has 256 elements"),
         ("stencil", "reads u[-1], before the start of its 1,000 elements"),
         ("histogram", "updates bins[10], but bins has 10 elements"),
-        ("softmax", "reads x[150], but x has 150 elements"),
+        ("softmax", "reads x[3, 0], but x has shape (3, 50)"),
     ],
 )
 def test_typical_kernels(cp, capsys, name, said):
@@ -111,7 +111,47 @@ FAULTS = {
             "x, y, 97",
             "(1,), (4,)",
         ),
-        ["writes x[-1]", "further up, which may be the cause", "= y[n + threadIdx.x];"],
+        ["reads y[100]", "by thread (3, 0, 0)", "= y[n + threadIdx.x];"],
+    ),
+    "a block that is larger than its shared array": (
+        launch(
+            FLOATS,
+            "__shared__ float s[16]; int t = threadIdx.x; s[t] = 1;\n"
+            "__syncthreads(); x[t] = s[t + 16];",
+            "x, y, 0",
+            "(1,), (32,)",
+        ),
+        ["writes s[16]", "the block has 32 threads, but s has only 16 elements"],
+    ),
+    **{
+        f"a shared tile{declared}": (
+            launch(
+                FLOATS,
+                f"__shared__ float s{declared}; s[threadIdx.y][threadIdx.x] = *y;\n"
+                "__syncthreads(); *x = s[n][n];",
+                "x, y, 0",
+                "(1,), (4, 8)",
+                before="#define T 4\nconstexpr int U = T;\nenum { V = 4 };",
+            ),
+            [f"writes s[4, 0], but s has shape {shape}", "the block has 4 x 8 threads"],
+        )
+        for declared, shape in {"[4][4]": (4, 4), "[T][U + 1]": (4, 5), "[V][V]": (4, 4)}.items()
+    },
+    "an ignored label": (
+        launch(FLOATS, "x[0] = y[n];", "x, y, -100"),
+        ["reads y[-100]", "PyTorch's ignored label"],
+    ),
+    "an array of vectors": (
+        launch("float4* x, int n", "x[n].y = 1;", "x, 25"),
+        ["writes x[25], but x has 25 elements of float4", "the last valid index is 24"],
+    ),
+    "a Fortran-ordered array": (
+        launch(FLOATS, "x[n] = 1;", "cp.zeros((3, 4), 'f', 'F'), y, 13"),
+        ["writes x[1, 4], but x has shape (3, 4)"],
+    ),
+    "past the end, and misaligned": (
+        launch(FLOATS, "*(float*)((char*)x + n) = 1;", "x, y, 402"),
+        ["writes x[100]", "help: it is misaligned too"],
     ),
     "shared vectors": (
         launch(
@@ -227,6 +267,10 @@ OTHERS = {
     "misaligned": (
         launch(FLOATS, "*(float2*)x = make_float2(1, 2);", "x[1:], y, 0"),
         "writes 8 bytes at byte 0 of x, which is misaligned",
+    ),
+    "misaligned at the end": (
+        launch(FLOATS, "*(float*)((char*)x + n) = 1;", "x, y, 398"),
+        "writes 4 bytes at byte 398 of x, which is misaligned",
     ),
     "assert": (launch(FLOATS, "assert(n > 0);\nassert(n > 5);", "x, y, 1"), "assert: `n > 5`"),
     "trap": (launch(FLOATS, "if (n) __trap();", "x, y, 1"), "kernel k traps"),

@@ -50,7 +50,14 @@ def checked(cp, capsys):
 
 
 CORRECT = {
-    "a view that reaches into its base": ("float* x", "x[-3] = x[5];", "", "f4", 10, slice(4, 6)),
+    "a view that reads its base": (
+        "float* x",
+        "x[0] = x[-3] + x[5];",
+        "",
+        "f4",
+        10,
+        slice(4, 6),
+    ),
     "half atomics": ("__half* x", "atomicAdd(x + 2, __float2half(1));", HALF, "f2", 3, ...),
     "the word around a half": ("short* x", "set(x + 2, 8);", WORD_OF_A_HALF, "i2", 3, ...),
     "a rounded pointer": ("char* x", "*x = *(int*)((size_t)(x + 4) & ~3) & 7;", "", "i1", 5, ...),
@@ -157,11 +164,6 @@ def test_a_graph_captures_the_original(cp, make, checked, machine):
     assert not checked(capture) and [work.kind for work in machine.captured] == ["kernel"]
 
 
-def test_an_array_passed_as_its_pointer_stays_unchecked(cp, make, checked):
-    x = cp.zeros(4, "f")
-    assert not checked(lambda: make("float* x", "x[4] = 1;")((1,), (1,), (x.data,)))
-
-
 def test_a_transposed_view_gets_a_notice_and_is_launched(cp, make, checked):
     x = cp.zeros((2, 3), "f")
     assert "ascontiguousarray" in checked(lambda: make("float* x", "x[1] = 1;")((1,), (1,), (x.T,)))
@@ -202,7 +204,7 @@ def test_without_a_copy_the_original_runs_once_with_its_redzones(
         (tmp_path / "k.cubin").write_bytes(cubin[0])
         kernel = cp.RawModule(path=str(tmp_path / "k.cubin")).get_function("k")
     elif why == "refused the instrumented code":
-        monkeypatch.setattr("gpumagic.ptx.rewriting._STATE", "no such instruction;")
+        monkeypatch.setattr("gpumagic.ptx.rewriting.STATE", "no such instruction;")
     elif why == "could not be launched":
         refuse_to_launch(monkeypatch)
     gm.watch(check=True)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpumagic.libraries.cupy.signature import CType, read
+from gpumagic.libraries.signature import CType, read
 
 pytestmark = pytest.mark.unforked
 

@@ -10,7 +10,7 @@ import pytest
 import gpumagic as gm
 import typical
 import typical_numba
-from gpumagic.checks import inside
+from gpumagic.checks import coverage, inside
 from shells import Shell
 
 pytestmark = pytest.mark.gpus(1)
@@ -37,11 +37,11 @@ def shell(cp):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("product", "reads b[400], but b has 400 elements"),
+        ("product", "reads b[20, 0], but b has shape (20, 20)"),
         ("reduction", "reads partial[256], but partial has 256 elements"),
         ("stencil", "reads u[1000], but u has 1,000 elements"),
         ("histogram", "updates bins[10], but bins has 10 elements"),
-        ("softmax", "reads x[150], but x has 150 elements"),
+        ("softmax", "reads row[50], but row has 50 elements"),
     ],
 )
 def test_typical_kernels(capsys, name, said):
@@ -74,7 +74,7 @@ def test_tuples_complex_numbers_and_constant_arrays(shell, capsys):
 def k(z, pair, n):
     table = cuda.const.array_like(TABLE)
     pair[1][n % 10] = z.real + table[n // 10]""")
-    shell.ok("pair = cp.zeros(9), cp.zeros(2); k[1, 1](1j, pair, 21)")
+    shell.ok("pair = cuda.device_array(9), cuda.device_array(2); k[1, 1](1j, pair, 21)")
     assert "writes pair[1][2], but" in str(shell.fails("k[1, 1](1j, pair, 2)"))
     assert "reads table[3], but" in str(shell.fails("k[1, 1](1j, pair, 30)"))
     assert "gpumagic:" not in capsys.readouterr().err
@@ -97,11 +97,14 @@ def test_ctrl_c_stops_a_kernel_that_has_a_host_array(shell, monkeypatch):
 
 
 def test_with_an_old_cuda_core_a_kernel_runs_as_it_is_after_one_notice(shell, monkeypatch, capsys):
-    monkeypatch.setattr(sys.modules["cuda.core"], "Kernel", object)  # no `handle`, as before 0.6
+    # A launch through cuda.core, whose kernels have no `handle` before 0.6.
+    dispatcher = sys.modules["numba.cuda.dispatcher"]
+    monkeypatch.setattr(dispatcher, "launch", getattr(dispatcher, "launch", None), raising=False)
+    monkeypatch.setattr(sys.modules["cuda.core"], "Kernel", object, raising=False)
     shell.ok("out, x = cp.zeros(2), cp.arange(4.0)\nshift[1, 2](out, x)")
     assert shell.ok("shift[1, 2](out, x); out.tolist()") == [1, 2]
     notices = capsys.readouterr().err
-    assert notices.count("gpumagic:") == 1 and "shift: that needs Numba-CUDA 0.28" in notices
+    assert notices.count("gpumagic:") == 1 and "shift: that needs Numba-CUDA 0.22" in notices
     assert isinstance(shell.fails("shift[1, 3](out, x)"), gm.BoundsError)
 
 
@@ -163,3 +166,70 @@ def test_dynamic_shared_memory_keeps_the_line_and_a_cached_kernel_is_checked(chi
     )
     assert "a.py, line 8" in compiled.stderr
     assert "BoundsError: kernel far writes x[9]" in cached.stderr
+
+
+AXES = {
+    "a row's end": ("out[0] = a[1, n]", 4, "reads a[1, 4], but a has shape (3, 4): index 4 is "),
+    "a write": (
+        "a[0, n] = 1",
+        5,
+        "writes a[0, 5], but a has shape (3, 4): index 5 is outside",
+    ),
+    "too far below 0": ("out[0] = a[2, n]", -5, "a[2, -5]"),
+    "the first axis": ("out[0] = a[n, 0]", 3, "index 3 is outside axis 0, of length 3"),
+    "an atomic": ("cuda.atomic.add(a, (0, n), 1)", 4, "updates a[0, 4]"),
+    "a row": ("out[0] = a[1][n]", 4, "reads element 4 of a view of a, but it has 4 elements"),
+    "a device function": ("out[0] = neighbour(a[0], n - 1)", 4, "reads x[4], but x has 4 elements"),
+    "a shared array": (
+        "s = cuda.shared.array((2, 3), 'f8'); s[0, n] = 1; cuda.syncthreads(); out[0] = s[1, 0]",
+        3,
+        "writes s[0, 3], but s has shape (2, 3)",
+    ),
+    "a local array": (
+        "p = cuda.local.array(4, 'f8'); q = cuda.local.array(4, 'f8')\n"
+        "    p[n] = 1\n    q[n // 9] = 2; out[0] = p[0] + q[0]",
+        4,
+        "writes p[4], but p has 4 elements",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AXES)
+def test_an_index_must_stay_on_its_axis_also_in_a_kernel_that_was_compiled_before(shell, case):
+    body, bad, said = AXES[case]
+    shell.ok(
+        f"%gpu check off\n@cuda.jit\ndef k(a, out, n):\n    {body}\n"
+        "def run(n):\n    a, out = np.arange(12.).reshape(3, 4), np.zeros(1)\n"
+        "    k[1, 1](a, out, n)\n    return a.tolist()"
+    )
+    plain = shell.ok("run(1), run(-1)")
+    assert shell.ok("%gpu check on\nrun(1), run(-1)") == plain
+    error = shell.fails(f"run({bad})")
+    assert isinstance(error, gm.BoundsError) and said in error.messages[0], error
+    assert coverage.describe() == ["checked fully: k"]
+
+
+def test_views_that_are_never_read_are_silent_and_numba_is_left_as_it_was(shell):
+    from numba.cuda import cgutils
+    from numba.cuda.np import arrayobj as arrays
+
+    before = arrays.basic_indexing, cgutils.do_boundscheck, cgutils.get_item_pointer
+    source = (
+        "@cuda.jit(lineinfo=True)\ndef k(a, out):\n    i = cuda.grid(1)\n"
+        "    row, rest = a[i], a[i:, 4:]\n    if i < 3:\n"
+        "        for value in row: out[i] += value + rest.size\n"
+        "        out[i] += neighbour(row, 0) + max(a[i, -1], row[-4])\n"
+    )
+    shell.ok(source + "out = np.zeros(3); k[1, 8](np.ones((3, 4)), out)")
+    assert shell.ok("out.tolist()") == [6, 6, 6] and coverage.describe() == ["checked fully: k"]
+    assert (arrays.basic_indexing, cgutils.do_boundscheck, cgutils.get_item_pointer) == before
+    shell.ok("%gpu check off\n" + source + "k[1, 8](np.ones((3, 4)), out)")
+    assert "gpumagic_axes" not in shell.ok("k.inspect_asm(k.signatures[0])")
+
+
+def test_a_kernel_that_would_compile_to_other_code_gets_flat_bounds_and_is_listed_so(shell):
+    shell.ok("%gpu check off\n@cuda.jit\ndef k(a, n): a[0, n] = OFFSET\na = np.zeros((3, 4))")
+    shell.ok("k[1, 1](a, 0); OFFSET = 2\n%gpu check on\nk[1, 1](a, 4)")
+    assert shell.ok("a[1, 0]") == 1
+    assert "checked partly: k (its arrays' axes are not checked" in coverage.describe()[0]
+    assert "writes a[3, 0], but a has shape (3, 4)" in str(shell.fails("k[1, 1](a, 12)"))

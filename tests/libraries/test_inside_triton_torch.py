@@ -37,7 +37,7 @@ x, out = torch.ones(100).cuda(), torch.zeros(100).cuda()
         ("reduction", "reads x[1000], but x has 1,000 elements"),
         ("stencil", "reads u[-1], before the start of its 1,000 elements"),
         ("histogram", "updates bins[10], but bins has 10 elements"),
-        ("softmax", "reads x[150], but x has 150 elements"),
+        ("softmax", "reads x[3, 0], but x has shape (3, 50)"),
     ],
 )
 def test_typical_kernels(capsys, name, said):
@@ -69,7 +69,7 @@ def test_a_pipelined_product_is_silent_until_it_reads_too_far(capsys):
     a, b, out = (torch.ones(size).half().cuda() for size in [(32, 128), (128, 32), (32, 32)])
     product[(1,)](a, b, out, 128, SIZE=32)
     assert out.cpu().eq(128).all() and not capsys.readouterr().err
-    with pytest.raises(gm.BoundsError, match=r"reads b\[3072\]"):
+    with pytest.raises(gm.BoundsError, match=r"reads b\[96, 0\]"):
         product[(1,)](a, torch.ones(96, 32).half().cuda(), out, 128, SIZE=32)
 
 

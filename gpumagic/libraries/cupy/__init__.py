@@ -11,7 +11,7 @@ from .. import error_text
 from ..arrays import Buffer, Extent, Layout, PoolUse
 from ..hook_points import Launch, Target, Unwatched, Watch
 from ..library import Adapter, Bind, Errors, Library, Memory, Mistake, Transfer, Watching, lineage
-from . import extents, kernels, redzones
+from . import allocations, extents, kernels, redzones
 from .adapter import CuPyAdapter
 
 _HANDLES = tuple(f"cupy.cuda.{name}" for name in ("stream", "memory", "function", "graph"))
@@ -51,7 +51,8 @@ class CuPyWatching(Watching):
 
     def follow_checks(self, module: Any, on: bool) -> None:
         if hasattr(module, "RawKernel"):  # it may still be in the middle of its import
-            redzones.turn(module, on)
+            if redzones.turn(module, on):
+                allocations.forget_older_arrays()
             if on:
                 kernels.name_unwatched()
 
@@ -112,6 +113,9 @@ class CuPyMemory(Memory):
     def pool_use(self, index: int) -> PoolUse | None:
         pools = _pools()
         return PoolUse(sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools))
+
+    def allocations(self, index: int) -> list[range]:
+        return allocations.on_gpu(index)
 
     def has_emptied_cache(self, error: Any) -> bool:
         return "cupy.OutOfMemoryError" in lineage(error) and len(_pools()) == 1

@@ -5,12 +5,14 @@ float, and a NumPy scalar's own bytes. The kernel reads as many of those as its 
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...core.device import Device
+from ..arrays import is_dense
 from ..hook_points import Problem
-from .signature import CType, Parameter
+from ..signature import CType, Parameter
+from .extents import extent_of
 
 _DEVICE_MEMORY = 2  # cudaMemoryTypeDevice
 _LOWEST_ADDRESS = 1 << 16
@@ -23,7 +25,10 @@ def problem(parameters: Sequence[Parameter], values: Sequence[Any], on: Device) 
     if len(values) != len(parameters):
         return _miscount(parameters, len(values))
     for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), start=1):
-        found = _pointer(parameter, value, on) if parameter.stars else _scalar(parameter, value)
+        if parameter.stars:
+            found = _pointer(parameter, value, on) or _strides(parameter, value, values)
+        else:
+            found = None if parameter.type.kind == "V" else _scalar(parameter, value)
         if found:
             return Problem(f"argument {position} (`{parameter}`) {found.what}", found.fix)
     return None
@@ -99,14 +104,37 @@ def _array(parameter: Parameter, array: Any, device: Device) -> Problem | None:
             f"Make it with dtype=cupy.{_scalar_type(wanted)}, or convert it with "
             f"{name}.astype(cupy.{_scalar_type(wanted)}).",
         )
-    if not _is_dense(array):
-        return Problem(
-            f"is a strided view (shape {array.shape}, strides {array.strides}), "
-            "but the kernel gets only its first address",
-            f"Pass cupy.ascontiguousarray({name}), which is a copy. "
-            f"If the kernel handles the strides itself, pass {name}.data.",
-        )
     return None
+
+
+def _integers(values: Sequence[Any]) -> Iterator[int]:
+    """Yields the integers that are passed by value, also as the fields of a struct."""
+    numpy = sys.modules["numpy"]
+    for value in values:
+        if isinstance(value, int | numpy.integer):
+            yield int(value)
+        elif isinstance(value, numpy.ndarray | numpy.void) and value.size == 1:
+            fields = value.dtype.names
+            parts = [value[field] for field in fields] if fields else [value]
+            items = [each for part in parts for each in numpy.ravel(part)]
+            yield from _integers([i for i in items if i.dtype.names or i.dtype.kind != "V"])
+
+
+def _strides(parameter: Parameter, value: Any, values: Sequence[Any]) -> Problem | None:
+    """Returns the problem of a view with gaps, unless the kernel is given its strides."""
+    extent, name = extent_of(value), _name(parameter)
+    if extent is None or is_dense(extent.shape, extent.strides, extent.itemsize):
+        return None
+    given = list(_integers(values))
+    pitches = [each // extent.itemsize for each in given if not each % extent.itemsize]  # in bytes
+    if not (missing := extent.strides_missing_from([1, *given, *pitches])):
+        return None
+    return Problem(
+        f"is a strided view (shape {extent.shape}, strides {extent.strides}), but the kernel gets "
+        f"only its first address, and no argument is its stride of {missing[0]} elements",
+        f"If the kernel expects no gaps, pass cupy.ascontiguousarray({name}), which is a copy. "
+        f"If it knows the strides by other means, pass {name}.data.",
+    )
 
 
 def _scalar_type(dtype: Any) -> str:
@@ -138,24 +166,13 @@ def _component(kind: str, size: int) -> tuple[str, int]:
     return ("f" if kind == "f" else "i"), size
 
 
-def _is_dense(array: Any) -> bool:
-    """Whether the elements fill the memory from the first on, in any order of the axes."""
-    if array.flags.c_contiguous:
-        return True
-    expected = array.itemsize
-    for stride, length in sorted(zip(array.strides, array.shape, strict=True)):
-        if length > 1 and stride != expected:
-            return False
-        expected *= length
-    return True
-
-
 def _scalar(parameter: Parameter, value: Any) -> Problem | None:
     numpy, ctype = sys.modules["numpy"], parameter.type
     if isinstance(value, int) and ctype.kind in "biu" and ctype.width == 1:
         return _integer(parameter, int(value))
     if isinstance(value, sys.modules["cupy"].ndarray):
-        if value.ndim and parameter.spelling in _HOLD_ADDRESSES:
+        may_be_a_typedef = parameter.is_resolved and ctype.kind in "iu" and ctype.size == 8
+        if value.ndim and (parameter.spelling in _HOLD_ADDRESSES or may_be_a_typedef):
             return None
         return Problem(
             "is a CuPy array, so the kernel would read its address as the value",

@@ -22,7 +22,8 @@ def extent_of(value: Any) -> Extent | None:
         itemsize=value.itemsize,
         dtype=str(value.dtype),
         elements=own,
-        step=value.strides[0] if value.ndim == 1 else 0,
+        shape=value.shape,
+        strides=value.strides,
         # Not its memory, which the pool rounds up.
         base=own if value.base is None else _span(value.base),
         between_redzones=range(pointer.mem.ptr, pointer.mem.ptr + pointer.mem.size)

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.device import Device
+from ...core.symbols import demangled
+from .. import signature
+from ..allocations import Allocations
 from ..hook_points import Arguments, Keywords, Launch, Problem, Sizes
 from ..substitution import CompiledKernel, Substitution
-from . import arguments, parameter_sizes, signature
+from . import arguments, parameter_sizes
 
 
 class _Sized(Launch):
@@ -28,9 +31,18 @@ class RawLaunch(_Sized):
     keywords: Keywords = field(default_factory=dict)  # such as `stream`
     is_raw = True
 
-    def parameters(self) -> Sequence[signature.Parameter] | None:
-        kernel = self.kernel  # one from a cubin or PTX file has no code
-        return signature.read(kernel.code, kernel.name, kernel.options) if kernel.code else None
+    def parameters(self, may_compile: bool = False) -> Sequence[signature.Parameter] | None:
+        """Returns the kernel's parameters, from the cheapest source that is certain of them."""
+        kernel, name = self.kernel, self.kernel.name
+        code = kernel.code or ""  # one from a cubin or PTX file has none
+        if name.startswith("_Z"):
+            return signature.of_symbol(name, code, demangled(name))
+        found = signature.read(code, name, kernel.options)
+        if found is None and code and may_compile:
+            from . import compiled_kernels
+
+            return signature.of_symbol(compiled_kernels.symbol_with_types(kernel), code, name)
+        return found
 
     def names(self) -> Sequence[str]:
         return [str(each) for each in self.parameters() or ()]
@@ -39,28 +51,30 @@ class RawLaunch(_Sized):
         return int(self.kernel.kernel.ptr)
 
     def misfit(
-        self, device: Device, compiled_sizes: Callable[[], Sequence[int] | None]
+        self, device: Device, compiled: Callable[[], Sequence[int] | None], may_compile: bool
     ) -> Problem | None:
         values = self.values
         if isinstance(values, tuple | list):
-            if (parameters := self.parameters()) is not None:
-                return arguments.problem(parameters, values, device)
-            sizes = compiled_sizes()
+            if (parameters := self.parameters(may_compile)) is not None:
+                found = arguments.problem(parameters, values, device)
+                if found or all(each.stars or each.type.kind != "V" for each in parameters):
+                    return found
+            sizes = compiled()
             return None if sizes is None else parameter_sizes.problem(sizes, values)
         if isinstance(values, numbers.Number) or hasattr(type(values), "__cuda_array_interface__"):
             fix = "Write a single argument with a comma, as in (x,)."
             return Problem("its arguments are not in a tuple", fix)
         return None
 
-    def oddity(self) -> Problem | None:
-        for position, value in enumerate(self.values if self.can_be_substituted() else ()):
-            if isinstance(value, sys.modules["cupy"].ndarray) and not value.flags.c_contiguous:
-                return Problem(
-                    f"argument {position + 1} is a transposed view, which the kernel sees in "
-                    f"memory order",
-                    "If it expects rows, pass cupy.ascontiguousarray() of it.",
-                )
-        return None
+    def oddities(self, device: Device) -> list[Problem]:
+        return [
+            Problem(
+                f"argument {position} is a transposed view, which the kernel sees in memory order",
+                "If it expects rows, pass cupy.ascontiguousarray() of it.",
+            )
+            for position, value in enumerate(self.values if self.can_be_substituted() else (), 1)
+            if isinstance(value, sys.modules["cupy"].ndarray) and _is_transposed(value)
+        ]
 
     def can_be_substituted(self) -> bool:
         return isinstance(self.values, tuple | list)
@@ -69,15 +83,18 @@ class RawLaunch(_Sized):
         from . import compiled_kernels
 
         assert self.sizes is not None
-        (grid, block, shared), kernel = self.sizes, self.kernel
+        sizes, kernel = self.sizes, self.kernel
+        known = Allocations(substitution.list_allocations)
         instrumented = substitution.choose(
-            lambda: compiled_kernels.of_raw(kernel, grid, block, self.values, shared)
+            lambda: compiled_kernels.of_raw(
+                kernel, sizes, self.values, self.parameters(True), known
+            )
         )
         if instrumented is None:
             return original()
         cooperative = kernel.enable_cooperative_groups
         return instrumented(
-            grid, block, self.values, enable_cooperative_groups=cooperative, **self.keywords
+            *sizes[:2], self.values, enable_cooperative_groups=cooperative, **self.keywords
         )
 
 
@@ -86,6 +103,7 @@ class GeneratedLaunch(Launch):
     """The launch of an ElementwiseKernel or a ReductionKernel."""
 
     block_size: int = 128  # CuPy's default
+    never_substituted = "it has no raw argument, so CuPy itself computes its indices"
 
     def can_be_substituted(self) -> bool:
         return hasattr(self.kernel, "operation") and any(each.raw for each in self.kernel.params)
@@ -115,7 +133,7 @@ def describe_raw(args: Arguments, kwargs: Keywords) -> Launch | None:
         return None
     sizes = Sizes(call["grid"], call["block"], call.get("shared_mem", 0))
     keywords = {key: call[key] for key in call.keys() - {"grid", "block", "args"}}
-    return RawLaunch(kernel.name, kernel, call["args"], sizes, keywords)
+    return RawLaunch(demangled(kernel.name), kernel, call["args"], sizes, keywords)
 
 
 def describe_generated(args: Arguments, kwargs: Keywords) -> Launch:
@@ -131,6 +149,12 @@ def describe_jit(args: Arguments, kwargs: Keywords) -> Launch | None:
     grid, block = (n if isinstance(n, tuple) else (n,) for n in (call["grid"], call["block"]))
     sizes = Sizes(grid, block, call.get("shared_mem", 0))
     return JitLaunch(args[0]._func.__name__, args[0], call["args"], sizes)
+
+
+def _is_transposed(array: Any) -> bool:
+    axes = zip(array.shape, array.strides, strict=True)
+    strides = [abs(stride) for length, stride in axes if length > 1 and stride]
+    return strides != sorted(strides, reverse=True)
 
 
 def _shape_problem(word: str, shape: Any) -> Problem | None:

@@ -5,11 +5,14 @@ A write just past an array stays inside CuPy's pool, where it corrupts a neighbo
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ...core.notices import say_once
 from ..arrays import REDZONE
+
+live: weakref.WeakSet[Any] = weakref.WeakSet()  # the memory of each array that has redzones
 
 
 @functools.cache
@@ -37,14 +40,17 @@ class _Allocator:
         block = self.inner(size + 2 * REDZONE)
         memory = _memory_class()(block.ptr + REDZONE, size, block, block.device_id)
         memory.block = block
+        live.add(memory)
         return sys.modules["cupy"].cuda.MemoryPointer(memory, 0)
 
 
-def turn(cupy: Any, on: bool) -> None:
-    """Decides whether the arrays that are made from now on get redzones."""
+def turn(cupy: Any, on: bool) -> bool:
+    """Decides whether new arrays get redzones. Returns whether that is a change."""
     current = cupy.cuda.get_allocator()
-    if isinstance(current, _Allocator) != on:
-        try:
-            cupy.cuda.set_allocator(_Allocator(current) if on else current.inner)
-        except ValueError:
-            say_once("no redzones", "arrays get no redzones inside cupy.cuda.using_allocator().")
+    if isinstance(current, _Allocator) == on:
+        return False
+    try:
+        cupy.cuda.set_allocator(_Allocator(current) if on else current.inner)
+    except ValueError:
+        say_once("no redzones", "arrays get no redzones inside cupy.cuda.using_allocator().")
+    return True

@@ -44,21 +44,25 @@ def _order_with_guards(owner: Any, name: str, stream_position: int) -> None:
 class _NumbaLaunch(Launch):
     """A launch whose `kernel` is a dispatcher, or one of its compiled kernels."""
 
-    needed_version = "Numba-CUDA 0.28 and cuda-core 0.6, or newer"
+    needed_version = "Numba-CUDA 0.22, or 0.28 and newer"
 
     def names(self) -> Sequence[str]:
         return inspect.getfullargspec(self.kernel.py_func).args
 
     def can_be_substituted(self) -> bool:
-        kernel = getattr(sys.modules.get("cuda.core"), "Kernel", None)
-        return hasattr(sys.modules["numba.cuda.dispatcher"], "launch") and hasattr(kernel, "handle")
+        if not hasattr(sys.modules["numba.cuda.dispatcher"], "launch"):
+            return hasattr(sys.modules["numba.cuda.cudadrv.driver"], "launch_kernel")
+        return hasattr(getattr(sys.modules.get("cuda.core"), "Kernel", None), "handle")
 
     def compiled(self, handle: Any) -> Any:
-        """Returns the compiled kernel that has that handle of cuda.core's."""
+        """Returns the compiled kernel that has that handle, of cuda.core's or of the driver's."""
         if not hasattr(self.kernel, "overloads"):
             return self.kernel
-        kernels = self.kernel.overloads.values()
-        return next(each for each in kernels if each._codelibrary.get_cufunc().kernel is handle)
+        for kernel in self.kernel.overloads.values():
+            function = kernel._codelibrary.get_cufunc()
+            if getattr(function, "kernel", function.handle) is handle:
+                return kernel
+        raise LookupError("no compiled kernel has the handle that is being launched")
 
     def attribute(self, name: str) -> int | None:
         if not hasattr(self.kernel, "_codelibrary"):
@@ -85,22 +89,36 @@ def _describe(args: Arguments, kwargs: Keywords) -> Launch:
     return _NumbaLaunch(_name_of(kernel), kernel, values, Sizes(grid, block, shared))
 
 
-def _substitutable(launch: Callable[..., object]) -> Callable[..., object]:
+def _substitute(launch: Callable[[Any], object], handle: Any, sizes: Sizes, flat: Any) -> object:
+    """Launches the kernel, or the instrumented one that --check offers in its place."""
+    if (offer := offered.substitution) is None:
+        return launch(handle)
+    from . import compiled_kernels
+
+    find = functools.partial(offer.launch.compiled, handle)
+    launch(offer.choose(lambda: compiled_kernels.of_launch(find(), sizes, flat)) or handle)
+    # Numba's copy back to a host array would block where Ctrl-C cannot reach.
+    return offer.finish()
+
+
+def _wrap_flat_launch(dispatcher: Any, driver: Any) -> None:
     """Wraps the launch that gets the flat arguments, after host arrays have been copied."""
+    if hasattr(dispatcher, "launch"):
+        launch = dispatcher.launch
 
-    @functools.wraps(launch)
-    def substitutable(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
-        if (offer := offered.substitution) is None:
-            return launch(stream, config, handle, *flat)
-        from . import compiled_kernels
+        def through_cuda_core(stream: Any, config: Any, handle: Any, *flat: Any) -> object:
+            sizes = Sizes(config.grid, config.block, config.shmem_size)
+            return _substitute(lambda k: launch(stream, config, k, *flat), handle, sizes, flat)
 
-        find = functools.partial(offer.launch.compiled, handle)
-        instrumented = offer.choose(lambda: compiled_kernels.of_launch(find(), config, flat))
-        launch(stream, config, instrumented or handle, *flat)
-        # Numba's copy back to a host array would block where Ctrl-C cannot reach.
-        return offer.finish()
+        session.replace(dispatcher, "launch", functools.wraps(launch)(through_cuda_core))
+    elif hasattr(driver, "launch_kernel"):  # as in Numba-CUDA 0.22
+        launch = driver.launch_kernel
 
-    return substitutable
+        def through_the_driver(handle: Any, *args: Any, **kwargs: Any) -> object:
+            sizes = Sizes(args[0:3], args[3:6], args[6])
+            return _substitute(lambda k: launch(k, *args, **kwargs), handle, sizes, args[8])
+
+        session.replace(driver, "launch_kernel", functools.wraps(launch)(through_the_driver))
 
 
 def _announce_resets(device_class: Any) -> None:
@@ -126,8 +144,7 @@ class NumbaWatching(Watching):
             driver = sys.modules["numba.cuda.cudadrv.driver"]
             _announce_resets(driver.Device)
             dispatcher = sys.modules["numba.cuda.dispatcher"]
-            if hasattr(dispatcher, "launch"):  # older versions call the driver themselves
-                session.replace(dispatcher, "launch", _substitutable(dispatcher.launch))
+            _wrap_flat_launch(dispatcher, driver)
             kernel = dispatcher._Kernel
             point = HookPoint(Kind.KERNEL, Numba.packages, locate, _describe)
             session.replace(kernel, "launch", watch(kernel.launch, point))

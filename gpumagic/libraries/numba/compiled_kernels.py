@@ -11,14 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...ptx import CannotInstrumentError, Pointer, Variable
+from ...ptx import AXES_MARKER, CannotInstrumentError, Pointer, Variable
 from .. import cubins
 from ..arrays import span
+from ..hook_points import Sizes
 from ..library import lineage
 from ..substitution import CompiledKernel, Handles, KernelArray, Program
+from . import axes
 
 _DATA = 4  # an array is 5 + 2 * ndim parameters, and this one is its address
 _DEBUG_INFO = re.compile(r'(?m)^(!|; ModuleID|source_filename|.*@"?llvm\.dbg\.).*\n?|,? !\w+ !\d+')
+_MARKER = re.compile(rf"(?m)^.*{AXES_MARKER}[^(]*.*\n")
 _SYMBOL = re.compile(r'@("[^"]*"|[\w.$]+)')
 _LOCAL_NAME = re.compile(r'(%"[^"]*")')
 
@@ -49,7 +52,7 @@ def _with_lines(function: Any, seen: dict[Any, Any]) -> Any:
 
 
 def _meaning(kernel: Any) -> list[str]:
-    """Returns the LLVM code that a kernel reaches, without line information.
+    """Returns the LLVM code that a kernel reaches, without line information or markers.
 
     Each compile names its own functions afresh, so those are numbered in the order of their use.
     A name from outside, such as `__nv_floorf`, says what is computed, and stays.
@@ -75,7 +78,7 @@ def _meaning(kernel: Any) -> list[str]:
     meanings = []
     for name in reached:  # which grows as it is read
         numbers: dict[str, int] = {}
-        text = _SYMBOL.sub(numbered, _DEBUG_INFO.sub("", str(definitions[name])))
+        text = _SYMBOL.sub(numbered, _DEBUG_INFO.sub("", _MARKER.sub("", str(definitions[name]))))
         parts = _LOCAL_NAME.split(text)
         parts[1::2] = (str(numbers.setdefault(name, len(numbers))) for name in parts[1::2])
         meanings.append(" ".join(" ".join(parts).split()))
@@ -114,17 +117,24 @@ class _Compiled(CompiledKernel):
                     "a file that it links has changed since it was compiled"
                 )
         try:
-            if not (kernel.debug or kernel.lineinfo) and (rebuilt := self._compile_with_lines()):
+            # The variables by which a debug kernel raises its errors would get other names.
+            if not kernel.debug and (rebuilt := self._compile_with_markers()):
                 return _ptx_of(rebuilt)
-        except Exception:  # as with a linked .cu file. The report then has no line of the kernel's
+        except Exception:  # as with a linked .cu file, or a kernel from the disk cache
             pass
-        return _ptx_of(kernel)
+        why = "it has debug=True" if kernel.debug else "it does not compile to the same code again"
+        return _ptx_of(kernel)._replace(gap=f"its arrays' axes are not checked, since {why}")
 
-    def _compile_with_lines(self) -> Any:
+    def _compile_with_markers(self) -> Any:
+        """Returns the kernel with line information and markers, if it is otherwise the same."""
         kernel, library = self.key, self.key._codelibrary
-        with warnings.catch_warnings(action="ignore"):  # the user has had them once
+        called: dict[Any, Any] = {}
+        function = _with_lines(kernel.py_func, called)
+        own = [function, *(new.py_func for old, new in called.items() if new is not old)]
+        # The user has had the warnings once.
+        with warnings.catch_warnings(action="ignore"), axes.marking(own):
             rebuilt = type(kernel)(
-                _with_lines(kernel.py_func, {}),
+                function,
                 kernel.argtypes,
                 link=list(library._linking_files),
                 lineinfo=True,
@@ -141,12 +151,18 @@ class _Compiled(CompiledKernel):
 
     def original(self) -> Handles:
         function = self.key._codelibrary.get_cufunc()
-        return Handles(int(function.module.handle), int(function.handle), is_library=True)
+        is_library = hasattr(function, "kernel")
+        return Handles(int(function.module.handle), int(function.handle), is_library)
 
-    def load(self, ptx: str, entry: str) -> tuple[Handles, object]:
+    def load(self, ptx: str, entry: str) -> tuple[Handles, object] | None:
+        if not self.original().is_library:
+            return None
         code = importlib.import_module("cuda.core").ObjectCode.from_ptx(ptx.encode())
         kernel = code.get_kernel(entry)
         return Handles(int(code.handle), int(kernel.handle), is_library=True), kernel
+
+    def local_arrays(self) -> list[str]:
+        return list(_assignments(self.key.py_func, "local.array"))
 
     def variable_name(self, variable: Variable, names: Sequence[str]) -> str | None:
         """Matches Numba's numbered arrays to the assignments in the kernel, by their order."""
@@ -173,6 +189,11 @@ def _assignments(function: Any, maker: str) -> Iterator[str]:
                 yield ast.unparse(target)
 
 
+def _number(value: Any) -> int:
+    """Returns a flat argument, which older versions of Numba-CUDA wrap in a ctypes value."""
+    return int(getattr(value, "value", value) or 0)
+
+
 class _Parameters:
     """Reads Numba's flat arguments by their types."""
 
@@ -186,11 +207,12 @@ class _Parameters:
         kinds, at = {each.__name__ for each in type(kind).__mro__}, self.count
         if "Array" in kinds:
             self.count += 5 + 2 * kind.ndim
-            size, itemsize, address, *rest = map(int, self._flat[at + 2 : self.count])
-            shape, strides = rest[: kind.ndim], rest[kind.ndim :]
+            size, itemsize, address, *rest = map(_number, self._flat[at + 2 : self.count])
+            shape, strides = tuple(rest[: kind.ndim]), tuple(rest[kind.ndim :])
             step = (kind.ndim == 1 and strides[0]) or itemsize
             bounds = span(address, shape, strides, itemsize)
-            self.arrays.append(KernelArray(Pointer(at + _DATA), name, address, bounds, size, step))
+            array = KernelArray(Pointer(at + _DATA), name, address, bounds, size, step)
+            self.arrays.append(array._replace(shape=shape, strides=strides))
         elif "BaseTuple" in kinds:
             for position, each in enumerate(kind):
                 self.read(f"{name}[{position}]", each)
@@ -199,7 +221,7 @@ class _Parameters:
             self.trusted += [Pointer(at)] if kinds & {"CPointer", "Record"} else []
 
 
-def of_launch(kernel: Any, config: Any, flat: Sequence[Any]) -> CompiledKernel:
+def of_launch(kernel: Any, sizes: Sizes, flat: Sequence[Any]) -> CompiledKernel:
     parameters, names = _Parameters(flat), inspect.getfullargspec(kernel.py_func).args
     if kernel.extensions:
         raise CannotInstrumentError("an extension prepares its arguments")
@@ -210,8 +232,8 @@ def of_launch(kernel: Any, config: Any, flat: Sequence[Any]) -> CompiledKernel:
         key=kernel,
         arrays=parameters.arrays,
         trusted=parameters.trusted,
-        grid=config.grid,
-        block=config.block,
-        shared=config.shmem_size,
+        grid=sizes.grid,
+        block=sizes.block,
+        shared=sizes.shared,
         cooperative=kernel.cooperative,
     )

@@ -26,6 +26,7 @@ def extent_of(value: Any) -> Extent | None:
             itemsize=itemsize,
             dtype=str(value.dtype).removeprefix("torch."),
             elements=span(value.data_ptr(), value.shape, strides, itemsize),
-            step=strides[0] if len(strides) == 1 else 0,
+            shape=tuple(value.shape),
+            strides=tuple(strides),
             base=range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()),
         )

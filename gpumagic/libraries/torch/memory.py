@@ -9,6 +9,7 @@ from typing import Any
 
 from ..arrays import Buffer, PoolUse
 from ..library import Memory, lineage
+from .blocks import live_blocks
 
 _BLOCK = 512  # its allocator rounds sizes up to this many bytes
 _MOST_NODES = 500_000
@@ -82,6 +83,10 @@ class PyTorchMemory(Memory):
             return None
         cached = reserved["current"] - live["current"]
         return PoolUse(live["current"], cached, stuck["current"], live["peak"])
+
+    def allocations(self, index: int) -> list[range]:
+        blocks = live_blocks(sys.modules["torch"], index)
+        return [range(each.address, each.address + each.requested) for each in blocks]
 
     def workspaces(self, index: int, traced: Collection[int]) -> list[Buffer]:
         from .workspaces import find

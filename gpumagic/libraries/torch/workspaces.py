@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..arrays import Buffer
+from .blocks import live_blocks
 
 _KIB = 1024
 # Each stream has one for the thread that runs the forward pass, and one for autograd's.
@@ -29,14 +30,12 @@ def _sizes(torch: Any, index: int) -> set[int]:
 
 def find(torch: Any, index: int, traced: Collection[int]) -> list[Buffer]:
     """Returns the live blocks that have a workspace's size, and belong to no tensor."""
-    sizes, candidates = _sizes(torch, index), []
-    for segment in torch.cuda.memory_snapshot():
-        address = segment["address"]
-        for block in segment["blocks"] if segment["device"] == index else ():
-            is_live = block["state"] == "active_allocated"
-            if is_live and block["requested_size"] in sizes and address not in traced:
-                candidates.append((segment["stream"], Buffer(index, address, block["size"])))
-            address += block["size"]
+    sizes = _sizes(torch, index)
+    candidates = [
+        (each.stream, Buffer(index, each.address, each.size))
+        for each in live_blocks(torch, index)
+        if each.requested in sizes and each.address not in traced
+    ]
     in_tensors = _addresses_of_tensors(torch) if candidates else set()
     found, counts = [], collections.Counter[tuple[int, int]]()
     for stream, buffer in candidates:

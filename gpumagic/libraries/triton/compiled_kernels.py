@@ -10,6 +10,7 @@ from typing import Any
 from ...ptx import CannotInstrumentError, Pointer
 from ..substitution import CompiledKernel, Handles, Program
 from ..torch.extents import extent_of
+from .arguments import unwrapped
 
 _SCRATCH_POINTERS = 2  # which come after the user's parameters
 _BEFORE_THE_MASK = {"load": 1, "store": 2}  # positional arguments; an atomic has 2 as well
@@ -81,9 +82,7 @@ def of_launch(kernel: Any, grid: Sequence[int], values: Sequence[Any]) -> Compil
     flat = [each for (name, kind), value in given for each in _parameters(name, kind, value)]
     arrays, trusted = [], [Pointer(len(flat) + n) for n in range(_SCRATCH_POINTERS)]
     for position, (name, kind, value) in enumerate(flat):
-        # `triton.reinterpret` wraps a tensor.
-        tensor = value.base if type(value).__name__ == "TensorWrapper" else value
-        if extent := extent_of(tensor):
+        if extent := extent_of(unwrapped(value)):
             arrays.append(extent.as_argument(Pointer(position), name, with_base=True))
         elif kind.startswith("*"):
             trusted.append(Pointer(position))
