@@ -29,7 +29,7 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 # A word in the name of a file in tests/libraries, and the module that the file then needs.
-LIBRARIES = {"torch": "torch", "numba": "numba_cuda", "jax": "jax"}
+LIBRARIES = {"torch": "torch", "numba": "numba_cuda", "jax": "jax", "transformers": "transformers"}
 
 # What a shell or a first GPU call imports when it first needs it. None of these starts CUDA.
 LAZY_MODULES = [

@@ -53,7 +53,7 @@ class Inside(Check[Launch]):
         elif launch.needed_version:
             self._say_unchecked(f"that needs {launch.needed_version}")
         else:
-            self._note(Coverage.NONE, launch.never_substituted)
+            self._note(Coverage.NONE, launch.why_not_substituted())
         return False
 
     def _say_if_timed(self) -> None:
@@ -151,10 +151,10 @@ class Inside(Check[Launch]):
     def _say_unchecked(self, reason: str) -> None:
         self._note(Coverage.NONE, reason)
         name = self.call.details.name
+        seen = ", and only a write just past a new CuPy array is seen" if self.call.arrays else ""
         say_once(
             ("not instrumented", name, reason),
-            f"--check cannot look inside kernel {name}: {reason}. It runs as it is, and only a "
-            "write just past a new CuPy array is seen.",
+            f"--check cannot look inside kernel {name}: {reason}. It runs as it is{seen}.",
         )
 
     def _say_untraced(self, kernel: CompiledKernel, plan: instrumented.Plan) -> None:

@@ -99,23 +99,23 @@ class _Compiled:
     """What the driver knows about a launch's kernel."""
 
     def __init__(self, launch: Launch, device: Device) -> None:
-        self._launch, self._device = launch, device
+        self.launch, self._device = launch, device
 
     def attribute(self, name: str, afresh: bool = False) -> int | None:
-        if not self._launch.is_raw:
-            return self._launch.attribute(name)
-        known = _answers(self._launch.kernel, self._device)
+        if not self.launch.is_raw:
+            return self.launch.attribute(name)
+        known = _answers(self.launch.kernel, self._device)
         if name not in known or afresh:
             # Compiled first: a library may bind a context only once, and must not count on ours.
-            function = self._launch.function()
+            function = self.launch.function()
             with contexts.bound(self._device.ordinal):  # a new thread has no context yet
                 known[name] = driver.function_attribute(function, name)
         return int(known[name])
 
     def parameter_sizes(self) -> list[int] | None:
-        known = _answers(self._launch.kernel, self._device)
+        known = _answers(self.launch.kernel, self._device)
         if "sizes" not in known and (detect.driver_cuda_version() or 0) >= 12040:
-            function, sizes = self._launch.function(), []
+            function, sizes = self.launch.function(), []
             with contexts.bound(self._device.ordinal):
                 for position in itertools.count():
                     code, size = driver.attempt("cuFuncGetParamInfo", function, position)
@@ -187,7 +187,7 @@ def _shared_memory_problem(compiled: _Compiled, size: Any, device: Device) -> Pr
     if allowed is not None and dynamic > allowed:
         return Problem(
             f"shared_mem is {dynamic} bytes, but this kernel is set to allow {allowed}",
-            f"Set kernel.max_dynamic_shared_size_bytes = {dynamic} first, on {device}.",
+            f"{compiled.launch.allowing_shared_memory(dynamic)} first, on {device}.",
             is_limit=True,
         )
     return None

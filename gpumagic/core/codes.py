@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 REFUSED_LAUNCH = (1, 9, 701)  # for its grid, block or shared memory
+OF_A_LAUNCH = (*REFUSED_LAUNCH, 98, 209, 222, 720)  # also for its code, or for a cooperative grid
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 NOT_INITIALIZED = 3

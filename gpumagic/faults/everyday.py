@@ -1,23 +1,27 @@
 """The reports of everyday errors, whose own text does not lead to their fix."""
 
 import re
+import sys
+from pathlib import Path
 
 from ..backends.cuda import detect, driver, inventory, nvml, packages
 from ..core import codes
-from ..core.report import Certainty, Evidence, Kind, Report
+from ..core.report import Certainty, Event, Evidence, Kind, Line, Report
 from ..core.sizes import MOST_STATIC_SHARED
 from ..core.symbols import demangled
-from ..libraries.library import Mistake
+from ..libraries.library import BuildError, Mistake
 from ..libraries.registry import LIBRARIES
 from ..libraries.torch import builds, mixed_devices
-from ..marks import sources, stacks
+from ..marks import embedded, sources, stacks
 from ..session import session
-from . import building, out_of_memory, raising, remedies, survival
+from . import building, locating, out_of_memory, raising, refusals, remedies, survival
 from .building import optional
 from .locating import Verdict
 from .survival import Gpus
 
 _WITH_A_SCREEN = (*codes.REFUSED_LAUNCH, codes.NO_BINARY, codes.PTX_TOO_NEW)
+_MOST_BUILD_ERRORS = 4
+_WRITTEN_FROM_STRINGS = ("cuda.cu", "main.cpp")  # by load_inline
 _TOO_MUCH_SHARED = re.compile(r"'(\w+)' uses too much shared data \((\w+) bytes, (\w+) max")
 
 
@@ -57,9 +61,39 @@ def of_compile_errors(error: BaseException, errors: list[str]) -> Report:
     return building.complete(report, raising.origin_of(error, []))
 
 
+def of_build_errors(error: BaseException, errors: list[BuildError]) -> Report:
+    """Returns the report of a C++ extension that did not compile."""
+    report = Report(Kind.MISTAKE if errors else Kind.OTHER, "the extension did not compile")
+    for each in errors[:_MOST_BUILD_ERRORS]:
+        line = _line_of(each) if each.file else None
+        place = f", in {sources.place_of(line)}" if line else ""
+        report.events.append(Event(each.message + place, line))
+    if errors[_MOST_BUILD_ERRORS:]:
+        report.notes.append(f"the compiler has {len(errors) - _MOST_BUILD_ERRORS} more errors.")
+    verdict = raising.origin_of(error, [])
+    verdict.blame.excerpt = None
+    return building.complete(report, verdict)
+
+
+def _line_of(error: BuildError) -> Line:
+    """Returns the line that a compiler means, in the user's cell if it was written there."""
+    file = Path(error.file)
+    # It is read afresh, since the next build overwrites it.
+    lines = file.read_text(errors="replace").split("\n") if file.is_file() else []
+    text = "".join(lines[error.line - 1 : error.line]).strip()
+    is_a_copy = text and file.name in _WRITTEN_FROM_STRINGS
+    if is_a_copy and (found := embedded.holder_of(lines, error.line - 1, sys._getframe())):
+        return Line("", found[0], found[2], text, found[1])
+    return Line("", error.file, error.line, text, None)
+
+
 def complete(report: Report, error: BaseException, gpus: Gpus, origin: Verdict | None) -> Report:
     """Completes the report of an error that CUDA has survived."""
     verdict, code = origin or raising.origin_of(error, gpus.alive), report.code
+    if origin is None and _may_be_older(error, code) and (site := refusals.take(code)):
+        noticed = raising.where_noticed(error, site)
+        origin = verdict = locating.at_site(site, Certainty.CAUSED)
+        verdict.blame.noticed += [noticed] if noticed else []
     report.device = report.device or verdict.device
     if code is not None and driver.ready():
         report.outcome = survival.still_usable(gpus)

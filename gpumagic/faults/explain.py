@@ -74,6 +74,8 @@ def _explain(error: BaseException) -> None:
         record(error, everyday.of_mistake(error, mistake))
     elif (errors := recognise.compile_errors(error)) is not None:
         record(error, everyday.of_compile_errors(error, errors))
+    elif (messages := recognise.build_errors(error)) is not None:
+        record(error, everyday.of_build_errors(error, messages))
     elif recognise.cuda_code(error) in DEADLY and (death := health.take_unreported()):
         death.report = fatal.raised_at_last(death.report, error)
         history.amend_fatal(attached.attach(error, death.report))

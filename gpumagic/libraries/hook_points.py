@@ -50,7 +50,6 @@ class Launch:
     sizes: Sizes | None = None
     is_raw: ClassVar[bool] = False  # True if its library hands it to the driver unchecked
     needed_version: ClassVar[str] = ""  # of its library, if only an old one cannot be substituted
-    never_substituted: ClassVar[str] = "its library cannot launch another kernel in its place"
 
     def names(self) -> Sequence[str]:
         """Returns its parameters' names, as far as they are known."""
@@ -89,6 +88,17 @@ class Launch:
     def can_be_substituted(self) -> bool:
         """Whether its library can launch an instrumented kernel in the kernel's place."""
         return False
+
+    def why_not_substituted(self) -> str:
+        return "its library cannot launch another kernel in its place"
+
+    def could_be_checked(self) -> bool:
+        """Whether --check would look inside it."""
+        return self.can_be_substituted()
+
+    def allowing_shared_memory(self, size: int) -> str:
+        """Returns how the user lets the kernel have that much dynamic shared memory."""
+        return f"Set kernel.max_dynamic_shared_size_bytes = {size}"
 
     def make(self, original: Callable[[], object], substitution: Substitution) -> object:
         """Makes the launch. Most libraries have a hook further down, which finds the offer."""
@@ -158,6 +168,14 @@ class Unwatched(NamedTuple):
     is_stepped: bool = False  # --step waits after each of its operations
 
 
+class NativeCall(NamedTuple):
+    """A function of a C++ extension, whose launches do not pass through Python."""
+
+    name: str
+    last_error: Callable[[], int]  # of its CUDA runtime, on this thread
+    is_redirected: Callable[[], bool]  # so that each of its launches is a watched call
+
+
 class HookPoint(NamedTuple):
     """What the watcher must know about one function. Each part gets the call's arguments."""
 
@@ -168,6 +186,12 @@ class HookPoint(NamedTuple):
     bounds: Callable[[Arguments], str] | None = None  # such as `on a table of 100 rows`
     # It also gets the caller. A text says why no copy can be kept, if one is of use.
     note: Callable[[Arguments, Keywords, FrameType | None], Note | str] | None = None
+    native: NativeCall | None = None
+    is_users: bool = False  # its kernel is the user's own, whichever line has called it
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.kind is Kind.KERNEL and self.native is None
 
 
 # Wraps a function, so that its calls are watched.

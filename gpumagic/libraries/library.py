@@ -8,7 +8,7 @@ import enum
 import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..core.device import Device
 from ..core.stream import Stream
@@ -38,6 +38,14 @@ class Mistake(enum.Enum):
     SHARED_MEMORY = enum.auto()  # a kernel declares too much of it
     UNREACHABLE_ARRAY = enum.auto()  # a kernel's argument is on the CPU, or on another GPU
     CPU_BUILD = enum.auto()  # the library is built without CUDA
+
+
+class BuildError(NamedTuple):
+    """A compiler's message, with the file and the line that it is about."""
+
+    message: str
+    file: str = ""
+    line: int = 0
 
 
 class Watching:
@@ -88,6 +96,9 @@ class Errors:
 
     def danger_after_a_fault(self) -> str | None:
         """Returns a sentence on what the user must not do with it once CUDA has died."""
+
+    def build_errors(self, error: Any) -> list[BuildError] | None:
+        """Returns the messages in the error of a build that has failed."""
 
     def compile_errors(self, error: Any) -> list[str] | None:
         """Returns each error with its source line, if the error is its compiler's."""

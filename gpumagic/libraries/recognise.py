@@ -7,7 +7,7 @@ from typing import Any
 from ..core import codes
 from ..core.errors import Error, LaunchError
 from . import error_text
-from .library import Library, Mistake, class_lineage
+from .library import BuildError, Library, Mistake, class_lineage
 from .registry import LIBRARIES, library_of
 
 _ARRAY_PROTOCOL = "__cuda_array_interface__"
@@ -34,6 +34,11 @@ def compile_errors(error: BaseException) -> list[str] | None:
     return of(error).errors.compile_errors(error)
 
 
+def build_errors(error: BaseException) -> list[BuildError] | None:
+    found = (library.errors.build_errors(error) for library in LIBRARIES)
+    return next((each for each in found if each is not None), None)
+
+
 def mistake(error: BaseException) -> Mistake | None:
     asked = LIBRARIES if type(error) in (RuntimeError, AssertionError, ValueError) else [of(error)]
     return next(filter(None, (library.errors.mistake(error) for library in asked)), None)
@@ -48,7 +53,8 @@ def kind_of_holder(value: object) -> str:
 def may_be_failure(error: BaseException) -> bool:
     """Whether an exception may have something to do with a device."""
     own = isinstance(error, LaunchError) or mistake(error) is not None
-    return own or cuda_code(error) is not None or compile_errors(error) is not None
+    is_a_compilers = compile_errors(error) is not None or build_errors(error) is not None
+    return own or is_a_compilers or cuda_code(error) is not None
 
 
 class unless_dead:

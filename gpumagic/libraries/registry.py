@@ -3,6 +3,7 @@
 import functools
 
 from .cupy import CuPy
+from .extensions import Extensions
 from .jax import Jax
 from .library import Library, class_lineage
 from .numba import Numba
@@ -10,7 +11,15 @@ from .numpy import NumPy
 from .torch import PyTorch
 from .triton import Triton
 
-LIBRARIES: tuple[Library, ...] = (CuPy(), PyTorch(), Numba(), Triton(), Jax(), NumPy())
+LIBRARIES: tuple[Library, ...] = (
+    CuPy(),
+    PyTorch(),
+    Numba(),
+    Triton(),
+    Jax(),
+    NumPy(),
+    Extensions(),
+)
 CUDA_MODULES = [library.module for library in LIBRARIES if library.module != "numpy"]
 _UNKNOWN = Library()
 

@@ -126,6 +126,9 @@ class Tracer:
         for tensor, kinds in zip(tensors, before, strict=True):
             if probes.kinds_in(tensor) != kinds or not any(tensor is each for each in inputs):
                 self._note_write(Operation(f"kernel {name}"), copies, {}, tensor)
+        for tensor in probes.floats_in([result]):  # as from a C++ extension
+            if not any(tensor is each for each in tensors):
+                self._note_write(Operation(f"kernel {name}"), copies, {}, tensor)
         return result
 
     def _probe_before(self, targets: list[Any]) -> None:

@@ -5,10 +5,10 @@ import sys
 from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
+from ..faults import refusals
+from ..faults.refusals import STAYS
 from ..libraries.registry import LIBRARIES
 
-_OF_A_LAUNCH = (*codes.REFUSED_LAUNCH, codes.NO_BINARY, codes.PTX_TOO_NEW, 98)
-_STAYS = "The error is still in the CUDA runtime, so PyTorch's next operation will raise it."
 _LINT = "gpumagic lint finds an extension's launches that are not checked"
 
 
@@ -19,7 +19,7 @@ def peek() -> int:
         for each in LIBRARIES
         if (module := sys.modules.get(each.module))
     )
-    return next((code for code in found if code in _OF_A_LAUNCH), 0)
+    return next((code for code in found if code in codes.OF_A_LAUNCH), 0)
 
 
 def look(before: int, check: bool) -> None:
@@ -28,10 +28,10 @@ def look(before: int, check: bool) -> None:
         return
     what = f"a C++ extension's launch was refused, unchecked: {codes.headline(code)}"
     if code == before:
-        say_once(("left in the runtime", code), f"before this cell, {what}. {_STAYS} {_LINT}.")
+        say_once(("left in the runtime", code), f"before this cell, {what}. {STAYS} {_LINT}.")
     elif check:
         error = LaunchError(what)
-        error.remarks, error.fixes = (f"its kernel did not run. {_STAYS}",), (_LINT,)
+        error.remarks, error.fixes = (f"its kernel did not run. {STAYS}",), (_LINT,)
         raise error
-    else:
-        say(f"{what}. Its kernel did not run. {_STAYS} {_LINT}.")
+    elif not refusals.is_known(code):
+        say(f"{what}. Its kernel did not run. {STAYS} {_LINT}.")

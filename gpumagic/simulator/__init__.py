@@ -21,6 +21,7 @@ from pathlib import Path
 
 from . import (
     compilers,
+    cudart_kernels,
     cupy_libraries,
     cupy_runtime,
     libcuda,
@@ -90,6 +91,7 @@ def install(gpus: int, test_settings: Mapping[str, str] | None = None) -> None:
     cupy_libraries.replace_on_import()
     compilers.note_on_import()
     torch_runtime.load_on_import(model)
+    after_import("torch.utils.cpp_extension", cudart_kernels.prepare_builds)
     if not model.skips_kernels_without_ptx:
         after_import("torch", lambda torch: pytorch.install(torch, model))
     if test_settings is None:

@@ -1,11 +1,13 @@
 """The calls of the CUDA runtime that PyTorch makes, beyond those that only rename the driver's."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from . import asserts, status
+from .cudart_kernels import RegisteredCode
 from .devices import (
     CAPABILITY,
     CUDA_VERSION,
@@ -15,12 +17,14 @@ from .devices import (
     MAX_THREADS,
     PROCESSORS,
 )
+from .executor import Shape
 from .model import Machine
 from .native import Int, Pointer, Unsigned, static_text
 from .status import Refusal
 
 RUNTIME = "libcudart"
 _INVALID_CONFIGURATION = 9
+_PER_THREAD_STREAM = 2
 _BLOCKS_PER_PROCESSOR = 32
 _REGISTERS = 32
 _UNREGISTERED, _PINNED, _DEVICE = range(3)
@@ -45,16 +49,17 @@ _CUDA_13 = _Properties(1008, 384, 568, 604, 624, 632, 672, 696)
 
 class _Thread(threading.local):
     last_error = 0
+    default_stream = 0
     configuration = (0, 0, 0, 0, 0, 0)
 
 
 class CudartCalls:
     """A dim3 arrives as two words: x and y in one, then z."""
 
-    def __init__(self, machine: Machine, kernel_name: Callable[[int], str]) -> None:
+    def __init__(self, machine: Machine, code: RegisteredCode) -> None:
         self.thread = _Thread()
         self._machine = machine
-        self._kernel_name = kernel_name
+        self._code = code
 
     def cudaGetLastError(self) -> int:
         code, self.thread.last_error = self.thread.last_error, 0
@@ -137,20 +142,25 @@ class CudartCalls:
         version = 10 * CAPABILITY[0] + CAPABILITY[1]
         out.write("24x6i96x", MAX_THREADS, _REGISTERS, version, version, 0, MAX_SHARED_BYTES)
 
-    def cudaFuncSetAttribute(self) -> None:
-        """The setting is not kept."""
+    def cudaFuncSetAttribute(self, function: int, key: Int, value: Int) -> None:
+        """The setting is kept only for a kernel that runs."""
         self._machine.timeline.check()
+        if kernel := self._code.kernel(function):
+            device = self._machine.runtime_device(RUNTIME)
+            self._code.driver.cuKernelSetAttribute(key, value, kernel, device)
 
     def cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(self, out: Pointer) -> None:
         self._machine.timeline.check()
         out.write("i", 1)
 
     def cudaLaunchKernelExC(self, config: Pointer, function: int, arguments: Pointer) -> None:
+        if self._code.kernel(function):
+            return self._launch(function, *self._code.driver.read_config(config), arguments)
         grid, grid_z, block, block_z, shared, stream = config.read("=QIQIQQ")
         self.cudaLaunchKernel(function, grid, grid_z, block, block_z, arguments, shared, stream)
 
     def cudaGetKernel(self, out: Pointer, function: int) -> None:
-        out.write("P", function)
+        out.write("P", self._code.kernel(function) or function)
 
     def cudaPushCallConfiguration(
         self, grid: int, grid_z: Unsigned, block: int, block_z: Unsigned, shared: int, stream: int
@@ -177,12 +187,51 @@ class CudartCalls:
         shared: int,
         stream: int,
     ) -> None:
-        sizes = [(xy & 0xFFFFFFFF, xy >> 32, z) for xy, z in ((grid, grid_z), (block, block_z))]
-        name, message = self._kernel_name(function), ""
-        if asserts.TAKES_MESSAGE in name:
-            message = ctypes.string_at(arguments.read("2P")[1]).decode()
+        self._launch(
+            function, Shape(_dim3(grid, grid_z), _dim3(block, block_z), shared), stream, arguments
+        )
+
+    def cudaLaunchCooperativeKernel(
+        self,
+        function: int,
+        grid: int,
+        grid_z: Unsigned,
+        block: int,
+        block_z: Unsigned,
+        arguments: Pointer,
+        shared: int,
+        stream: int,
+    ) -> None:
+        shape = Shape(_dim3(grid, grid_z), _dim3(block, block_z), shared, cooperative=True)
+        self._launch(function, shape, stream, arguments)
+
+    def with_per_thread_stream(self, launch: Callable[..., None]) -> Callable[..., None]:
+        """Returns the form of a launch call in which stream 0 is the thread's own."""
+
+        @functools.wraps(launch)
+        def call(*args: object) -> None:
+            self.thread.default_stream = _PER_THREAD_STREAM
+            try:
+                launch(*args)
+            finally:
+                self.thread.default_stream = 0
+
+        return call
+
+    def _launch(self, function: int, shape: Shape, stream: int, arguments: Pointer) -> None:
+        stream = stream or self.thread.default_stream
         try:
-            self._machine.launch(name, sizes[0], sizes[1], shared, stream, message)
+            if kernel := self._code.kernel(function):
+                return self._code.driver.launch(kernel, shape, stream, arguments, 0)
+            symbol, message = self._code.symbol_at(function), ""
+            name = symbol.name if symbol else "unregistered"
+            if asserts.TAKES_MESSAGE in name:
+                message = ctypes.string_at(arguments.read("2P")[1]).decode()
+            self._machine.launch(name, shape.grid, shape.block, shape.shared, stream, message)
         except Refusal as refusal:
             too_large = refusal.code == status.INVALID_VALUE
             raise Refusal(_INVALID_CONFIGURATION if too_large else refusal.code) from None
+
+
+def _dim3(xy: int, z: int) -> tuple[int, int, int]:
+    return xy & 0xFFFFFFFF, xy >> 32, z

@@ -5,6 +5,7 @@ Only a launch and the occupancy calls take a CUkernel in the place of a CUfuncti
 """
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from .devices import PROCESSORS
 from .executor import Shape
 from .model import Machine
 from .modules import Code, Function, Module
-from .native import Int, Pointer, Unsigned
+from .native import Int, Pointer, Unsigned, static_text
 from .status import Refusal
 
 T = TypeVar("T")
@@ -55,6 +56,15 @@ class KernelCalls:
         self._libraries: dict[int, _Library] = {}
         self._kernels: dict[int, tuple[_Library, str]] = {}
         machine.on_reset.append(self._reset)
+
+    @staticmethod
+    @functools.cache
+    def of(machine: Machine) -> "KernelCalls":
+        """Returns the one instance, whose handles the driver and the runtime share."""
+        return KernelCalls(machine)
+
+    def is_kernel(self, handle: int) -> bool:
+        return handle in self._kernels
 
     def _reset(self, device: int) -> None:
         modules = [each.modules.pop(device, None) for each in self._libraries.values()]
@@ -140,7 +150,17 @@ class KernelCalls:
         size.write("N", length)
 
     def cuLibraryGetModule(self, out: Pointer, handle: int) -> None:
-        module = self._module_on(self._current(), _known(self._libraries, handle))
+        self._publish_module(self._module_on(self._current(), _known(self._libraries, handle)), out)
+
+    def cuFuncGetModule(self, out: Pointer, function: int) -> None:
+        self._publish_module(self._function(function).module, out)
+
+    def cuFuncGetName(self, out: Pointer, function: int) -> None:
+        if not (out.address and function):
+            raise Refusal(status.INVALID_VALUE)
+        out.write("P", static_text(_known(self._functions, function).name))
+
+    def _publish_module(self, module: Module, out: Pointer) -> None:
         known = next((key for key, each in self._modules.items() if each is module), None)
         self._modules[known := known or next(self._handles)] = module
         out.write("P", known)
@@ -212,7 +232,7 @@ class KernelCalls:
         grid.write("i", PROCESSORS * self._blocks_per_processor(function, threads))
         block.write("i", threads)
 
-    def _launch(
+    def launch(
         self, handle: int, shape: Shape, stream: int, arguments: Pointer, extra: int
     ) -> None:
         function = self._function_or_kernel(handle)
@@ -247,7 +267,7 @@ class KernelCalls:
         extra: int,
     ) -> None:
         shape = Shape((grid_x, grid_y, grid_z), (x, y, z), shared)
-        self._launch(function, shape, stream, arguments, extra)
+        self.launch(function, shape, stream, arguments, extra)
 
     def cuLaunchCooperativeKernel(
         self,
@@ -263,15 +283,19 @@ class KernelCalls:
         arguments: Pointer,
     ) -> None:
         shape = Shape((grid_x, grid_y, grid_z), (x, y, z), shared, cooperative=True)
-        self._launch(function, shape, stream, arguments, 0)
+        self.launch(function, shape, stream, arguments, 0)
 
     def cuLaunchKernelEx(
         self, config: Pointer, kernel: int, arguments: Pointer, extra: int
     ) -> None:
+        shape, stream = self.read_config(config)
+        self.launch(kernel, shape, stream, arguments, extra)
+
+    def read_config(self, config: Pointer) -> tuple[Shape, int]:
+        """Returns the sizes and the stream in a CUlaunchConfig, or in a cudaLaunchConfig_t."""
         *sizes, shared, stream, listed, count = config.read("7IPPI")
         attributes = [Pointer(listed + n * _ATTRIBUTE_SIZE).read("i4x3i") for n in range(count)]
         if any(key == _CLUSTER_DIMENSION and max(size) > 1 for key, *size in attributes):
             raise Refusal(self.machine.lack("clusters of blocks"))
         cooperative = any(key == _COOPERATIVE and value for key, value, *_ in attributes)
-        shape = Shape(tuple(sizes[:3]), tuple(sizes[3:]), shared, cooperative)
-        self._launch(kernel, shape, stream, arguments, extra)
+        return Shape(tuple(sizes[:3]), tuple(sizes[3:]), shared, cooperative), stream

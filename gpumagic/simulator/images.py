@@ -14,6 +14,7 @@ FATBIN = b"\x50\xed\x55\xba"
 _SECTION = "II16xQQ24x"  # name, type, offset, size
 _SYMBOL_SIZE = 24
 _NO_BITS = 8
+_PTX_ENTRY = 1
 _SIZED_FORMAT = 4
 _MAX_THREADS, _REQUIRED_THREADS, _REGISTER_COUNT = 0x05, 0x10, 0x2F
 _KPARAM_INFO, _KPARAM_INFO_V2 = 0x17, 0x45
@@ -45,6 +46,20 @@ def copy(address: int) -> bytes:
         if kind != _NO_BITS and offset > table:
             ends.append(offset + size)
     return ctypes.string_at(address, max(ends))
+
+
+def ptx_in_fatbin(address: int) -> bytes | None:
+    """Returns the last PTX in a fatbin that is not compressed, as PyTorch's own are."""
+    magic, header, size = Pointer(address).read("I2xHQ")
+    if struct.pack("I", magic) != FATBIN:
+        return None
+    entry, found = address + header, None
+    while entry < address + header + size:
+        kind, start, length, compressed = Pointer(entry).read("H2xIQI")
+        if kind == _PTX_ENTRY and not compressed:
+            found = ctypes.string_at(entry + start, length).partition(b"\0")[0]
+        entry += start + length
+    return found
 
 
 def _string(table: bytes, start: int) -> str:

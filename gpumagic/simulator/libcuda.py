@@ -37,7 +37,13 @@ class _Linker:
         self._machine = machine
         copies = CopyCalls(machine)
         exports = copies.fills()
-        for owner in (self, copies, DeviceCalls(machine), WorkCalls(machine), KernelCalls(machine)):
+        for owner in (
+            self,
+            copies,
+            DeviceCalls(machine),
+            WorkCalls(machine),
+            KernelCalls.of(machine),
+        ):
             exports |= native.methods(owner, "cu")
         exports |= {alias: exports[name] for name in _ALIASES for alias in _ALIASES[name]}
         for name in [name for name in exports if not name.endswith("_v2")]:

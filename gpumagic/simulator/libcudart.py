@@ -9,6 +9,7 @@ from pathlib import Path
 
 from . import native, status
 from .cudart_calls import RUNTIME, CudartCalls
+from .cudart_kernels import RegisteredCode, Symbol
 from .driver_copies import CopyCalls
 from .driver_devices import DeviceCalls
 from .driver_work import WorkCalls
@@ -64,20 +65,22 @@ _NEED_NO_CONTEXT = re.compile(r"[GS]etDevice|Attribute|PCIBusId|CanAccessPeer|Ca
 # Importing PyTorch registers tens of thousands of kernels, which is too many for Python.
 _REGISTRY = """
 #include <stdlib.h>
-static struct kernel { void *function; const char *name; struct kernel *next; } *kernels;
-void __cudaRegisterFunction(void *module, void *function, const char *name) {
-    struct kernel *added = malloc(sizeof *added);
-    *added = (struct kernel){function, name, kernels};
-    kernels = added;
+static struct symbol { void *address; const char *name; void *fatbin, *next; } *symbols;
+void __cudaRegisterFunction(void **wrapper, void *address, void *unused, const char *name) {
+    struct symbol *added = malloc(sizeof *added);
+    *added = (struct symbol){address, name, wrapper[1], symbols};
+    symbols = added;
 }
-const char *simulator_kernel_name(void *function) {
-    for (struct kernel *each = kernels; each; each = each->next)
-        if (each->function == function) return each->name;
-    return "unregistered";
+void __cudaRegisterVar(void **wrapper, void *address, void *unused, const char *name) {
+    __cudaRegisterFunction(wrapper, address, unused, name);
 }
-void *__cudaRegisterFatBinary(void) { return &kernels; }
+struct symbol *simulator_symbol(void *address) {
+    struct symbol *each = symbols;
+    while (each && each->address != address) each = each->next;
+    return each;
+}
+void *__cudaRegisterFatBinary(void *wrapper) { return wrapper; }
 void __cudaRegisterFatBinaryEnd(void) {}
-void __cudaRegisterVar(void) {}
 void __cudaUnregisterFatBinary(void) {}
 """
 
@@ -85,12 +88,15 @@ void __cudaUnregisterFatBinary(void) {}
 class _Runtime:
     def __init__(self, machine: Machine, real: Path) -> None:
         self._machine = machine
-        self._calls = CudartCalls(machine, functools.cache(self._kernel_name))
+        code = RegisteredCode(machine, functools.cache(self._symbol_at))
+        self._calls = CudartCalls(machine, code)
         driver = native.methods(DeviceCalls(machine), "cu")
         driver |= native.methods(WorkCalls(machine), "cu")
         driver |= native.methods(CopyCalls(machine), "cu")
-        known = native.methods(self._calls, "cuda")
+        known = native.methods(self._calls, "cuda") | native.methods(code, "cuda")
         known |= {name: driver[original] for name, original in _RENAMED.items()}
+        for name in ("cudaLaunchKernel", "cudaLaunchCooperativeKernel", "cudaLaunchKernelExC"):
+            known[f"{name}_ptsz"] = self._calls.with_per_thread_stream(known[name])
         # PyTorch loads only if every symbol that it links is there.
         symbols = subprocess.check_output(["nm", "-D", str(real)], text=True)
         exports = {
@@ -100,12 +106,14 @@ class _Runtime:
         }
         flags = ["-Wl,--default-symver"]
         self._library = native.export(real.name, exports, self._around, _REGISTRY, flags)
-        self._library.simulator_kernel_name.restype = ctypes.c_char_p
+        self._library.simulator_symbol.restype = ctypes.c_void_p
         ctypes.CDLL(real.name, ctypes.RTLD_GLOBAL)  # ahead of the real one, if that is loaded too
 
-    def _kernel_name(self, function: int) -> str:
-        name: bytes = self._library.simulator_kernel_name(ctypes.c_void_p(function))
-        return name.decode()
+    def _symbol_at(self, address: int) -> Symbol | None:
+        if not (found := self._library.simulator_symbol(ctypes.c_void_p(address))):
+            return None
+        _, name, fatbin = native.Pointer(found).read("3P")
+        return Symbol(ctypes.string_at(name).decode(), fatbin)
 
     def _lacking(self, name: str) -> native.Function:
         def refuse() -> None:

@@ -29,7 +29,7 @@ from ..marks import sites, snapshots, stacks, stream_marks, tracker
 from ..marks.sites import Call, Site
 from ..nan import switch as nan
 from ..session import session
-from . import coalescing, readiness
+from . import coalescing, native, readiness
 from .budget import Budget, Place
 
 _KERNEL, _MARK = Kind.KERNEL, Trigger.MARK  # an enum's member is slow to look up
@@ -82,7 +82,7 @@ def watched(
                 drop_own_frames(error)
             raise
 
-    return call
+    return native.wrap(function, call, point.native) if point.native else call
 
 
 class _WatchedCall:
@@ -168,7 +168,8 @@ class _WatchedCall:
     def _trigger(self, place: Place) -> Trigger:
         if not (session.checks or self._explicit or place.count == 1 or place.is_suspect):
             return _MARK
-        if self._point.kind is _KERNEL and not self._explicit and not _is_users(self._line):
+        is_users = self._explicit or self._point.is_users or self._point.kind is not _KERNEL
+        if not (is_users or _is_users(self._line)):
             if session.checks:
                 coverage.note(self._name, Coverage.NONE, "an installed package has launched it")
             return _MARK
@@ -196,7 +197,7 @@ class _WatchedCall:
             self.checks.prepare()
             if self._place is not None and isinstance(details, Launch):
                 self._place.is_suspect = bool(call.findings)
-                self._place.can_look_inside = details.can_be_substituted()
+                self._place.can_look_inside = details.could_be_checked()
 
     def _mark_start(self, place: Place, start: float) -> bool:
         """Queues the mark before the call. Returns False for a timed one, which gets none."""
@@ -247,7 +248,7 @@ class _WatchedCall:
             iterations = around.iterations if around else ()
             around = Site(cell, code.co_filename, (line, line), iterations=iterations)
         call = Call(
-            is_kernel=self._point.kind is _KERNEL,
+            is_kernel=self._point.is_kernel,
             bounds=self._point.bounds(self._args) if self._point.bounds else "",
             number=place.count,
             findings=self.checks.call.findings if self.checks else (),
@@ -261,7 +262,7 @@ class _WatchedCall:
             coalesced.last = _budget.calls
             if place not in coalesced.places:
                 stack = () if frame is None else ((frame.f_code, frame.f_lineno),)
-                coalesced.places[place] = self._name, self._point.kind is _KERNEL, stack
+                coalesced.places[place] = self._name, self._point.is_kernel, stack
                 coalesced.is_timed |= bool(place.timed_until)
                 coalesced.can_look_inside |= place.can_look_inside
 

@@ -116,14 +116,14 @@ def test_a_cooperative_copy_that_does_not_fit_gives_way_to_the_original(
 ):
     from testbed import driver_kernels
 
-    shell, launch = Shell(SETUP), driver_kernels.KernelCalls._launch
+    shell, launch = Shell(SETUP), driver_kernels.KernelCalls.launch
 
     def refuse_a_copy(calls, handle, *others):
         if ptx.RECORD in calls._function_or_kernel(handle).module.code.ptx.variables:
             raise driver_kernels.Refusal(720)
         launch(calls, handle, *others)
 
-    monkeypatch.setattr(driver_kernels.KernelCalls, "_launch", refuse_a_copy)
+    monkeypatch.setattr(driver_kernels.KernelCalls, "launch", refuse_a_copy)
     shell.variables["x"].copy_(torch.ones(100))
     shell.ok("add[(1,)](x, 2.0, out, 100, BLOCK=4, launch_cooperative_grid=True);")
     assert shell.variables["out"].cpu()[0] == 3

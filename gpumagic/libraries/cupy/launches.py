@@ -103,7 +103,9 @@ class GeneratedLaunch(Launch):
     """The launch of an ElementwiseKernel or a ReductionKernel."""
 
     block_size: int = 128  # CuPy's default
-    never_substituted = "it has no raw argument, so CuPy itself computes its indices"
+
+    def why_not_substituted(self) -> str:
+        return "it has no raw argument, so CuPy itself computes its indices"
 
     def can_be_substituted(self) -> bool:
         return hasattr(self.kernel, "operation") and any(each.raw for each in self.kernel.params)

@@ -1,0 +1,33 @@
+"""The call of a C++ extension whose refused launch has left an error in the CUDA runtime.
+
+The runtime keeps that error for whichever call of the same thread asks next.
+"""
+
+import threading
+
+from ..marks.sites import Site
+
+STAYS = "The error is still in the CUDA runtime, so PyTorch's next operation will raise it."
+
+
+class _Latest(threading.local):
+    code = 0
+    site: Site | None = None
+
+
+_latest = _Latest()
+
+
+def note(code: int, site: Site | None) -> None:
+    _latest.code, _latest.site = code, site
+
+
+def is_known(code: int) -> bool:
+    return _latest.code == code
+
+
+def take(code: int | None) -> Site | None:
+    """Returns the call that has left an error with that code, and forgets it."""
+    site = _latest.site if _latest.code == code else None
+    note(0, None)
+    return site
