@@ -42,9 +42,9 @@ class Limits(Check[Launch]):
             for odd in call.details.oddities(call.device) if call.trigger is Trigger.CHECK else ():
                 call.give_notice(odd, "It is launched all the same.")
             return False
+        call.findings.append(found)
         if call.trigger in (Trigger.CHECK, Trigger.LAUNCH):
             raise caught.error_of(RefusedLaunch(name, found), call.device)
-        call.findings.append(found)
         if call.trigger is Trigger.FIRST and not found.is_limit:
             call.give_notice(found, "It is launched all the same; --check refuses it.")
         return False

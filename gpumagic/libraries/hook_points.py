@@ -187,7 +187,7 @@ class HookPoint(NamedTuple):
     # It also gets the caller. A text says why no copy can be kept, if one is of use.
     note: Callable[[Arguments, Keywords, FrameType | None], Note | str] | None = None
     native: NativeCall | None = None
-    is_users: bool = False  # its kernel is the user's own, whichever line has called it
+    is_native_launch: bool = False  # from an extension, so the user's whichever line has led to it
 
     @property
     def is_kernel(self) -> bool:

@@ -4,6 +4,7 @@ It takes text and returns text. It knows no library, and makes no driver call.
 """
 
 from .axes import marker as axes_marker
+from .options import Options
 from .results import (
     NULL_BELOW,
     RECORD,
@@ -17,7 +18,7 @@ from .results import (
     Stop,
     Stray,
 )
-from .rewriting import Options, instrument
+from .rewriting import instrument
 from .syntax import AXES_MARKER, CannotInstrumentError, Location, Variable
 from .tracing import Pointer
 

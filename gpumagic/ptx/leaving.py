@@ -192,17 +192,18 @@ class Leaving:
                 )
         self._add(f"{guard} bra gm_exit;")
 
-    def barrier(self, statement: Statement) -> bool:
-        """Adds a full barrier at which the block may leave. Returns False for anything else."""
-        if not (self._leaves_at_barriers and _is_full_barrier(statement)):
-            return False
+    def may_leave_at(self, statement: Statement) -> bool:
+        """Whether the statement is a full barrier at which the whole block may have to leave."""
+        return self._leaves_at_barriers and _is_full_barrier(statement)
+
+    def barrier(self, statement: Statement) -> None:
+        """Adds such a barrier."""
         is_aligned = statement.opcode == "bar" or "aligned" in statement.modifiers
         name = "barrier.red.or.aligned.pred" if is_aligned else "barrier.red.or.pred"
         guard = statement.guard and f"@{statement.guard}"
         self._add("mov.pred %gm_if, 0;")
         self._add(f"{guard} {name} %gm_if, {statement.operands[0]}, %gm_leaving;")
         self._add(f"@%gm_if {'bra.uni' if is_aligned else 'bra'} gm_block_stopped;")
-        return True
 
     def exits(self) -> str:
         """Returns the labels at which stopped threads arrive. They lead on to `gm_exit`."""

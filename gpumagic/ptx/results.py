@@ -135,6 +135,10 @@ class Instrumented:
     def record_size(self) -> int:
         return self.state_offset + 8 * self.state_size
 
+    @property
+    def table_words(self) -> int:
+        return 2 * max(1, len(self.entries))
+
     def accessed(self, *events: Event) -> set[Root]:
         """Returns the arrays that the kernel may access in one of those ways."""
         return {root for each in self.places if each.event in events for root in each.roots}

@@ -21,7 +21,7 @@ from ..core.device import DeviceType
 from ..core.errors import LaunchError, drop_own_frames, has_report
 from ..core.stream import Stream
 from ..core.undo import revert_changes
-from ..faults import caught
+from ..faults import caught, refusals, remedies
 from ..faults.explain import explain
 from ..libraries import recognise
 from ..libraries.hook_points import Arguments, HookPoint, Keywords, Kind, Launch
@@ -168,7 +168,7 @@ class _WatchedCall:
     def _trigger(self, place: Place) -> Trigger:
         if not (session.checks or self._explicit or place.count == 1 or place.is_suspect):
             return _MARK
-        is_users = self._explicit or self._point.is_users or self._point.kind is not _KERNEL
+        is_users = self._explicit or self._point.is_native_launch or self._point.kind is not _KERNEL
         if not (is_users or _is_users(self._line)):
             if session.checks:
                 coverage.note(self._name, Coverage.NONE, "an installed package has launched it")
@@ -320,6 +320,8 @@ class _WatchedCall:
                 site = self._site or self._make_site(found, place, tracker.current())
                 stream_marks.note_raised(error, site, self._marks)
                 caught.locate(error, site, self._marks)
+                if self._point.is_native_launch and remedies.problem_of(site):
+                    refusals.note(codes.INVALID_VALUE, site)  # its C++ may raise that by itself
 
     def close(self, error: BaseException) -> None:
         """Ends whatever an error or an interrupt has left open. It may be called again."""

@@ -41,6 +41,8 @@ def wrap(plain: Callable[..., Any], watched: Callable[..., Any], native: NativeC
         if is_clean and (left := native.last_error()) in codes.OF_A_LAUNCH:
             with bugs.contained("a refused launch was not reported"):
                 _say_refused(native, left)
+        elif is_clean:
+            refusals.note(0, None)
         return result
 
     return call

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpumagic as gm
-from gpumagic.checks import instrumented, kernel_lines
+from gpumagic.checks import instrumented
+from gpumagic.marks import embedded
 from shells import Shell
 
 ONE = (1,), (1,)
@@ -132,8 +133,8 @@ def test_a_kernels_cell_is_found_without_reading_the_others(cp, monkeypatch):
     shell = Shell("import cupy as cp\n%config GPUMagic.check = True")
     for number in range(100):
         shell.ok(f"x = {number}")
-    read, texts = [], kernel_lines._texts
-    monkeypatch.setattr(kernel_lines, "_texts", lambda *a: (read.append(t) or t for t in texts(*a)))
+    read, texts = [], embedded._texts
+    monkeypatch.setattr(embedded, "_texts", lambda *a: (read.append(t) or t for t in texts(*a)))
     shell.ok("""k = cp.RawKernel('extern "C" __global__ void k(int* x) { x[7] = 1; }', "k")""")
     for number in range(100):
         shell.ok(f"y = {number}")

@@ -204,7 +204,7 @@ def test_without_a_copy_the_original_runs_once_with_its_redzones(
         (tmp_path / "k.cubin").write_bytes(cubin[0])
         kernel = cp.RawModule(path=str(tmp_path / "k.cubin")).get_function("k")
     elif why == "refused the instrumented code":
-        monkeypatch.setattr("gpumagic.ptx.rewriting.STATE", "no such instruction;")
+        monkeypatch.setattr("gpumagic.ptx.record.STATE", "no such instruction;")
     elif why == "could not be launched":
         refuse_to_launch(monkeypatch)
     gm.watch(check=True)

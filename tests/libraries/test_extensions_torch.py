@@ -14,7 +14,7 @@ import gpumagic as gm
 from gpumagic.checks import coverage, inside
 from shells import Shell
 
-pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("torch", "2.9")]
+pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("torch", "2.11")]
 IMPORTS = """\
 import ctypes, torch, extensions
 from torch.utils.cpp_extension import load, load_inline
@@ -222,6 +222,14 @@ def test_a_caller_that_is_not_wrapped_gets_the_error_at_its_line(checked, capsys
     thread = threading.Thread(target=checked.variables["operator"], args=[100], name="loader")
     thread.start(), thread.join()
     assert 'in thread "loader", where it cannot be raised, BoundsError' in capsys.readouterr().err
+
+
+def test_a_refusal_that_such_a_caller_raises_by_itself_names_the_kernel(checked):
+    checked.fails(
+        "launch = ctypes.CDLL(ext.__file__).with_its_own_check_\nlaunch.restype = ctypes.c_char_p\n"
+        "raise RuntimeError(f'CUDA error: {launch(ctypes.c_long(p(y))).decode()}')"
+    )
+    assert gm.last_error().kernel == "bump" and "x size is 2048" in str(gm.last_error())
 
 
 def test_a_backward_pass_raises_at_its_line(checked):

@@ -86,6 +86,16 @@ def tests() -> Iterator[str]:
     yield from run_tests(TEST_FILES)
 
 
+def extensions() -> Iterator[str]:
+    """Are the launches of a C++ extension redirected and checked?
+
+    The tests also show whether the driver takes the runtime's kernel handles and its launch
+    configuration, and whether it finds the variables in the runtime's module.
+    """
+    require("torch")
+    yield from run_tests(["test_extensions_torch.py"])
+
+
 def run_tests(files: list[str]) -> Iterator[str]:
     require("pytest", "pytest_timeout", "hypothesis")
     for name, outcome in side_by_side(_pytest, some(files)):

@@ -51,7 +51,7 @@ class Redirection:
             ("torch",),
             locate=lambda args, _: (args[0].name, None, args[0].stream, None),
             describe=lambda args, _: args[0],
-            is_users=True,
+            is_native_launch=True,
         )
         self._watched = watch(NativeLaunch.make_original, point)
 
