@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .core.errors import Error as Error
     from .core.errors import LaunchError as LaunchError
     from .core.errors import NanError as NanError
+    from .core.errors import RaceError as RaceError
     from .core.guards import DeviceGuard as DeviceGuard
     from .core.guards import MultiStreamGuard as MultiStreamGuard
     from .core.guards import StreamGuard as StreamGuard
@@ -39,7 +40,7 @@ __version__ = "0.1.0"
 # Names load at first use, which keeps `%load_ext gpumagic` quick.
 _EXPORTS = {
     "core.device": ["Device", "DeviceType"],
-    "core.errors": ["BoundsError", "Error", "LaunchError", "NanError"],
+    "core.errors": ["BoundsError", "Error", "LaunchError", "NanError", "RaceError"],
     "core.guards": ["DeviceGuard", "MultiStreamGuard", "StreamGuard"],
     "core.stream": ["Stream"],
     "faults.uncaught": ["last_error"],

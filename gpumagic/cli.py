@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         help="run a script, a module or a command, and report a GPU fault with its Python stack",
         description="Runs a program as Python would, and watches its GPU calls. At its end it "
         "waits for their work, and fails if that did. Any flag but --nan puts it under a guard. "
-        "Its Python children are watched too, and inherit --check and --nan.",
+        "Its Python children are watched too, and inherit --check, --races and --nan.",
         usage="gpumagic run [flags] SCRIPT | -m MODULE | COMMAND [ARGS ...]",
         allow_abbrev=False,
     )
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--priority", choices=["high", "normal"], help="of those streams")
     run.add_argument("--time", action="store_true", help="print the GPU's time and the host's")
     run.add_argument("--check", action="store_true", help="refuse bad indices and launches")
+    run.add_argument("--races", action="store_true", help="as --check, and find data races too")
     run.add_argument("--nan", action="store_true", help="name the operation where a NaN began")
     finer = run.add_mutually_exclusive_group()
     finer.add_argument("--trace", action="store_true", help="mark every watched call")
@@ -172,25 +173,25 @@ def _run(arguments: argparse.Namespace) -> int:
     devices, streams = (
         tuple(text.split(",")) if text else () for text in (arguments.device, arguments.stream)
     )
-    flags = {
-        name: getattr(arguments, name) for name in ("priority", "check", "trace", "step", "time")
-    }
-    request = Request(devices, streams, **flags)
-    if command and request != Request(check=request.check):
+    switches = [name for name in ("check", "races", "nan") if getattr(arguments, name)]
+    checks = Request(check=arguments.check or arguments.races, races=arguments.races)
+    flags = {name: getattr(arguments, name) for name in ("priority", "trace", "step", "time")}
+    request = checks._replace(devices=devices, streams=streams, **flags)
+    if command and request != checks:
         _say(
-            "gpumagic run: with a command, only --check and --nan can be given. The others guard "
-            "one process: put gpumagic run before the script that the command starts",
+            "gpumagic run: with a command, only --check, --races and --nan can be given. The "
+            "others guard one process: put gpumagic run before the script that the command starts",
             sys.stderr,
         )
         return BAD_USAGE
     if command:
         try:
-            run_command(words, request.check, arguments.nan)
+            run_command(words, switches)
         except OSError as error:
             _say(f"gpumagic run: {words[0]}: {error.strerror}", sys.stderr)
             return BAD_USAGE
     guard = None if request == Request() else request
-    return run(words[0], is_module, words[1:], guard, arguments.nan)
+    return run(words[0], is_module, words[1:], guard, switches)
 
 
 def _status(arguments: argparse.Namespace) -> int:

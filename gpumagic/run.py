@@ -31,11 +31,15 @@ STANDARD_INPUT = "-"
 
 
 def run(
-    target: str, is_module: bool, arguments: Sequence[str], request: Request | None, nan: bool
+    target: str,
+    is_module: bool,
+    arguments: Sequence[str],
+    request: Request | None,
+    switches: Sequence[str],
 ) -> int:
     """Runs the program and returns its exit status, or passes on its SystemExit or interrupt."""
-    scripts.watch(nan=nan)  # with no guard, which would need a GPU
-    children.pass_on(check=request is not None and request.check, nan=nan)
+    scripts.watch(nan="nan" in switches)  # with no guard, which would need a GPU
+    children.pass_on(switches)
     children.import_everything()
     sys.argv[:] = [target, *arguments]
     sys.modules["__main__"] = main = types.ModuleType("__main__")
@@ -87,9 +91,9 @@ def is_command(word: str) -> bool:
     )
 
 
-def run_command(words: Sequence[str], check: bool, nan: bool) -> NoReturn:
+def run_command(words: Sequence[str], switches: Sequence[str]) -> NoReturn:
     """Runs a command whose Python processes are watched."""
-    children.pass_on(check, nan)
+    children.pass_on(switches)
     become(words)
 
 

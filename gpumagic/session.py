@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+RACES_EVERYWHERE = "races everywhere"  # a user of the checks, as GPUMagic.races is
 RUNNER = "__gpumagic__"  # the name in builtins through which rewritten cells call gpumagic
 
 
@@ -41,6 +42,8 @@ class Session:
         self.check = False  # whether they are checked there too
         self.keep_indices = True  # whether marked operations' indices are copied
         self.checks: set[object] = set()  # whatever has turned --check on, for every thread
+        self.races: set[object] = set()  # those of them that want --races too
+        self.race_memory = 64 << 20  # the most bytes of shadow memory for a launch
         self.nan_users: dict[object, int] = {}  # whatever has turned --nan on, with its thread
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}

@@ -39,8 +39,8 @@ def finding_of(
         record=fault,
         lines=lines,
         is_cuda=bool(plan.program.source),
-        thread=_coordinates(thread, kernel.block),
-        block=_coordinates(block, kernel.grid) if kernel.grid else (block, 0, 0),
+        thread=coordinates(thread, kernel.block),
+        block=coordinates(block, kernel.grid) if kernel.grid else (block, 0, 0),
         block_shape=tuple(kernel.block),
         grid_threads=math.prod(kernel.block) * math.prod(kernel.grid or [0]),
         dynamic_shared=kernel.shared,
@@ -61,7 +61,7 @@ def finding_of_stray(
     fault = Fault(stray.place, stray.place.lines, 0, 0, array.address + stray.offset)
     finding = finding_of(fault, kernel, plan, frame)
     own = array._replace(bounds=array.view or array.guess or array.bounds)
-    finding.target = _argument(own, fault)
+    finding.target = in_argument(own, fault.value, fault.place.item)
     finding.thread = None
     return finding
 
@@ -113,16 +113,16 @@ def _name(array: KernelArray) -> str:
     return array.name or f"argument {array.pointer.parameter + 1}"
 
 
-def _coordinates(number: int, sizes: Sequence[int]) -> Coordinates:
+def coordinates(number: int, sizes: Sequence[int]) -> Coordinates:
     return number % sizes[0], number // sizes[0] % sizes[1], number // (sizes[0] * sizes[1])
 
 
 def _target(fault: Fault, kernel: CompiledKernel, plan: Plan) -> Target | None:
     """Returns the array that was accessed."""
     if (variable := fault.variable) is not None:
-        return _variable(variable, fault, kernel, plan)
+        return in_variable(variable, fault.value, fault.place.item, kernel, plan)
     array = _nearest(fault, kernel)
-    return array and _argument(array, fault)
+    return array and in_argument(array, fault.value, fault.place.item)
 
 
 def _nearest(fault: Fault, kernel: CompiledKernel) -> KernelArray | None:
@@ -139,27 +139,31 @@ def _variable_name(variable: Variable, kernel: CompiledKernel, plan: Plan) -> st
     return (demangled(variable.name) if name is None else name) or _SPACES.get(variable.space, "")
 
 
-def _variable(variable: Variable, fault: Fault, kernel: CompiledKernel, plan: Plan) -> Target:
+def in_variable(
+    variable: Variable, offset: int, item: int, kernel: CompiledKernel, plan: Plan
+) -> Target:
+    """Returns the target of an access to `item` bytes, at an offset in a variable."""
     name, size = _variable_name(variable, kernel, plan), variable.size or kernel.shared
-    step = min(fault.place.item, variable.alignment) if variable.size else fault.place.item
+    step = min(item, variable.alignment) if variable.size else item
     shape = declarations.shape_of(name, plan.program.source, variable.size // step)
     if shape:
         step = size // math.prod(shape)  # of a vector or a struct
     strides = tuple(step * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    target = Target(name, fault.value, range(size), size // step, step)
+    target = Target(name, offset, range(size), size // step, step)
     return target._replace(shape=shape, strides=strides)
 
 
-def _argument(array: KernelArray, fault: Fault) -> Target:
+def in_argument(array: KernelArray, address: int, item: int) -> Target:
+    """Returns the target of an access to `item` bytes, through an argument."""
     bounds = array.bounds
     if array.guess is not None and bounds.stop == array.guess.stop:  # which is the likelier
         bounds = array.guess
     if array.is_address and array.step == 1:  # its type is not known
-        array = array.counted_in("", fault.place.item)
+        array = array.counted_in("", item)
     has_shape = array.shape and is_dense(array.shape, array.strides, array.step)
     return Target(
         name=_name(array),
-        offset=fault.value - array.address,
+        offset=address - array.address,
         bounds=range(bounds.start - array.address, bounds.stop - array.address),
         size=array.size,
         step=array.step,

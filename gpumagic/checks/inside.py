@@ -9,14 +9,16 @@ from ..backends.cuda import contexts, driver
 from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
+from ..core.sizes import size_text
 from ..faults import caught, kernel_faults, message_stack, remedies
-from ..faults.findings import KernelFault, NotChecked
+from ..faults.findings import KernelFault, NotChecked, RaceFinding
 from ..libraries import recognise
 from ..libraries.hook_points import Kind, Launch
 from ..libraries.registry import LIBRARIES
 from ..libraries.substitution import CompiledKernel, Substitution, offered
 from ..marks import sources, stacks
-from . import coverage, decoding, instrumented, kernel_lines
+from ..session import session
+from . import coverage, decoding, instrumented, kernel_lines, race_decoding, shadow_memory
 from .check import Check, Trigger
 from .coverage import Coverage
 from .redzones import Redzones
@@ -24,6 +26,7 @@ from .redzones import Redzones
 NOTICE_SECONDS = 5.0
 # The watchdog of a GPU that drives a display can end a kernel after 2 seconds.
 NOTICE_SECONDS_WITH_A_WATCHDOG = 1.0
+_UNTRACED = "some of its accesses cannot be traced to an array"
 _REFUSALS = (*codes.REFUSED_LAUNCH, codes.COOPERATIVE_LAUNCH_TOO_LARGE)
 
 
@@ -39,6 +42,7 @@ class Inside(Check[Launch]):
     kind, triggers = Kind.KERNEL, (Trigger.CHECK,)
     _kernel: CompiledKernel | None = None
     _running: instrumented.InstrumentedKernel | None = None  # until its record has been read
+    _shadow: shadow_memory.Shadow | None = None  # that it uses, under --races
     _redzones: Redzones | None = None
     _bug: Exception | None = None  # held, since the library's launch is not to fail of it
     _has_notified = False
@@ -81,12 +85,12 @@ class Inside(Check[Launch]):
             if self._running is None or self._kernel is None or code not in _REFUSALS:
                 raise
         # The driver has refused it, so nothing has run. It may refuse the original too.
-        self._running.plan.give_back(self._running)
-        self._running = None
+        races = self._shadow is not None
+        self._give_back(self._running)
         self._fill_redzones()
         result = original()
         reason = f"the instrumented kernel could not be launched: {codes.headline(code)}"
-        instrumented.remember(self._kernel, self.call.device.ordinal, reason)
+        instrumented.remember(self._kernel, self.call.device.ordinal, races, reason)
         self._say_unchecked(reason)
         return result
 
@@ -108,41 +112,79 @@ class Inside(Check[Launch]):
         return None
 
     def _take(self, kernel: CompiledKernel) -> object:
-        self._kernel, gpu = kernel, self.call.device.ordinal
-        plan = instrumented.plan_of(kernel, gpu)
+        self._kernel = kernel
+        plan, gaps = self._plan(kernel)
         self._facts = kernel.grid, [(each.bounds, each.view) for each in kernel.arrays]
         if kernel.is_timed and self._facts == plan.last_passed:
             self.waits = False
             return None
         if harm := self.call.details.harm_of_trials(decoding.updated_in_place(kernel, plan)):
             self.call.give_notice(harm)
-        if not plan.code.unchecked:
-            gap = plan.program.gap
-            coverage.note(kernel.name, Coverage.PARTIAL if gap else Coverage.FULL, gap)
-        else:
-            self._note(Coverage.PARTIAL, "some of its accesses cannot be traced to an array")
+        try:
+            self._in_a_context(functools.partial(self._prepare, plan, kernel))
+        except shadow_memory.TooLittleMemoryError as error:
+            gaps = [
+                self._without_races(f"{self.call.device} has no {size_text(error.args[0])} free")
+            ]
+            plan = instrumented.plan_of(kernel, self.call.device.ordinal)
+            self._in_a_context(functools.partial(self._prepare, plan, kernel))
+        gaps += filter(None, [plan.program.gap])
+        if self._shadow is not None and plan.code.races is not None:
+            gaps += [*plan.code.races.gaps, *self._shadow.gaps]
+        if plan.code.unchecked:
+            gaps.insert(0, _UNTRACED)
+            self.call.findings.append(NotChecked(_UNTRACED))
             self._say_untraced(kernel, plan)
             self._fill_redzones()
+        coverage.note(kernel.name, Coverage.PARTIAL if gaps else Coverage.FULL, "; ".join(gaps))
+        return self._running and self._running.launchable
+
+    def _plan(self, kernel: CompiledKernel) -> tuple[instrumented.Plan, list[str]]:
+        """Returns the kernel's plan, and why that looks for no races although it should."""
+        gpu = self.call.device.ordinal
+        if not session.races:
+            return instrumented.plan_of(kernel, gpu), []
         try:
-            running = self._prepared(plan, kernel)
+            return instrumented.plan_of(kernel, gpu, races=True), []
+        except ptx.CannotInstrumentError as reason:
+            return instrumented.plan_of(kernel, gpu), [self._without_races(str(reason))]
+
+    def _without_races(self, reason: str) -> str:
+        name = self.call.details.name
+        say_once(
+            ("no races", name),
+            f"--races cannot look at kernel {name}: {reason}. It is checked as under --check.",
+        )
+        return f"races are not looked for: {reason}"
+
+    def _in_a_context(self, step: Callable[[], None]) -> None:
+        try:
+            step()
         except LaunchError as error:
             if error.code != codes.INVALID_CONTEXT:
                 raise
-            with contexts.bound(gpu):  # a new thread has no context until it launches
-                running = self._prepared(plan, kernel)
-        self._running = running
-        return running.launchable
+            with contexts.bound(
+                self.call.device.ordinal
+            ):  # a new thread has none until it launches
+                step()
 
-    def _prepared(
-        self, plan: instrumented.Plan, kernel: CompiledKernel
-    ) -> instrumented.InstrumentedKernel:
-        running = plan.take(kernel)
+    def _prepare(self, plan: instrumented.Plan, kernel: CompiledKernel) -> None:
+        """Takes an instrumented kernel and its shadow memory, and queues what its launch needs."""
+        running, stream = plan.take(kernel), self.call.stream
         try:
-            running.prepare(kernel, self.call.stream)
-        except LaunchError:
-            plan.give_back(running)
+            if plan.code.races is not None:
+                self._shadow = shadow_memory.take(kernel, plan.code.races, stream)
+            running.prepare(kernel, stream, self._shadow.table if self._shadow else b"")
+        except (LaunchError, shadow_memory.TooLittleMemoryError):
+            self._give_back(running)
             raise
-        return running
+        self._running = running
+
+    def _give_back(self, running: instrumented.InstrumentedKernel) -> None:
+        shadow, self._running, self._shadow = self._shadow, None, None
+        running.plan.give_back(running)
+        if shadow is not None:
+            shadow_memory.give_back(shadow.buffer)
 
     def _fill_redzones(self) -> None:
         redzones = Redzones(self.call)
@@ -192,18 +234,19 @@ class Inside(Check[Launch]):
             )
         say(text)
 
-    def _read(self) -> KernelFault | None:
+    def _read(self) -> KernelFault | RaceFinding | None:
         """Returns the finished launch's fault, after a notice of each write outside a view."""
         if (running := self._running) is None or (kernel := self._kernel) is None:
             return None
         plan, line = running.plan, self.call.line
-        fault, strays = running.read(self.call.stream)
-        self._running = None
-        plan.last_passed = None if fault else self._facts
-        plan.give_back(running)
+        record = running.read(self.call.stream)
+        self._give_back(running)
+        found = race_decoding.finding_of(record, kernel, plan, line)
+        fault = plan.code.fault(record)
+        plan.last_passed = None if fault or found else self._facts
         if fault is not None:
             return decoding.finding_of(fault, kernel, plan, line)
-        for stray in strays:
+        for stray in plan.code.strays(record, {a.pointer: a.address for a in kernel.arrays}):
             finding = decoding.finding_of_stray(stray, kernel, plan, line)
             if stray.has_been_inside:  # so it was no end pointer of the neighbouring allocation
                 return finding
@@ -211,7 +254,7 @@ class Inside(Check[Launch]):
                 self.call.give_notice(
                     kernel_faults.outside_a_view(finding), topic=stray.place.lines
                 )
-        return None
+        return found
 
     def verify(self) -> None:
         if finding := self._read():
@@ -231,10 +274,21 @@ class Inside(Check[Launch]):
         with contexts.bound(self.call.device.ordinal), driver.relaxed():
             if not running.stop(self.call.stream):
                 self._running = None
-                text = (
-                    f"kernel {kernel.name} has not stopped. It may be at a barrier that some "
-                    "threads never reach, or behind other work. Only a restart ends a deadlock."
-                )
-                error.add_note(message_stack.note(text))
+                error.add_note(message_stack.note(self._why_not_stopped(running, kernel)))
             elif finding := self._read():
                 caught.describe_interrupt(error, finding, self.call.device)
+
+    def _why_not_stopped(
+        self, running: instrumented.InstrumentedKernel, kernel: CompiledKernel
+    ) -> str:
+        text = (
+            f"kernel {kernel.name} has not stopped. It may be at a barrier that some threads never "
+            "reach, or behind other work. Only a restart ends a deadlock."
+        )
+        if (races := running.plan.code.races) is None:
+            return f"{text} After one, {remedies.turn_on('races')} names such a barrier."
+        site = races.last_barrier(running.peek(self.call.device.ordinal))
+        lines = kernel_lines.of(site.lines, running.plan.program, self.call.line) if site else []
+        return text + "".join(
+            f" The last barrier reached was {sources.describe(e)}" for e in lines[:1]
+        )

@@ -19,6 +19,7 @@ from ..core.symbols import demangled
 from ..libraries import recognise
 from ..libraries.substitution import CompiledKernel, Handles, Program
 from ..session import session
+from . import shadow_memory
 
 _MOST_KERNELS = 256
 _REGISTERS_PER_BLOCK, _MOST_REGISTERS = 65536, 255
@@ -100,25 +101,25 @@ class InstrumentedKernel:
             if self._own_module is not None:
                 driver.call("cuModuleUnload", self._own_module)
 
-    def prepare(self, kernel: CompiledKernel, stream: Stream) -> None:
+    def prepare(self, kernel: CompiledKernel, stream: Stream, shadow: bytes = b"") -> None:
         """Queues the bounds of a launch, and the original's constants as they are by then."""
         if kernel.shared > self._shared:
             most = driver.function_attribute(self.plan.original.function, _DYNAMIC_SHARED)
             key = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.call("cuFuncSetAttribute", self._handles.function, key, most)
             self._shared = most
-        self._addresses = {each.pointer: each.address for each in kernel.arrays}
         table = self.plan.code.table(
             {each.pointer: each.bounds for each in kernel.arrays},
             {each.pointer: each.view or each.guess or range(0) for each in kernel.arrays},
         )
+        table += shadow
         if table != self._bounds:
             driver.call("cuMemcpyHtoDAsync", self._table, table, len(table), stream.handle)
             self._bounds = table
         for target, source, size in self._constants:
             driver.call("cuMemcpyDtoDAsync", target, source, size, stream.handle)
 
-    def read(self, stream: Stream) -> tuple[ptx.Fault | None, list[ptx.Stray]]:
+    def read(self, stream: Stream) -> bytes:
         """Returns what the finished launch has recorded, and clears the record."""
         record = bytearray(self.plan.code.record_size)
         try:
@@ -128,8 +129,16 @@ class InstrumentedKernel:
         if any(record):
             driver.call("cuMemsetD8Async", self._record, 0, len(record), stream.handle)
             driver.call("cuStreamSynchronize", stream.handle)
-        code = self.plan.code
-        return code.fault(bytes(record)), code.strays(bytes(record), self._addresses)
+        return bytes(record)
+
+    def peek(self, gpu: int) -> bytes:
+        """Returns what a launch that is still running has recorded so far."""
+        record, side = bytearray(self.plan.code.record_size), _side_streams[gpu]
+        try:
+            driver.call("cuMemcpyDtoHAsync", record, self._record, len(record), side)
+        finally:
+            driver.call("cuStreamSynchronize", side)
+        return bytes(record)
 
     def stop(self, stream: Stream) -> bool:
         """Ends the running launch's loops. Returns whether the kernel has ended."""
@@ -187,29 +196,34 @@ _side_streams: dict[int, int] = {}  # on which the stop flag passes a running ke
 _lock = threading.Lock()
 
 
-def _key(kernel: CompiledKernel, gpu: int) -> _Key:
+def _key(kernel: CompiledKernel, gpu: int, races: bool) -> _Key:
     arrays = tuple((a.pointer, a.view is None, a.guess is None) for a in kernel.arrays)
-    return gpu, (kernel.key, arrays, tuple(kernel.trusted))
+    return gpu, (
+        kernel.key,
+        arrays,
+        tuple(kernel.trusted),
+        races and shadow_memory.overlapping(kernel),
+    )
 
 
-def plan_of(kernel: CompiledKernel, gpu: int) -> Plan:
+def plan_of(kernel: CompiledKernel, gpu: int, races: bool = False) -> Plan:
     """Returns the kernel's plan, made at its first launch. Raises CannotInstrumentError."""
-    if (found := _plans.get(_key(kernel, gpu))) is None:
+    if (found := _plans.get(_key(kernel, gpu, races))) is None:
         session.once(_forget_at_the_end)
         try:
             with _in_context_of(gpu):
-                found = _make(kernel, gpu)
+                found = _make(kernel, gpu, races)
         except ptx.CannotInstrumentError as error:
             found = str(error)
-    remember(kernel, gpu, found)
+    remember(kernel, gpu, races, found)
     if isinstance(found, str):
         raise ptx.CannotInstrumentError(found)
     return found
 
 
-def remember(kernel: CompiledKernel, gpu: int, plan: Plan | str) -> None:
+def remember(kernel: CompiledKernel, gpu: int, races: bool, plan: Plan | str) -> None:
     """Keeps a kernel's plan, or why it has none, and evicts whichever plan that displaces."""
-    key = _key(kernel, gpu)
+    key = _key(kernel, gpu, races)
     with _lock:
         displaced = [_plans.pop(key, None)]
         _plans[key] = plan
@@ -246,12 +260,14 @@ def _options(kernel: CompiledKernel, original: Handles) -> ptx.Options:
     )
 
 
-def _make(kernel: CompiledKernel, gpu: int) -> Plan:
+def _make(kernel: CompiledKernel, gpu: int, races: bool) -> Plan:
     # Another pattern of arrays needs other tests, but no other compile.
     same = (p for (at, key), p in list(_plans.items()) if at == gpu and key[0] == kernel.key)
     program = next((p.program for p in same if isinstance(p, Plan)), None) or kernel.program()
     original = _for_this_context(kernel.original())
     options = _options(kernel, original)
+    if races:
+        options = replace(options, races=True, overlapping=shadow_memory.overlapping(kernel))
     if gpu not in _side_streams:
         _side_streams[gpu] = int(driver.call("cuStreamCreate", _NON_BLOCKING))
     text, lowered = program.ptx, False

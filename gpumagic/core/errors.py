@@ -80,6 +80,10 @@ class BoundsError(LaunchError, IndexError):
     """The error of an index or a value that --check found out of range. CUDA is still usable."""
 
 
+class RaceError(LaunchError):
+    """The error of a race, a divergent barrier or unwritten shared memory. CUDA is still usable."""
+
+
 class NanError(Error, FloatingPointError):
     """The error of a NaN or an infinity that has reached a loss, a gradient or a weight."""
 

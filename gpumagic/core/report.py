@@ -72,6 +72,7 @@ class Event(NamedTuple):
     text: str
     line: Line | None = None
     details: str = ""
+    is_cuda: bool = False  # the language of its line, which is otherwise Python
 
 
 class Evidence(NamedTuple):

@@ -52,7 +52,7 @@ def attempt(text: str, module: int, stream: Stream) -> Result:
         "cuLaunchKernel", copy.launchable, *sizes, stream.handle, places.buffer_info()[0], 0
     )
     driver.call("cuMemcpyDtoHAsync", values, address, _THREADS * _ITEM, stream.handle)
-    fault, _ = copy.read(stream)
+    fault = copy.plan.code.fault(copy.read(stream))
     if list(values) != [1] * _SIZE + [0] * (_THREADS - _SIZE):
         return FAILED, "an instrumented kernel did not make just its valid writes"
     if not fault or (fault.thread, fault.threads, fault.value) != (

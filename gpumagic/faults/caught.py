@@ -1,14 +1,14 @@
 """The errors of what --check has caught. CUDA is still usable after each of them."""
 
 from ..core.device import Device
-from ..core.errors import BoundsError, LaunchError
+from ..core.errors import BoundsError, LaunchError, RaceError
 from ..core.report import Certainty, Kind, Report
 from ..libraries.arrays import REDZONE
 from ..libraries.hook_points import BadValue
 from ..marks.sites import Site
 from ..marks.stream_marks import StreamMarks
-from . import attached, building, kernel_faults, locating
-from .findings import Finding, KernelFault, RedzoneWrite, RefusedLaunch
+from . import attached, building, kernel_faults, locating, races
+from .findings import Finding, KernelFault, RaceFinding, RedzoneWrite, RefusedLaunch
 
 
 def error_of(finding: Finding, device: Device) -> LaunchError:
@@ -24,16 +24,20 @@ def error_of(finding: Finding, device: Device) -> LaunchError:
             kind, report = LaunchError, Report(Kind.CAUGHT, headline, remedies=[problem.fix])
         case KernelFault():
             kind, report = kernel_faults.report_of(finding)
+        case RaceFinding():
+            kind, report = RaceError, races.report_of(finding)
     report.device = device
     error = kind(report.headline)
     attached.set_report(error, report)
     return error
 
 
-def describe_interrupt(interrupt: BaseException, fault: KernelFault, device: Device) -> None:
+def describe_interrupt(
+    interrupt: BaseException, fault: KernelFault | RaceFinding, device: Device
+) -> None:
     """Gives the interrupt that has stopped a kernel the report of that kernel's loop."""
-    _, report = kernel_faults.report_of(fault)
-    report.device = device
+    report = attached.report_of(error_of(fault, device))
+    assert report is not None
     attached.set_report(interrupt, report)
 
 
@@ -51,11 +55,15 @@ def locate(error: BaseException, site: Site, marks: StreamMarks) -> None:
             inside.gpu_thread,
         )
         verdict.blame.clues, verdict.blame.count = inside.clues, 0
+    elif report.events:  # which show the kernel's lines
+        verdict.blame.excerpt, verdict.blame.count = None, 0
     else:
         verdict.blame.certainty = Certainty.RAISED
     if inside.kernel_frames:
         verdict.blame.excerpt = inside.excerpt
-    attached.set_report(error, building.complete(report, verdict))
+    building.complete(report, verdict)
+    report.stack[:0] = [each.line for each in report.events[:1] if each.line]
+    attached.set_report(error, report)
 
 
 def _bad_value(bad: BadValue) -> Report:

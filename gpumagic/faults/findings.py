@@ -6,7 +6,9 @@ from typing import NamedTuple
 from ..core.report import Line
 from ..libraries.arrays import Extent
 from ..libraries.hook_points import BadValue, Problem
+from ..libraries.substitution import Spelling
 from ..ptx import Fault
+from ..ptx.shadow import Divergence, Race, Site, Unwritten
 
 Coordinates = tuple[int, int, int]
 
@@ -86,4 +88,27 @@ class KernelFault:
     outer_loop: Line | None = None
 
 
-Finding = BadValue | RefusedLaunch | RedzoneWrite | KernelFault
+class Participant(NamedTuple):
+    """One of the two threads in a race, or at two barriers."""
+
+    site: Site
+    lines: list[Line]  # innermost first
+    thread: Coordinates
+    block: Coordinates
+
+
+@dataclass
+class RaceFinding:
+    """What --races has recorded, with its names and lines looked up."""
+
+    kernel: str
+    record: Race | Divergence | Unwritten
+    first: Participant  # for unwritten memory, the load, whose thread is not known
+    second: Participant
+    target: Target | None
+    barriers: list[Line]  # all the kernel's
+    spelling: Spelling
+    is_cuda: bool
+
+
+Finding = BadValue | RefusedLaunch | RedzoneWrite | KernelFault | RaceFinding

@@ -78,7 +78,7 @@ def _likely_cause(report: Report, site: Site | None) -> str | None:
 
 
 def turn_on(switch: str) -> str:
-    """Returns the command that turns --check or --nan on here."""
+    """Returns the command that turns --check, --races or --nan on here."""
     if not session.namespace:
         return f"gpumagic run --{switch}"
     if session.isolated:

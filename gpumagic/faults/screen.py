@@ -151,7 +151,9 @@ def _event(event: Event, style: Style) -> list[str]:
     lines = [style.paint(each, _GREEN) for each in _wrapped(event.text, style, indent=2)]
     if event.line is not None and event.line.text:
         number, text = event.line.line, sources.shown(event.line.text)
-        lines += _excerpt(Excerpt(number, [f"    {text}"], range(number, number + 1)), style)
+        lines += _excerpt(
+            Excerpt(number, [f"    {text}"], range(number, number + 1), event.is_cuda), style
+        )
     return lines + _wrapped(event.details, style, indent=2)
 
 

@@ -58,6 +58,15 @@ class Program(NamedTuple):
 SOURCE_FILE = "gpumagic_source.cu"
 
 
+class Spelling(NamedTuple):
+    """How a kernel's language writes the fixes for a race. `{}` stands for an array's name."""
+
+    barrier: str = "__syncthreads()"
+    atomic_add: str = "atomicAdd(&{}[i], value)"
+    block_number: str = "blockIdx.{axis}"
+    intended: str = "access {} through a volatile pointer"  # a race, which that silences
+
+
 @dataclass
 class CompiledKernel:
     """A compiled kernel that a library is about to launch. Each library has a subclass."""
@@ -71,6 +80,7 @@ class CompiledKernel:
     shared: int = 0
     cooperative: bool = False
     is_timed: bool = False  # the library is timing it, so a launch like the last needs no check
+    spelling: ClassVar[Spelling] = Spelling()
     owns_shared_memory: ClassVar[bool] = False  # True if the compiler lays that out
 
     def program(self) -> Program:

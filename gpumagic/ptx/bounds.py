@@ -42,6 +42,19 @@ def is_plainly_inside(address: str, access: Access, variables: Mapping[str, Vari
     return is_aligned and 0 <= offset <= variable.size - access.width
 
 
+def load_address(
+    statement: Statement, access: Access, variables: Variables, add: Callable[[str], object]
+) -> None:
+    """Adds the code that leaves an access's address in `%gm_address`."""
+    base, offset = base_and_offset(statement.operands[access.operand])
+    found = statement.scope.find(base)
+    if found and found[1].space == "reg" and found[1].size == 4:
+        add(f"add.s32 %gm_word, {base}, {offset}; cvt.u64.u32 %gm_address, %gm_word;")
+    else:
+        add(f"mov.u64 %gm_address, {variables.address(base)};")
+        add(f"add.s64 %gm_address, %gm_address, {offset};")
+
+
 class Tests:
     """Writes tests. Each sets `%gm_bad`, and leaves in `%gm_first` what a record would need."""
 
@@ -58,7 +71,7 @@ class Tests:
         self._add = add
 
     def write(self, statement: Statement, access: Access, origin: Origin | None) -> None:
-        self._address(statement, access)
+        load_address(statement, access, self._variables, self._add)
         self._add("mov.b64 %gm_first, %gm_address;")
         if origin is None:
             limit = 0 if access.is_narrow else NULL_BELOW
@@ -81,15 +94,6 @@ class Tests:
             self._add(f"setp.lt.and.u32 %gm_bad, %gm_word, {access.lanes}, %gm_bad;")
         if statement.guard:
             self._add(f"and.pred %gm_bad, %gm_bad, {statement.guard};")
-
-    def _address(self, statement: Statement, access: Access) -> None:
-        base, offset = base_and_offset(statement.operands[access.operand])
-        found = statement.scope.find(base)
-        if found and found[1].space == "reg" and found[1].size == 4:
-            self._add(f"add.s32 %gm_word, {base}, {offset}; cvt.u64.u32 %gm_address, %gm_word;")
-        else:
-            self._add(f"mov.u64 %gm_address, {self._variables.address(base)};")
-            self._add(f"add.s64 %gm_address, %gm_address, {offset};")
 
     def _test_bounds(self, root: Root, access: Access, rounding: int, is_first: bool) -> None:
         """Adds the test against one root. With several, an access is bad if it is outside all."""

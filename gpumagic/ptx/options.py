@@ -15,7 +15,9 @@ class Options:
     trusted: Collection[Pointer] = ()  # addresses whose accesses need no test
     views: Collection[Pointer] = ()  # arrays whose writes are tested against inner bounds too
     guesses: Collection[Pointer] = ()  # those whose every access is; see strays.py
-    trust_shared: bool = False  # the compiler has laid out shared memory itself
+    trust_shared: bool = False  # the compiler has laid out shared memory, and placed the barriers
+    races: bool = False  # also look for races, divergent barriers and unwritten shared memory
+    overlapping: Collection[Pointer] = ()  # the arrays that share memory with another
     # Gives a variable's address in the original's module, or None if the copy is to have its own.
     address_of: Callable[[Variable], int | None] = lambda variable: None
     registers: int | None = None  # the most that a thread may use

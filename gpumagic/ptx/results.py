@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .shadow import Shadowing
 from .syntax import Location, Variable
 from .tracing import Local, Pointer, Root
 
@@ -120,11 +121,13 @@ class Instrumented:
     call_bits: int = 0
     entries: list[Entry] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)  # all that it uses
+    in_place: dict[Variable, int] = field(default_factory=dict)  # the global ones' addresses
     constants: list[Variable] = field(default_factory=list)  # to be copied from the original
     unchecked: list[tuple[Location, ...]] = field(default_factory=list)  # accesses
     can_be_stopped: bool = True  # a thread can get out of each of its loops
     with_inner_bounds: list[Pointer] = field(default_factory=list)
     state_size: int = AXES_OFFSET
+    races: Shadowing | None = None  # whose parts of the record and of the table come last
 
     @property
     def state_offset(self) -> int:
@@ -133,11 +136,13 @@ class Instrumented:
 
     @property
     def record_size(self) -> int:
-        return self.state_offset + 8 * self.state_size
+        return (
+            self.state_offset + 8 * self.state_size + (self.races.record_size if self.races else 0)
+        )
 
     @property
     def table_words(self) -> int:
-        return 2 * max(1, len(self.entries))
+        return max(2, 2 * len(self.entries) + (self.races.table_words if self.races else 0))
 
     def accessed(self, *events: Event) -> set[Root]:
         """Returns the arrays that the kernel may access in one of those ways."""
@@ -162,7 +167,7 @@ class Instrumented:
         count, stop = struct.unpack_from("<2Q", record)
         if not count:
             return None
-        state = record[self.state_offset :: 8]
+        state = record[self.state_offset :: 8][: self.state_size]
         path, index = divmod(struct.unpack_from("<8xI", state)[0], 1 << PLACE_BITS)
         place = self.places[index - 1]
         (value,) = struct.unpack_from("<i" if place.is_narrow else "<q", state)

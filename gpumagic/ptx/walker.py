@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from . import bounds, record
+from . import axes, bounds, record
 from .accesses import Access
 from .leaving import Leaving
 from .options import Options
@@ -107,8 +107,10 @@ class Walker:
         self.result = Instrumented(
             call_bits=sum(map(_is_own_call, self.statements)).bit_length(),
             variables=variables.names(),
+            in_place={module.variables[name]: at for name, at in variables.in_place.items()},
             constants=[module.variables[name] for name in variables.copied],
             with_inner_bounds=[*options.views, *options.guesses],
+            state_size=axes.state_size(self.statements),
         )
         self._lines: list[str] = []
         self.add = self._lines.append

@@ -53,6 +53,7 @@ class device:
         *,
         priority: str | None = None,
         check: bool = False,
+        races: bool = False,
         nan: bool = False,
         trace: bool = False,
         step: bool = False,
@@ -60,7 +61,14 @@ class device:
         if inspect.isroutine(device) or inspect.isclass(device):
             raise UsageError("As a decorator, device needs its parentheses, as in @device(0).")
         self._request = Request(
-            _several(device), _several(stream), priority, trace, step, check=check, nan=nan
+            _several(device),
+            _several(stream),
+            priority,
+            trace,
+            step,
+            check=check or races,
+            races=races,
+            nan=nan,
         )
 
     def __enter__(self) -> None:

@@ -5,26 +5,23 @@ import os
 import pkgutil
 import sys
 import threading
+from collections.abc import Collection
 from pathlib import Path
 
 from . import scripts
 
-_CHECK = "GPUMAGIC_CHECK_CHILDREN"
-_NAN = "GPUMAGIC_NAN_IN_CHILDREN"
+_SWITCHES = "GPUMAGIC_SWITCHES_IN_CHILDREN"
 _LAZY_PACKAGES = ("backends", "libraries", "watching", "checks", "faults", "nan")
 _LAZY_DEPENDENCIES = ("psutil", "pynvml")
 _STARTUP = str(Path(__file__).parents[1] / "startup")
 
 
-def pass_on(check: bool, nan: bool) -> None:
-    """Makes every later Python child watch its GPU calls, and perhaps check them."""
+def pass_on(switches: Collection[str]) -> None:
+    """Makes every later Python child watch its GPU calls, with those keywords of `watch`."""
     paths = [each for each in [os.environ.get("PYTHONPATH", "")] if each]
     if _STARTUP not in "".join(paths).split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *paths])
-    if check:
-        os.environ[_CHECK] = "1"
-    if nan:
-        os.environ[_NAN] = "1"
+    os.environ[_SWITCHES] = " ".join({*os.environ.get(_SWITCHES, "").split(), *switches})
 
 
 def start(is_forked: bool) -> None:
@@ -33,7 +30,7 @@ def start(is_forked: bool) -> None:
         return  # gpumagic's own children set themselves up
     import_everything()
     hook, thread_hook = sys.excepthook, threading.excepthook
-    scripts.watch(check=os.environ.get(_CHECK) == "1", nan=os.environ.get(_NAN) == "1")
+    scripts.watch(**dict.fromkeys(os.environ.get(_SWITCHES, "").split(), True))
     # A hook that the program has set by now stays. A fatal fault is then reported at the exit.
     if hook is not sys.__excepthook__:
         sys.excepthook = hook

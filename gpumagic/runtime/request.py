@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..core.device import Device
 from ..core.errors import UsageError
 from ..core.stream import Stream
-from ..session import session
+from ..session import RACES_EVERYWHERE, session
 from . import streams
 from .devices import Choice, choose, device_count
 
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     time: bool = False
     isolate: bool = False
     check: bool = False
+    races: bool = False  # only with `check`
     nan: bool = False
 
 
@@ -82,9 +83,12 @@ def portable(request: Request) -> Request:
     wanted = _variables(request.streams)
     names = [value if isinstance(value, str) else name or value.name for name, value in wanted]
     devices = _choose_devices(request.devices, wanted)
-    check = request.check or session.check
+    races = request.races or RACES_EVERYWHERE in session.races
+    check = request.check or session.check or races
     nan = request.nan or session in session.nan_users
-    return request._replace(devices=devices, streams=names, isolate=False, check=check, nan=nan)
+    return request._replace(
+        devices=devices, streams=names, isolate=False, check=check, races=races, nan=nan
+    )
 
 
 def _choose_devices(devices: Sequence[Any], wanted: list[Variable]) -> list[Choice]:

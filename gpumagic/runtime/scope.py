@@ -97,7 +97,7 @@ class Scope(Guard):
             selection.streams_set = []
         if self.request.check:
             self._undo.push("the checks", functools.partial(hooks.turn_checks, self, False))
-            hooks.turn_checks(self, True)
+            hooks.turn_checks(self, True, self.request.races)
         if self.request.nan:
             self._undo.push("--nan", functools.partial(nan.turn, self, False))
             nan.turn(self, True)

@@ -27,16 +27,19 @@ _SENT_ERRORS = {
 }
 
 
-def watch(check: bool = False, nan: bool = False) -> None:
+def watch(check: bool = False, nan: bool = False, races: bool = False) -> None:
     """Watches every later GPU call, so that an uncaught fault prints the stack that queued it.
 
     Call it before making CuPy kernels. It starts no CUDA, imports no library, and never waits.
-    With `check`, calls are checked as under --check, which does wait. With `nan`, this thread's
-    PyTorch operations are followed as under --nan. Whatever is on already stays on.
+    With `check`, calls are checked as under --check, which does wait, and with `races`, as under
+    --races. With `nan`, this thread's PyTorch operations are followed as under --nan.
+    Whatever is on already stays on.
     """
     hooks.turn(True)
     if check:
         hooks.check_everywhere(True)
+    if races:
+        hooks.races_everywhere(True)
     if nan:
         switch.turn(session, True)
     if session.shell is None:

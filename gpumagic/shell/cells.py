@@ -77,7 +77,7 @@ class Cells:
         except Error as error:
             tracebacks.from_outside_the_body(error, self._shell)
             raise
-        if not request.check:  # a cell's own header wins
+        if not request.races:  # a cell's own header wins
             hooks.turn_checks(self.default_header, False)
         _note_header(line)
         return CellGuard(self._shell, request, frame.f_code)

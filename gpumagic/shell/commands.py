@@ -14,7 +14,7 @@ from ..memory import holders, listing
 from ..monitor.reading import status
 from ..monitor.views import ErrorView
 from ..runtime import pending, reclaim
-from ..session import session
+from ..session import RACES_EVERYWHERE, session
 
 
 def _panel() -> None:
@@ -64,6 +64,8 @@ def _state_of_switches() -> str:
 
 
 def _state_of_check() -> str:
+    if RACES_EVERYWHERE in session.races:
+        return "--races, which includes --check, is on for every cell. %gpu check off turns it off."
     if session.check:
         return "--check is on for every cell. %gpu check off turns it off."
     if session.checks:
@@ -85,6 +87,7 @@ def _simulate(count: str = "") -> None:
 HELP = """\
 A GPU fault's report names its line. These find more, or show more:
   %gpu check on|off   turn bad indices and overruns into exceptions that CUDA survives
+  %gpu check races    also find data races and missing barriers in your kernels
   %gpu check nan      name the PyTorch operation where a NaN began
   %gpu check          what is on, and which kernels have been checked
   %gpu error          the last error's whole report; %gpu error clear forgets the errors
@@ -97,7 +100,7 @@ A GPU fault's report names its line. These find more, or show more:
 %%device 1 runs a cell on cuda:1, and %device 1 runs every later cell there. Their flags:
   --stream NAME       on a stream of its own; --async returns at once
   --time              print the GPU's time and the CPU's
-  --check, --nan      as %gpu check on and %gpu check nan, for that cell
+  --check             as %gpu check on, for that cell; likewise --races and --nan
   --trace, --step     find the cause of a fault that the report has left open
   --isolate           in a worker process, so that a fault loses no variable
 %%device? explains them all."""
@@ -110,8 +113,9 @@ COMMANDS: dict[str, Callable[[], object]] = {
     "error clear": _clear_error,
     "check": _show_check,
     "check on": functools.partial(_set, check=True),
+    "check races": functools.partial(_set, races=True),
     "check nan": functools.partial(_set, nan=True),
-    "check off": functools.partial(_set, check=False, nan=False),
+    "check off": functools.partial(_set, check=False, races=False, nan=False),
     "help": lambda: print(HELP),
     "memory": lambda: print(listing.table(holders.census(session.namespace))),
     "free": lambda: print(reclaim.free()),

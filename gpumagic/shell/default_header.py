@@ -65,7 +65,8 @@ class DefaultHeader:
         """Makes the guards hold the wanted devices and streams, if they can change now."""
         # Guards nest and belong to one thread, so only that thread can, outside any scope.
         plan = self._wanted
-        hooks.turn_checks(self, bool(self.request and self.request.check))  # for other threads
+        request = self.request or Request()
+        hooks.turn_checks(self, request.check, request.races)  # for other threads
         if plan is self._held or open_scopes() or self._thread not in (None, threading.get_ident()):
             return
         self._streams.close()

@@ -10,7 +10,7 @@ from IPython.core.magic import (
     needs_local_scope,
     no_var_expand,
 )
-from traitlets import Bool, CaselessStrEnum, observe
+from traitlets import Bool, CaselessStrEnum, Int, observe
 
 from ..session import session
 from ..watching import hooks
@@ -33,6 +33,8 @@ class GPUMagic(Magics):
     ).tag(config=True)
     watch = Bool(True, help="Whether GPU calls are watched outside guards too.").tag(config=True)
     check = Bool(False, help="Whether every cell runs as with --check.").tag(config=True)
+    races = Bool(False, help="Whether every cell runs as with --races.").tag(config=True)
+    race_memory = Int(64, min=1, help="The most MiB of shadow memory for --races.").tag(config=True)
     nan = Bool(False, help="Whether every cell runs as with --nan.").tag(config=True)
     keep_indices = Bool(
         True, help="Whether indices are copied to the host, so that a fault's report has its value."
@@ -66,6 +68,14 @@ class GPUMagic(Magics):
     def _set_check(self, change: Any) -> None:
         hooks.check_everywhere(change.new)
 
+    @observe("races")
+    def _set_races(self, change: Any) -> None:
+        hooks.races_everywhere(change.new)
+
+    @observe("race_memory")
+    def _set_race_memory(self, change: Any) -> None:
+        session.race_memory = change.new << 20
+
     @observe("nan")
     def _set_nan(self, change: Any) -> None:
         from ..nan import switch
@@ -94,7 +104,7 @@ class GPUMagic(Magics):
         Usage::
 
             %%device [DEVICES] [--stream NAMES] [--priority high] [--async] [--after NAMES|none]
-                     [--time] [--check] [--nan] [--trace | --step] [--isolate]
+                     [--time] [--check] [--races] [--nan] [--trace | --step] [--isolate]
 
         DEVICES
             0, cuda:0 or gpu:0 for a GPU; cpu or cpu:1 for the host; nothing for the current GPU.
@@ -114,6 +124,8 @@ class GPUMagic(Magics):
         --check
             Turn a bad index, a wrong launch or a fault inside your kernel into an ordinary
             exception, so that CUDA survives.
+        --races
+            As --check, and also find data races, divergent barriers and unwritten shared memory.
         --nan
             Name the PyTorch operation where a NaN or an infinity began.
         --trace
@@ -172,7 +184,8 @@ class GPUMagic(Magics):
             %gpu                 the status, as a table
             %gpu help            all the commands and flags, on one screen
             %gpu check on|off    run every cell as with --check, or stop that
-            %gpu check nan       run every cell as with --nan; %gpu check off stops that too
+            %gpu check races     run every cell as with --races
+            %gpu check nan       run every cell as with --nan; %gpu check off stops all three
             %gpu check           whether that is on, and which kernels it has checked
             %gpu panel           the live panel
             %gpu sync            wait for all work, and raise its failure

@@ -78,6 +78,7 @@ class Machine:
             self.plant(word, *map(int, numbers))
         self.nvml_unsupported = set(_listed(settings, "SIMULATOR_NVML_UNSUPPORTED"))
         self.can_write_values = True
+        self.thread_order = 0  # a seed for a random one; with 0, threads and blocks take turns
         self.early = settings.get("SIMULATOR_EARLY") == "1"
 
         self._planned_failure: tuple[int, int] | None = None

@@ -158,4 +158,7 @@ class Function:
             return [(start, end + -end % _GRANULE) for start, end in ends], regions
 
         variables = self.module.variables
-        return functools.partial(executor.Run, self._compiled, shape, packed, variables, memory)
+        seed = machine.thread_order
+        return functools.partial(
+            executor.Run, self._compiled, shape, packed, variables, memory, seed
+        )

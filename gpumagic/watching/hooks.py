@@ -9,7 +9,7 @@ from ..libraries import hook_points
 from ..libraries.imports import when_imported
 from ..libraries.library import Library, Watching
 from ..libraries.registry import LIBRARIES
-from ..session import session
+from ..session import RACES_EVERYWHERE, session
 
 _CHECKED = [
     each for each in LIBRARIES if type(each.watching).follow_checks is not Watching.follow_checks
@@ -56,8 +56,16 @@ def check_everywhere(on: bool) -> None:
     turn_checks(session, on)
 
 
-def turn_checks(user: object, on: bool) -> None:
+def races_everywhere(on: bool) -> None:
+    turn_checks(RACES_EVERYWHERE, on, races=True)
+
+
+def turn_checks(user: object, on: bool, races: bool = False) -> None:
     """Adds or removes a user of the checks. They are on, for every thread, while there is any."""
+    if on and races:
+        session.races.add(user)
+    else:
+        session.races.discard(user)
     if on:
         session.once(_prepare_checks)
         session.checks.add(user)

@@ -233,3 +233,37 @@ def test_a_kernel_that_would_compile_to_other_code_gets_flat_bounds_and_is_liste
     assert shell.ok("a[1, 0]") == 1
     assert "checked partly: k (its arrays' axes are not checked" in coverage.describe()[0]
     assert "writes a[3, 0], but a has shape (3, 4)" in str(shell.fails("k[1, 1](a, 12)"))
+
+
+RACES = """\
+%gpu check races
+@cuda.jit
+def k(x, out):
+    s, i = cuda.shared.array((2, 32), "f8"), cuda.grid(1)
+    row, lane = cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
+    {}
+    {}
+    {}
+out = np.zeros(4); k[2, 64](np.arange(128.), out); out.sum()
+"""
+FILL, WAIT, ADD = (
+    "s[row, lane] = x[i]",
+    "cuda.syncthreads()",
+    "cuda.atomic.add(out, i % 4, s[1 - row, lane])",
+)
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        ((FILL, "pass", ADD), "put cuda.syncthreads() between lines 6 and 8"),
+        ((FILL, WAIT, "out[i % 4] += s[row, lane]"), "cuda.atomic.add(out, i, value)"),
+        ((f"if lane: {FILL}", WAIT, ADD), ", 0] is read, but nothing has written it"),
+        (("if x[i] < 9: cuda.syncwarp(); x[i] = 1", WAIT, FILL), "waits for its whole warp"),
+    ],
+)
+def test_races_are_found_and_their_fixes_are_in_numbas_words(shell, lines, said):
+    assert shell.ok(RACES.format(FILL, WAIT, ADD)) == 127 * 64
+    assert coverage.describe() == ["checked fully: k"]
+    error = shell.fails(RACES.format(*lines))
+    assert isinstance(error, gm.RaceError) and said in str(error), error

@@ -3,6 +3,7 @@
 import pytest
 
 import gpumagic as gm
+from gpumagic.checks import coverage
 from shells import Shell
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("triton", "3.5")]
@@ -137,3 +138,31 @@ def test_an_end_pointer_or_one_before_the_start_is_silent_and_an_overrun_is_not(
     }.items():
         error = shell.fails(call)
         assert isinstance(error, gm.BoundsError) and said in error.messages[0], error
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("tl.store(y + own, tl.load(y + own) + tl.load(x + own))", None),
+        ("tl.atomic_add(y + i, tl.load(x + own))", None),
+        ("tl.atomic_add(y, tl.sum(tl.load(x + own)))", None),
+        ("tl.store(y + i, 1.0)", None),
+        (
+            "while tl.atomic_cas(y.to(tl.pointer_type(tl.int32)) + 9, 0, 1) == 1: pass\n"
+            "    tl.store(y + i, tl.load(y + i) + 1); tl.debug_barrier()\n"
+            "    tl.atomic_xchg(y.to(tl.pointer_type(tl.int32)) + 9, 0)",
+            None,
+        ),
+        ("tl.store(y + i, tl.load(x + own))", "does not depend on tl.program_id(0)"),
+        ("tl.store(y, tl.load(y) + tl.sum(tl.load(x + own)))", "tl.atomic_add(y + offsets, value)"),
+    ],
+)
+def test_races_between_programs_are_found(shell, body, said):
+    error = shell.run(
+        "%gpu check races\n@triton.jit\ndef k(x, y):\n"
+        f"    i = tl.arange(0, 8); own = tl.program_id(0) * 8 + i\n    {body}\nk[(3,)](x, y)"
+    ).error_in_exec
+    assert (isinstance(error, gm.RaceError) and said in str(error)) if said else error is None, (
+        error
+    )
+    assert ("atomic_cas" in body) == coverage.describe()[0].startswith("checked partly")

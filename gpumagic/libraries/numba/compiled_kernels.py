@@ -16,7 +16,7 @@ from .. import cubins
 from ..arrays import span
 from ..hook_points import Sizes
 from ..library import lineage
-from ..substitution import CompiledKernel, Handles, KernelArray, Program
+from ..substitution import CompiledKernel, Handles, KernelArray, Program, Spelling
 from . import axes
 
 _DATA = 4  # an array is 5 + 2 * ndim parameters, and this one is its address
@@ -104,6 +104,12 @@ class _Compiled(CompiledKernel):
     """A kernel whose `key` is Numba's `_Kernel`."""
 
     key: Any
+    spelling = Spelling(
+        barrier="cuda.syncthreads()",
+        atomic_add="cuda.atomic.add({}, i, value)",
+        block_number="cuda.blockIdx.{axis}",
+        intended="write with cuda.atomic.exch({}, i, value)",
+    )
 
     def program(self) -> Program:
         kernel, library = self.key, self.key._codelibrary

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ...ptx import CannotInstrumentError, Pointer
-from ..substitution import CompiledKernel, Handles, Program
+from ..substitution import CompiledKernel, Handles, Program, Spelling
 from ..torch.extents import extent_of
 from .arguments import unwrapped
 
@@ -22,6 +22,12 @@ class _Compiled(CompiledKernel):
 
     key: Any
     owns_shared_memory = True
+    spelling = Spelling(
+        barrier="tl.debug_barrier()",
+        atomic_add="tl.atomic_add({} + offsets, value)",
+        block_number="tl.program_id({number})",
+        intended="write with tl.atomic_xchg({} + offsets, value)",
+    )
 
     def program(self) -> Program:
         return Program(self.key.asm["ptx"], self.key.name)

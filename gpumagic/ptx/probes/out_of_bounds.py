@@ -15,7 +15,6 @@ class Bounds(Probe):
 
     def __init__(self, walker: Walker) -> None:
         super().__init__(walker)
-        walker.result.state_size = axes.state_size(walker.statements)
         self._tests = bounds.Tests(
             walker.result, walker.options.table_space, walker.variables, self.add
         )

@@ -94,9 +94,8 @@ def _atomic(i: Instruction, s: Scope) -> str:
         updated = _updated(i, [s.read(each, i.kind) for each in row]).replace("old.", f"old[{n}].")
         swap = f"__atomic_compare_exchange_n(p + {n}, &old[{n}].{bits}, new.{bits}, 0, 5, 5)"
         code += f" old[{n}].{bits} = p[{n}]; do new.{held} = {updated}; while (!{swap});"
-    return code + "".join(
-        s.write(each, held, f"old[{n}].{held}") for n, each in enumerate(split(targets))
-    )
+    code += "".join(s.write(r, held, f"old[{n}].{held}") for n, r in enumerate(split(targets)))
+    return f"if (t->launch->seed) {s.pause()} {{ {code} }}"
 
 
 @ACCESSES.add("cvta", f"{_SPACE} to")

@@ -32,7 +32,7 @@ class _Launch(ctypes.Structure):
         *[(name, c_uint32) for name in ("region_count", "parameter_size")],
         *[(name, c_uint32) for name in ("static_shared", "dynamic_shared")],
         *[(name, c_uint32 * 3) for name in ("nctaid", "ntid")],
-        *[(name, c_uint32) for name in ("cooperative", "racing_clock", "stop", "fault")],
+        *[(name, c_uint32) for name in ("cooperative", "racing_clock", "seed", "stop", "fault")],
         *[(name, c_char_p) for name in ("printed", "asserts")],
         ("state", c_void_p),
     )
@@ -87,6 +87,7 @@ class Run:
 
     `memory` is asked, when the run starts, for the ranges that may be touched, and for an object
     that keeps them mapped. A racing clock leaps ahead at each reading, which ends timed loops.
+    A seed other than 0 runs the threads of several blocks side by side, in a random order.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class Run:
         parameters: bytes,
         variables: int,
         memory: Callable[[], tuple[Iterable[tuple[int, int]], object]],
+        seed: int,
         racing_clock: bool,
     ) -> None:
         self.seconds, self.fault, self.printed, self.asserts = 0.0, 0, "", ""
@@ -114,6 +116,7 @@ class Run:
             ntid=shape.block,
             cooperative=shape.cooperative,
             racing_clock=racing_clock,
+            seed=seed,
         )
 
     def advance(self) -> bool:

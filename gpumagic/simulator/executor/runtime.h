@@ -40,7 +40,7 @@ typedef struct {
     u64 variables, workspace;
     u32 region_count, parameter_size, static_shared, dynamic_shared;
     u32 nctaid[3], ntid[3];
-    u32 cooperative, racing_clock;
+    u32 cooperative, racing_clock, seed; /* with a seed, threads run in a random order */
     volatile u32 stop;
     u32 fault;
     char *printed, *asserts;

@@ -8,6 +8,7 @@
 
 enum { ILLEGAL_ADDRESS = 700, ASSERT = 710, ILLEGAL_INSTRUCTION = 715, MISALIGNED = 716 };
 enum { BARRIERS = 16, TURNS = 256, MOST_STACK = 512 << 10, MOST_ASSERTS = 1024, GARBAGE = 0xCD };
+enum { RESIDENT_WITH_A_SEED = 4 };
 
 struct Call {
     const Function *function;
@@ -23,7 +24,7 @@ struct Block {
 struct State {
     struct Block *blocks;
     u32 resident, threads, failed_asserts;
-    u64 next_block, clock;
+    u64 next_block, clock, random;
     const u64 *last_region;
     FILE *printed, *asserts;
     size_t printed_size, asserts_size;
@@ -266,12 +267,31 @@ static int release_barriers(struct Block *block, u32 count) {
     return opened != 0;
 }
 
+static u32 random_below(Launch *launch, u32 limit) {
+    u64 *state = &launch->state->random;
+    *state = *state * 6364136223846793005ul + 1442695040888963407ul;
+    return (*state >> 32) * limit >> 32;
+}
+
+/* With a seed, a thread often misses its turn, and some do so far more often than others. */
+static int misses_its_turn(Thread *t, u32 number) {
+    Launch *launch = t->launch;
+    if (!launch->seed) return 0;
+    u32 sloth = (number + 977 * t->ctaid[0] + launch->seed) * 2654435761u * (launch->seed | 1) >> 29;
+    return random_below(launch, 9) <= sloth;
+}
+
 /* Gives each ready thread one turn. Returns the work done, which is 0 only in a deadlock. */
 static u64 pass(struct Block *block, u32 count) {
+    Launch *launch = block->threads->launch;
     u64 work = 0;
-    u32 states = 0;
-    for (Thread *t = block->threads; t < block->threads + count; t++) {
-        if (t->state == READY) {
+    u32 states = 0, start = launch->seed ? random_below(launch, count) : 0;
+    for (u32 turn = start; turn < start + count; turn++) {
+        u32 number = turn < count ? turn : turn - count;
+        Thread *t = block->threads + number;
+        if (t->state == READY && misses_its_turn(t, number)) {
+            work++;
+        } else if (t->state == READY) {
             t->turns = TURNS;
             do {
                 t->state = READY;
@@ -292,7 +312,9 @@ static u64 pass(struct Block *block, u32 count) {
 static void set_up(Launch *launch) {
     struct State *state = launch->state = calloc(1, sizeof *state);
     state->threads = count_of(launch->ntid);
-    state->resident = launch->cooperative ? count_of(launch->nctaid) : 1;
+    state->resident = launch->seed ? RESIDENT_WITH_A_SEED : 1;
+    if (launch->cooperative) state->resident = count_of(launch->nctaid);
+    state->random = launch->seed;
     state->blocks = calloc(state->resident, sizeof *state->blocks);
     for (u32 number = 0; number < state->resident; number++)
         allocate(launch, state->blocks + number);

@@ -1,0 +1,338 @@
+"""--races finds races, divergent barriers and unwritten shared memory, in any order of threads."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cuda.bindings import nvjitlink
+
+import gpumagic as gm
+from gpumagic import ptx
+from gpumagic.checks import coverage, inside, instrumented, shadow_memory
+from notebook import extension_loaded
+from racing_kernels import KERNELS
+from shells import Shell
+
+
+@pytest.fixture
+def orders(request):
+    """Yields once for each of several orders of threads. On a GPU, that is the GPU's choice."""
+    is_real = request.config.getoption("--gpu")
+    machine = None if is_real else request.getfixturevalue("machine")
+
+    def orders():
+        for seed in range(20 if is_real else 4):
+            if machine is not None:
+                machine.thread_order = seed
+            yield seed
+
+    return orders
+
+
+@pytest.fixture
+def launch(cp):
+    """Launches a kernel's body on `x`, which counts from 0, and `out`, and returns `out`."""
+    gm.watch(races=True)
+
+    def launch(body, grid=1, block=64, before="", out=None, **options):
+        source = f'{before}\nextern "C" __global__ void k(float* x, float* out) {{\n'
+        source += f"int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;\n{body}\n}}"
+        x = cp.arange(256, dtype="f")
+        out = cp.zeros(256, "f") if out is None else out(x)
+        cp.RawKernel(source, "k", **options)((grid,), (block,), (x, out))
+        return out.get()
+
+    return launch
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_is_silent_as_it_is_and_caught_without_anything_that_it_needs(cp, orders, name):
+    kernel = KERNELS[name]
+    gm.watch(races=True)
+    for _ in orders():
+        np.testing.assert_allclose(kernel.run(cp), kernel.answer, rtol=1e-4)
+        assert coverage.describe() == ["checked fully: k"]
+        for without in range(kernel.needed):
+            with pytest.raises(gm.RaceError, match="two threads access"):
+                kernel.run(cp, without)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_assembler_accepts_it_for_each_architecture(cp, name):
+    for number in (75, 80, 90):
+        program = cp.cuda.compiler._NVRTCProgram(KERNELS[name].source(), "k.cu", method="ptx")
+        text = program.compile(("-lineinfo", f"-arch=compute_{number}"))[0].decode()
+        options = ptx.Options([ptx.Pointer(0), ptx.Pointer(1)], races=True, registers=64)
+        code = ptx.instrument(text, "k", options).text.encode() + b"\0"
+        linker = nvjitlink.create(1, [f"-arch=sm_{number}"])
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "k.ptx")
+        nvjitlink.complete(linker)
+        assert nvjitlink.get_linked_cubin_size(linker)
+
+
+SHARED = "__shared__ float s[64];\n"
+WRONG = {
+    "a plain sum": ("out[i % 4] += x[i];", 1, "Use atomicAdd(&out[i], value)"),
+    "an in-place stencil": (
+        "x[i + 1] = x[i] + x[i + 2];",
+        2,
+        "Write the results to a second array",
+    ),
+    "no block number": ("out[t] = x[i];", 2, "does not depend on blockIdx.x"),
+    "one element for all": ("out[0] = x[i];", 1, "they store different values"),
+    "a zero that atomics race with": (
+        "if (i == 0) out[0] = 0;\n__syncthreads();\natomicAdd(out, x[i]);",
+        3,
+        "no barrier orders blocks",
+    ),
+    "a tile that is overwritten": (
+        SHARED + "for (int j = 0; j < x[3]; j++) {\ns[t] = x[i] + j;\n__syncthreads();\n"
+        "out[i] += s[63 - t];\n}",
+        1,
+        "after line 8 too, before a loop returns to line 6",
+    ),
+    "a scan in one line": (
+        SHARED + "s[t] = x[t]; __syncthreads();\nif (t) s[t] += s[t - 1];\n"
+        "__syncthreads(); out[t] = s[t];",
+        1,
+        "read into a variable",
+    ),
+    "lanes of one warp": (SHARED + "s[t] = x[t];\nout[t] = s[t ^ 1];", 1, "between lines 5 and 6"),
+    "a shared scalar": (
+        "__shared__ float z;\nif (!t) z = x[5];\nout[t] = z + t;",
+        1,
+        "access z with",
+    ),
+    "bytes": ("((char*)out)[t / 2] = t;", 1, "access out["),
+    "vectors": ("((float4*)out)[t] = {1, 2, 3, x[t]};\nif (!t) out[7] = 9;", 1, "access out[7]"),
+    "a module's array": ("table[t / 2 + 3] = x[t];", 1, "access table["),
+    "through a call": (SHARED + "put(s + t, x[t]);\nout[t] = s[63 - t];", 1, "called "),
+    "an asynchronous copy": (
+        SHARED + "__pipeline_memcpy_async(s + t, x + t, 4); __pipeline_commit();\n"
+        "__pipeline_wait_prior(0); out[t] = s[63 - t];",
+        1,
+        "access s[",
+    ),
+    "two barriers in a warp": (
+        "if (t < 9) { out[t] = 1;\n__syncthreads(); x[t] = 2; }\n__syncthreads(); out[t] += 1;",
+        1,
+        "only some threads of a block reach a barrier",
+    ),
+    "a barrier that one warp skips": (
+        "if (t < 32) { out[t] = 1;\n__syncthreads(); x[t] = 2; }\n__syncthreads(); out[t] += 1;",
+        1,
+        "only some threads of a block reach a barrier",
+    ),
+    "a shuffle that would hang": (
+        "if (t < 16) out[t] = __shfl_down_sync(~0u, x[t], 1);\n__syncthreads(); x[t] = 1;",
+        1,
+        "waits for its whole warp",
+    ),
+    "an edge that is not filled": (
+        SHARED + "if (t < 60) s[t] = x[t]; __syncthreads();\nfloat sum = 0;\n"
+        "for (int j = 0; j < x[64]; j++) sum += s[j];\nif (!t) *out = sum;",
+        1,
+        "is read, but nothing has written it",
+    ),
+    "counts that start anywhere": (
+        SHARED + "atomicAdd(s + t / 2, 1); __syncthreads();\nif (t == 7) atomicAdd(out, s[t]);",
+        1,
+        "s[7] is read, but nothing has written it",
+    ),
+    "unwritten, through a shuffle and shared memory": (
+        SHARED + "__shared__ float r[64]; if (t != 40) s[t] = x[t]; __syncthreads();\n"
+        "r[t] = __shfl_down_sync(~0u, s[t] * 2, 1); __syncthreads(); if (t == 1) *out = r[38 + t];",
+        1,
+        "s[40] is read",
+    ),
+}
+HELPERS = (
+    "__device__ float table[64]; __device__ int lock; __device__ __noinline__ void wait() "
+    "{ __syncthreads(); } __device__ __noinline__ void put(float* p, float v) { *p = v; }"
+)
+INCLUDES = {"__pipeline": "cuda_pipeline_primitives.h", "cg::": "cooperative_groups.h"}
+
+
+def before(body):
+    headers = "".join(f"#include <{file}>\n" for word, file in INCLUDES.items() if word in body)
+    return headers + ("namespace cg = cooperative_groups; " if "cg::" in body else "") + HELPERS
+
+
+@pytest.mark.parametrize("case", WRONG)
+def test_a_mistake_is_named_with_its_fix(launch, orders, case):
+    body, grid, said = WRONG[case]
+    for _ in orders():
+        with pytest.raises(gm.RaceError) as raised:
+            launch(body, grid, before=before(body))
+        assert said in str(raised.value), raised.value
+    assert isinstance(raised.value, gm.LaunchError) and not raised.value.sticky
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+RIGHT = {
+    "atomics": "atomicAdd(out + t % 4, x[i]); atomicMax((int*)out + 9, i);",
+    "a flag that many set": "if (x[i] > 3) out[0] = 1;",
+    "a test before a store": "if (out[0] == 0) out[0] = 1;",
+    "a table that each block fills": "out[t] = t; __syncthreads(); x[i] = out[63 - t];",
+    "equal bytes in two widths": "if (t % 2) *(double*)out = 0; else out[1] = 0;",
+    "an update in place": "x[i] = x[i] * 2 + 1;",
+    "neighbouring bytes and halves": "((char*)out)[i] = i; ((short*)x)[i] += 1;",
+    "a widened load": "float* p = (float*)__builtin_assume_aligned(x + 4 * (i / 4), 16);"
+    "if (t % 4 == 0) out[i] = p[0] + p[1] + p[2]; else if (t % 4 == 3) p[3] = 1;",
+    "a volatile warp reduction": "__shared__ volatile float s[64]; s[t] = x[i]; __syncthreads();"
+    "if (t < 32) for (int h = 32; h; h /= 2) s[t] += s[t + h]; if (!t) out[blockIdx.x] = s[0];",
+    "a warp sync": SHARED + "s[t] = x[i]; __syncwarp(); out[i] = s[t ^ 1];",
+    "a sync of some lanes": SHARED
+    + "s[t] = x[i]; if (t < 2) { __syncwarp(3); out[i] = s[1 - t]; }",
+    "tiles of a group": SHARED + "auto g = cg::tiled_partition<8>(cg::this_thread_block());"
+    "s[t] = x[i]; g.sync(); out[i] = s[t ^ 7];",
+    "an early return": SHARED + "if (t >= 40) return; s[t] = x[i]; __syncthreads();"
+    "out[i] = s[39 - t]; __syncthreads(); s[t] = 0;",
+    "warps at their own barriers": SHARED
+    + "if (t < 32) { s[t] = x[i];\n__syncthreads(); x[i] = 1; }"
+    "else {\n__syncthreads(); out[i] = s[t - 32]; }",
+    "a barrier in a call": SHARED + "put(s + t, x[i]); wait(); out[i] = s[63 - t];",
+    "a lock": "if (!t) { while (atomicCAS(&lock, 0, 1)); __threadfence(); out[0] += x[i];"
+    "__threadfence(); atomicExch(&lock, 0); }",
+    "the last block's sum": "__shared__ bool last; if (!t) { out[blockIdx.x + 1] = x[i];"
+    "__threadfence(); last = atomicInc((unsigned*)out + 9, 99) == gridDim.x - 1; } __syncthreads();"
+    "if (last && !t) out[0] = out[1] + out[2] + out[3];",
+    "a flag between warps": SHARED + "__shared__ volatile int ready; ready = 0; __syncthreads();"
+    "if (t == 63) { s[0] = x[i]; __threadfence_block(); ready = 1; }"
+    "if (t == 0) { while (!ready); out[i] = s[t]; }",
+    "a scalar that one thread uses": "__shared__ float z; float v = 0; if (!t) z = x[i];"
+    "if (!t) v = z; out[i] = v;",
+    "unwritten, and selected away": SHARED + "if (t < 9) s[t] = x[i]; __syncthreads();"
+    "float v = s[t]; out[i] = t < 9 ? v : 0;",
+    "unwritten upper lanes": SHARED + "if (t < 2) s[t] = x[i]; __syncthreads(); float v = s[t];"
+    "v += __shfl_down_sync(~0u, v, 1); if (!t) out[i] = v;",
+    "unwritten rows": SHARED + "if (t < 50) s[t] = x[i]; __syncthreads(); float v = s[t] * 2;"
+    "__syncthreads(); s[t] = v; __syncthreads(); if (t < 50) out[i] = s[49 - t];",
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_correct_idiom_is_silent(launch, orders, capsys, case):
+    for _ in orders():
+        launch(RIGHT[case], 3, before=before(RIGHT[case]))
+    assert "gpumagic:" not in capsys.readouterr().err
+    is_a_protocol = "__threadfence" in RIGHT[case] or "volatile" in RIGHT[case]
+    assert coverage.describe()[0].startswith("checked partly" if is_a_protocol else "checked fully")
+
+
+def test_a_grid_sync_is_silent(launch, orders):
+    body = "out[i] = x[i]; cg::this_grid().sync(); x[i] = out[127 - i];"
+    for _ in orders():
+        launch(body, 2, before=before(body), enable_cooperative_groups=True)
+    assert "races between blocks are not looked for" in coverage.describe()[0]
+
+
+def test_arguments_that_overlap_share_their_shadow(launch):
+    launch("out[t] = x[t + 1];")
+    launch("out[t] = x[t + 1];", out=lambda x: x[65:])
+    with pytest.raises(gm.RaceError):
+        launch("out[t] = x[t + 1];", out=lambda x: x)
+
+
+def test_a_bounds_fault_comes_before_a_barrier_and_that_before_a_race(launch):
+    race, barriers = (
+        "out[0] = x[t];",
+        "if (t < 9) {\n__syncthreads(); x[t] = 2; }\n__syncthreads();",
+    )
+    with pytest.raises(gm.BoundsError):
+        launch(f"{race} {barriers} x[t + 200] = 1;")
+    with pytest.raises(gm.RaceError, match="reach a barrier"):
+        launch(f"{race} {barriers} x[t + 100] = 1;")
+
+
+SETUP = """\
+import cupy as cp
+total = cp.RawKernel(r'''extern "C" __global__ void total(const float* x, float* out) {
+    __shared__ float tile[64];
+    int t = threadIdx.x;
+    tile[t] = x[t];
+    if (t == 0) out[blockIdx.x] = tile[t] + tile[t + 32];
+}''', "total")
+def run(blocks=1): total((blocks,), (64,), (cp.ones(64, "f"), cp.zeros(blocks, "f")))
+"""
+SCREEN = """\
+RaceError: in kernel total, two threads access tile[32] with no barrier between them
+
+  written by thread (32, 0, 0) of block (0, 0, 0), In[2], line 5
+  --->  5      tile[t] = x[t];
+  read by thread (0, 0, 0) of the same block, In[2], line 6
+  --->  6      if (t == 0) out[blockIdx.x] = tile[t] + tile[t + 32];
+  in run, In[2], line 8:  def run(blocks=1): total((blocks,), (64,), (cp.ones(64, "f"), cp.zeros(blocks, "f")))
+  queued by In[4], line 2:  run()
+
+help: put __syncthreads() between lines 5 and 6, where every thread of the block reaches it.
+note: if this race is intended, access tile through a volatile pointer.
+note: CUDA is still usable, but the kernel's results cannot be trusted."""
+
+
+@pytest.mark.unforked
+def test_each_switch_turns_it_on_and_check_alone_does_not(cp, child_env):
+    with extension_loaded(child_env()) as notebook:
+        notebook.run(SETUP)
+        assert notebook.run("%%device --check\nrun()").ok
+        assert notebook.run("%%device --races\nrun()").text.strip() == SCREEN
+        assert notebook.eval("gpumagic.last_error().stack[0].text") == "tile[t] = x[t];"
+        for cell in (
+            "with gpumagic.device(0, races=True): run()",
+            "%%device --races --isolate\nrun()",
+            "%gpu check races\nrun()",
+            "%gpu check off\n%device --races\nrun()",
+        ):
+            assert notebook.run(cell).ename == "RaceError", cell
+        assert notebook.run("%%device --check\nrun()").ok
+
+
+def test_a_scripts_children_inherit_it(cp, child_env, tmp_path):
+    (script := tmp_path / "a.py").write_text(f"{SETUP}run()")
+    command = [sys.executable, "-m", "gpumagic", "run", "--races", sys.executable, script]
+    done = subprocess.run(command, env=child_env(), capture_output=True, text=True)
+    assert done.returncode == 1 and "RaceError: in kernel total" in done.stderr, done.stderr
+
+
+def test_shadow_memory_is_capped_outside_the_pools_and_released(cp, machine):
+    shell, gpu = Shell(SETUP), machine.gpus[0]
+    shell.ok(
+        'fill = cp.RawKernel(\'extern "C" __global__ void fill(float* x) '
+        "{ x[blockIdx.x] = 1; }', 'fill')\nx = cp.empty(1 << 24, 'f')\n%gpu check races\n"
+        "import testbed; used = lambda: (testbed.machine.gpus[0].used, cp.get_default_memory_pool().total_bytes())"
+    )
+    before, pool = shell.ok("used()")
+    assert shell.ok("fill((4,), (1,), (x,)); used()") == (before + (64 << 20), pool)
+    assert gpu.used == before and "in the first 12% of its outputs" in coverage.describe()[0]
+    assert shell.ok(
+        "%config GPUMagic.race_memory = 1\nfill((4,), (1,), (x,)); used()[0]"
+    ) == before + (1 << 20)
+    assert isinstance(shell.fails("run(300)"), gm.RaceError)
+    assert "are watched in 37 of its blocks" in coverage.describe()[1]
+    with gm.device(0, races=True):
+        shell.ok("%gpu check off")
+        shell.variables["fill"]((4,), (1,), (shell.variables["x"],))
+    assert not shadow_memory._idle
+
+
+def test_with_too_little_memory_the_launch_is_checked_plainly(cp, machine, capsys):
+    shell = Shell(f"{SETUP}run()\n%gpu check races")
+    machine.gpus[0].used = machine.gpus[0].total - 1024
+    shell.ok("run()")
+    assert "--races cannot look at kernel total: cuda:0 has no" in capsys.readouterr().err
+    assert coverage.describe()[0].startswith("checked partly: total (races are not looked for")
+
+
+def test_a_hang_at_a_counted_barrier_is_given_its_line(launch, machine, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(inside, "NOTICE_SECONDS", 0.1)
+    monkeypatch.setattr(instrumented, "_STOP_SECONDS", 0.1)
+    monkeypatch.setattr(inside, "say", lambda text: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt) as raised:
+        launch('if (t < 32) asm volatile("bar.sync 1, 64;");')
+    assert "The last barrier reached was" in raised.value.__notes__[0]
+    assert "bar.sync 1, 64;" in raised.value.__notes__[0]
