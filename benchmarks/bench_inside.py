@@ -1,4 +1,4 @@
-"""What --check adds to a kernel's launch and to its code. The simulator gives no GPU time."""
+"""What --check and --races add to a launch and to its code. The simulator gives no GPU time."""
 
 import statistics
 import struct
@@ -19,7 +19,7 @@ INSTRUCTION_BYTES = 16
 
 
 def _instructions(text: str, entry: str) -> int:
-    """Returns the length of a kernel's SASS for sm_90, from its section in the cubin."""
+    """Returns the length of a kernel's SASS for sm_90, with the functions that gpumagic adds."""
     link = import_module("cuda.bindings.nvjitlink")
     handle = link.create(1, ["-arch=sm_90a" if "sm_90a" in text else "-arch=sm_90"])
     code = text.rstrip("\0").encode() + b"\0"
@@ -30,13 +30,13 @@ def _instructions(text: str, entry: str) -> int:
     link.destroy(handle)
     start, step, count, strings = struct.unpack_from("<Q10xHHH", cubin, 0x28)
     sections = [struct.unpack_from("<I20xQQ", cubin, start + n * step) for n in range(count)]
-    wanted, names = f".text.{entry}\0".encode(), sections[strings][1]
-    (size,) = (size for name, _, size in sections if cubin.startswith(wanted, names + name))
+    wanted, names = (f".text.{entry}\0".encode(), b".text.gpumagic_"), sections[strings][1]
+    size = sum(size for name, _, size in sections if cubin.startswith(wanted, names + name))
     return int(size) // INSTRUCTION_BYTES
 
 
-def launch_each(library: str) -> list[tuple[float, int, float]]:
-    """Returns each typical kernel's added seconds, its added driver calls, and its growth."""
+def launch_each(library: str) -> list[tuple[float, int, float, float]]:
+    """Returns each typical kernel's added seconds and driver calls, and its two growths."""
     gpumagic.watch()
     warnings.filterwarnings("ignore", ".*Grid size")  # Numba's, for these small launches
     machine, typical = import_module("testbed").machine, import_module("typical")
@@ -67,7 +67,9 @@ def launch_each(library: str) -> list[tuple[float, int, float]]:
             seconds = timed(runs[0])
             added = (calls(runs[1]) - plain).total()
         before, after = (_instructions(*each) for each in texts[-1])
-        rows.append((seconds, added, after / before))
+        with gpumagic.device(0, races=True):
+            runs[0]()
+        rows.append((seconds, added, after / before, _instructions(*texts[-1][1]) / after))
     return rows
 
 
@@ -77,12 +79,13 @@ def measure() -> Iterator[str]:
     for library in present:
         with tempfile.TemporaryDirectory() as cache:  # so that the assembler really runs
             env = simulator_environment(1) | {"CUDA_CACHE_PATH": cache}
-            in_child(
-                launch_each, library, env=env
-            )  # the simulator's own C compiler is no part of it
-            seconds, calls, growth = zip(*in_child(launch_each, library, env=env), strict=True)
+            # A first run fills the simulator's cache, so that its C compiler is not timed.
+            in_child(launch_each, library, env=env)
+            rows = in_child(launch_each, library, env=env)
+        seconds, calls, growth, with_races = zip(*rows, strict=True)
         yield (
             f"{library}, {len(seconds)} kernels: a first launch takes at most {max(seconds):.2f} s "
             f"(goal: under 1), a later one {max(calls)} more driver calls (8), and the median copy "
-            f"has {statistics.median(growth):.1f} times the SASS instructions (3.5)"
+            f"has {statistics.median(growth):.1f} times the SASS instructions (3.5), "
+            f"and under --races {statistics.median(with_races):.1f} times as many again (4)"
         )

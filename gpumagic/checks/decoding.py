@@ -145,7 +145,8 @@ def in_variable(
     """Returns the target of an access to `item` bytes, at an offset in a variable."""
     name, size = _variable_name(variable, kernel, plan), variable.size or kernel.shared
     step = min(item, variable.alignment) if variable.size else item
-    shape = declarations.shape_of(name, plan.program.source, variable.size // step)
+    shape = plan.code.shapes.get(variable)
+    shape = shape or declarations.shape_of(name, plan.program.source, variable.size // step)
     if shape:
         step = size // math.prod(shape)  # of a vector or a struct
     strides = tuple(step * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

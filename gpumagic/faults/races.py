@@ -97,7 +97,7 @@ def _fix(finding: RaceFinding, first: Participant, second: Participant, is_share
 
 
 def _ignored_block_axis(first: Participant, second: Participant) -> str:
-    """Returns an axis on which the blocks differ, if the threads index by themselves but not by it."""
+    """Returns an axis on which the blocks differ, if the index uses the thread but not that."""
     indices = first.site.indices | second.site.indices
     axes = [axis for axis, a, b in zip("xyz", first.block, second.block, strict=True) if a != b]
     if "data" in indices or not any(each.startswith("tid") for each in first.site.indices):
@@ -116,7 +116,8 @@ def _where_to_wait(finding: RaceFinding, first: Participant, second: Participant
     if upper == lower:
         return (
             f"if line {upper.line} is in a loop, end each turn with {barrier}. If it reads what "
-            f"another thread writes in the same turn, read into a variable, call {barrier}, and then write"
+            f"another thread writes in the same turn, read into a variable, call {barrier}, "
+            "and then write"
         )
     if any(_lies_between(each, upper, lower) for each in finding.barriers):
         return (

@@ -5,14 +5,15 @@ A marker is a comment with the access's address, and then each axis's index and 
 
 from collections.abc import Callable
 
+from .dataflow import Dataflow
 from .results import AXES_OFFSET, AXIS_SIZE, Event, Place
 from .syntax import AXES_MARKER, Statement
-from .tracing import Root
+from .tracing import Root, number
 
 
 def marker(event: Event, itemsize: int, dimensions: int) -> str:
     """Returns a marker as LLVM's inline assembly, whose operands have 64 bits each."""
-    operands = "".join(f", ${number + 1}" for number in range(2 * dimensions))
+    operands = "".join(f", ${each + 1}" for each in range(2 * dimensions))
     return f"// {AXES_MARKER}.{event.name}.{itemsize} [$0]{operands};"
 
 
@@ -24,6 +25,16 @@ def state_size(statements: list[Statement]) -> int:
 
 def _axes(marker: Statement) -> list[tuple[str, str]]:
     return list(zip(marker.operands[1::2], marker.operands[2::2], strict=True))
+
+
+def fixed_shape(marker: Statement, flow: Dataflow) -> tuple[int, ...]:
+    """Returns a marker's lengths, or () if any is not a constant."""
+    shape = []
+    for _, length in _axes(marker):
+        definers = flow.behind(marker, length)
+        is_copied = len(definers) == 1 and definers[0].opcode == "mov"
+        shape.append(number(definers[0].operands[1] if is_copied else length) or 0)
+    return tuple(shape) if all(shape) else ()
 
 
 def write_test(
@@ -39,6 +50,6 @@ def write_test(
         add(f"setp.ge.or.u64 %gm_bad, {index}, {length}, %gm_bad;")
     place = Place(Event[event], marker.lines, roots, item=int(itemsize), axes=len(axes))
     note(place, "%gm_bad", marker.operands[0].strip("[]"))
-    for number, (index, length) in enumerate(axes):
-        at = AXES_OFFSET + AXIS_SIZE * number
+    for axis, (index, length) in enumerate(axes):
+        at = AXES_OFFSET + AXIS_SIZE * axis
         add(f"@%gm_if st.local.v2.u64 [%gm_slot+{at}], {{{index}, {length}}};")

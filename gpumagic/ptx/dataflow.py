@@ -1,4 +1,4 @@
-"""Which instructions of a function give a register its value, and which use it. Order is ignored."""
+"""Which instructions of a function set a register, and which use it. Their order is ignored."""
 
 import collections
 from collections.abc import Iterable, Iterator

@@ -122,6 +122,7 @@ class Instrumented:
     entries: list[Entry] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)  # all that it uses
     in_place: dict[Variable, int] = field(default_factory=dict)  # the global ones' addresses
+    shapes: dict[Variable, tuple[int, ...]] = field(default_factory=dict)  # as markers give them
     constants: list[Variable] = field(default_factory=list)  # to be copied from the original
     unchecked: list[tuple[Location, ...]] = field(default_factory=list)  # accesses
     can_be_stopped: bool = True  # a thread can get out of each of its loops

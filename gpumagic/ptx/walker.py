@@ -157,8 +157,9 @@ class Walker:
         if len(self.result.places) >> PLACE_BITS:
             raise CannotInstrumentError("it has too many accesses")
         own = [each for probe in self._probes for each in probe.declarations()]
+        space, words = self.options.table_space, self.result.table_words
         declarations += [
-            f".visible .{self.options.table_space} .align 16 .u64 {TABLE}[{self.result.table_words}];",
+            f".visible .{space} .align 16 .u64 {TABLE}[{words}];",
             *record.declarations(self.result, self._lines_of_places),
         ]
         parts = [self.module.header, *declarations, *own, *prototypes, *self._lines, ""]

@@ -257,7 +257,8 @@ total = cp.RawKernel(r'''extern "C" __global__ void total(const float* x, float*
     tile[t] = x[t];
     if (t == 0) out[blockIdx.x] = tile[t] + tile[t + 32];
 }''', "total")
-def run(blocks=1): total((blocks,), (64,), (cp.ones(64, "f"), cp.zeros(blocks, "f")))
+def run(blocks=1): total((blocks,), (64,), (x, out))
+x, out = cp.ones(64, "f"), cp.zeros(300, "f")
 """
 SCREEN = """\
 RaceError: in kernel total, two threads access tile[32] with no barrier between them
@@ -266,7 +267,7 @@ RaceError: in kernel total, two threads access tile[32] with no barrier between 
   --->  5      tile[t] = x[t];
   read by thread (0, 0, 0) of the same block, In[2], line 6
   --->  6      if (t == 0) out[blockIdx.x] = tile[t] + tile[t + 32];
-  in run, In[2], line 8:  def run(blocks=1): total((blocks,), (64,), (cp.ones(64, "f"), cp.zeros(blocks, "f")))
+  in run, In[2], line 8:  def run(blocks=1): total((blocks,), (64,), (x, out))
   queued by In[4], line 2:  run()
 
 help: put __syncthreads() between lines 5 and 6, where every thread of the block reaches it.
@@ -303,7 +304,8 @@ def test_shadow_memory_is_capped_outside_the_pools_and_released(cp, machine):
     shell.ok(
         'fill = cp.RawKernel(\'extern "C" __global__ void fill(float* x) '
         "{ x[blockIdx.x] = 1; }', 'fill')\nx = cp.empty(1 << 24, 'f')\n%gpu check races\n"
-        "import testbed; used = lambda: (testbed.machine.gpus[0].used, cp.get_default_memory_pool().total_bytes())"
+        "import testbed; pool = cp.get_default_memory_pool()\n"
+        "used = lambda: (testbed.machine.gpus[0].used, pool.total_bytes())"
     )
     before, pool = shell.ok("used()")
     assert shell.ok("fill((4,), (1,), (x,)); used()") == (before + (64 << 20), pool)
@@ -312,7 +314,7 @@ def test_shadow_memory_is_capped_outside_the_pools_and_released(cp, machine):
         "%config GPUMagic.race_memory = 1\nfill((4,), (1,), (x,)); used()[0]"
     ) == before + (1 << 20)
     assert isinstance(shell.fails("run(300)"), gm.RaceError)
-    assert "are watched in 37 of its blocks" in coverage.describe()[1]
+    assert "are watched in 38 of its blocks" in coverage.describe()[1]
     with gm.device(0, races=True):
         shell.ok("%gpu check off")
         shell.variables["fill"]((4,), (1,), (shell.variables["x"],))
@@ -320,7 +322,7 @@ def test_shadow_memory_is_capped_outside_the_pools_and_released(cp, machine):
 
 
 def test_with_too_little_memory_the_launch_is_checked_plainly(cp, machine, capsys):
-    shell = Shell(f"{SETUP}run()\n%gpu check races")
+    shell = Shell(f"{SETUP}%gpu check on\nrun()\n%gpu check races")
     machine.gpus[0].used = machine.gpus[0].total - 1024
     shell.ok("run()")
     assert "--races cannot look at kernel total: cuda:0 has no" in capsys.readouterr().err

@@ -64,7 +64,8 @@ STORE = "st.global.u32 [%x+8], %s;"
         ("ld.volatile.global.u32 %s, [%x];", []),
         ("ld.shared.u32 %r, [tile]; add.s32 %s, %r, 1;", [Kind.LOAD]),
         ("ld.shared.u32 %r, [tile]; selp.b32 %s, %r, 0, %p;", []),
-        ("ld.shared.u32 %s, [tile]; later:", []),
+        ("ld.shared.u32 %s, [tile]; @%p bra later; mov.u32 %s, 0; later:", []),
+        ("ld.shared.u32 %s, [tile]; bra later; mov.u32 %s, 0; later:", [Kind.LOAD]),
         ("red.global.add.u32 [%x], 1; red.global.min.u32 [%x], 1;", [Kind.SUM, Kind.ATOMIC]),
     ],
 )

@@ -12,7 +12,7 @@ operation, which would hide late faults. Two kinds of name act on any kernel:
 `machine.plant(word, code, at=None)` plants such a fault in a kernel whose name is mangled. A
 graph's kernels count at each replay. A product of cuBLAS is one kernel, named as the call is.
 
-With a seed in `machine.thread_order`, a kernel's threads run in a random order, four blocks at once.
+With a seed in `machine.thread_order`, threads run in a random order, four blocks at once.
 
 Queued work advances only when the host asks about it, unless `machine.early` is set. Captured work
 is listed in `machine.captured`, uses of destroyed handles in `machine.undefined`, and calls that

@@ -1,5 +1,6 @@
 """Every notebook runs unedited with no, one or several GPUs."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,10 +50,13 @@ def test_only_the_tagged_cells_fail(child_env, path, gpus, pytestconfig):
     with Notebook(child_env(gpus=gpus, COLUMNS="")) as notebook:
         for cell in code_cells(path):
             result = notebook.run(cell.source)
-            assert result.ok != raises(cell), f"{cell.source}\n\n{result.text}"
-            if path.stem == "debugging" and raises(cell) and "--check" in cell.source and gpus:
-                manual = (ROOT / "docs" / "check.md").read_text()
-                assert f"```\n{result.text.strip()}\n```" in manual
+            can_fail = bool(gpus) or "--races" not in cell.source  # NumPy has no threads
+            assert result.ok != (raises(cell) and can_fail), f"{cell.source}\n\n{result.text}"
+            flag = re.search(r"--(check|races)", cell.source)
+            if path.stem == "debugging" and raises(cell) and flag and gpus:
+                manual = (ROOT / "docs" / f"{flag[1]}.md").read_text()
+                threads_vary = flag[1] == "races" and pytestconfig.getoption("--gpu")
+                assert f"```\n{result.text.strip()}\n```" in manual or threads_vary
             failed = result if raises(cell) else failed
         if path.stem == "debugging" and gpus:
             manual = (ROOT / "docs" / "errors.md").read_text()

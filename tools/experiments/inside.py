@@ -11,7 +11,7 @@ from time import perf_counter
 
 from . import commands, samples, settings
 from .markdown import Failure, heading, milliseconds, row
-from .processes import fresh, require
+from .processes import Outcome, fresh, require
 from .settings import some
 
 TEST_FILES = [
@@ -19,6 +19,8 @@ TEST_FILES = [
     "test_inside_silent.py",
     "test_inside_numba.py",
     "test_inside_triton_torch.py",
+    "test_races.py",
+    "test_races_property.py",
 ]
 # Each kernel's size, and its grid and block for that size.
 LAUNCHES: dict[str, tuple[int, Callable[[int], tuple[tuple[int, ...], ...]]]] = {
@@ -31,11 +33,11 @@ LAUNCHES: dict[str, tuple[int, Callable[[int], tuple[tuple[int, ...], ...]]]] = 
 _ENDLESS = 'extern "C" __global__ void endless(volatile int* x) { while (!x[0]); }'
 
 
-def timing_trial(check: bool) -> Iterator[tuple[str, float]]:
+def timing_trial(switch: str = "") -> Iterator[tuple[str, float]]:
     """Yields each kernel's name, and the median seconds of a launch and its wait."""
     gpumagic = importlib.import_module("gpumagic")
-    if check:
-        gpumagic.watch(check=True)
+    if switch:
+        gpumagic.watch(**{switch: True})
     sys.path.append(str(settings.ROOT / "tests" / "support"))
     cupy, kernels = map(importlib.import_module, ("cupy", "typical_cupy"))
     for name in some(LAUNCHES):
@@ -72,27 +74,35 @@ def interrupt_trial() -> Iterator[str]:
     yield f"afterwards x + 1 is {(x + 1).item()}"
 
 
+def _compared(plain: Outcome, switch: str, tool: str) -> Iterator[str]:
+    """Yields a table of a switch's times, beside those of the sanitizer's tool for that job."""
+    outcomes = [fresh(timing_trial, switch)]
+    if sanitizer := samples.tool("compute-sanitizer"):
+        outcomes.append(fresh(timing_trial, under=[sanitizer, "--tool", tool]))
+    unchecked = dict(plain.values)
+    checked, sanitized, *_ = *(dict(each.values) for each in outcomes), {}
+    flag = f"`--{switch}`"
+    yield heading("Kernel", "Plain", flag, "Against plain", tool, f"Against {flag}")
+    for name in filter(unchecked.get, checked):
+        own, ours, theirs = unchecked[name], checked[name], sanitized.get(name)
+        other = [milliseconds(theirs), f"{theirs / ours:.1f}x"] if theirs else ["not run", ""]
+        yield row(name, milliseconds(own), milliseconds(ours), f"{ours / own:.2f}x", *other)
+    for outcome in (plain, *outcomes):
+        if outcome.problem:
+            yield outcome.judge(f"\nA trial {outcome.problem}")
+
+
 def of_copies() -> Iterator[str]:
     """Do instrumented kernels work, and what do they cost?
 
-    The goals are under 2 times the kernel's own time, and 10 times less than compute-sanitizer's.
-    The tests try right numbers, bad accesses, asserts, large blocks and module variables.
+    The goals for --check are under 2 times the kernel's own time, and 10 times less than
+    compute-sanitizer's memcheck. That for --races is to be faster than its racecheck. The tests try
+    right numbers, bad accesses, asserts, large blocks, module variables and races.
     """
     require("cupy", "cuda.bindings", "IPython")
-    outcomes = [fresh(timing_trial, False), fresh(timing_trial, True)]
-    if tool := samples.tool("compute-sanitizer"):
-        outcomes.append(fresh(timing_trial, False, under=[tool]))
-    plain, checked, sanitized, *_ = *(dict(each.values) for each in outcomes), {}
-    yield heading(
-        "Kernel", "Plain", "`--check`", "Against plain", "compute-sanitizer", "Against `--check`"
-    )
-    for name in filter(plain.get, checked):
-        own, ours, theirs = plain[name], checked[name], sanitized.get(name)
-        other = [milliseconds(theirs), f"{theirs / ours:.1f}x"] if theirs else ["not run", ""]
-        yield row(name, milliseconds(own), milliseconds(ours), f"{ours / own:.2f}x", *other)
-    for outcome in outcomes:
-        if outcome.problem:
-            yield outcome.judge(f"\nA trial {outcome.problem}")
+    plain = fresh(timing_trial)
+    yield from _compared(plain, "check", "memcheck")
+    yield from _compared(plain, "races", "racecheck")
     stopped = fresh(interrupt_trial)
     text = f"\nCtrl-C on a full GPU: {'; '.join([*stopped.values, stopped.problem]).strip('; ')}\n"
     yield stopped.judge(text) if "stopped in a loop" in text else Failure(text)

@@ -58,7 +58,10 @@ mad.lo.u64 %slot, %a, %c, %b; selp.b64 %slot, %slot, 0, %p;"""
         )
 
     def access(self) -> str:
-        """Returns the function for an access. It takes a store's value and taint, and gives a load's."""
+        """Returns the function that judges an access.
+
+        It takes a store's value and taint, and returns a load's taint.
+        """
         shadowing = self._shadowing
         return f""".func (.param .b32 result) {ACCESS}(.param .b64 word, .param .b64 address,
 .param .b64 low, .param .b64 high, .param .b32 taint)
@@ -76,11 +79,13 @@ and.b64 %word, %word, {~shadow.SILENT}; setp.eq.u32 %is_store, %kind, {Kind.STOR
 isspacep.local %p, %address; @%p bra done;
 isspacep.shared %is_shared, %address; @!%is_shared bra in_global;
 cvta.to.shared.u64 %address, %address; and.b64 %address, %address, {_SHARED_ADDRESS};
-{self._from_table("%a", 4)} setp.ge.u64 %p, %address, %a; setp.eq.or.u64 %p, %slot, 0, %p; @%p bra done;
+{self._from_table("%a", 4)} setp.ge.u64 %p, %address, %a;
+setp.eq.or.u64 %p, %slot, 0, %p; @%p bra done;
 shr.u64 %a, %address, {shadowing.shared_item.bit_length() - 1};
 mad.lo.u64 %cell, %a, {shadow.SHARED_CELL}, %slot; add.s64 %cell, %cell, {shadow.CELLS_OFFSET};
 mov.u32 %item, {shadowing.shared_item}; mov.u64 %step, {shadow.SHARED_CELL};
-and.b32 %x, %site, {Duty.FIND_UNWRITTEN.value}; setp.ne.u32 %p, %x, 0; selp.b32 %result, {_GOOD}, 0, %p;
+and.b32 %x, %site, {Duty.FIND_UNWRITTEN.value}; setp.ne.u32 %p, %x, 0;
+selp.b32 %result, {_GOOD}, 0, %p;
 bra found;
 in_global:
 setp.ne.u32 %p, %kind, {Kind.LOAD.value}; setp.ne.and.u32 %p, %taint, 0, %p; @!%p bra search;
@@ -113,7 +118,8 @@ st.param.b32 [result], %result; ret;
         return f"""{self._from_table("%c", 5)} mov.u64 %next, {TABLE};
 next_window: .pragma "nounroll";
 setp.eq.u64 %p, %c, 0; @%p bra done;
-ld.{self._space}.u64 %a, [%next+{self._table + 48}]; ld.{self._space}.u64 %b, [%next+{self._table + 56}];
+ld.{self._space}.u64 %a, [%next+{self._table + 48}];
+ld.{self._space}.u64 %b, [%next+{self._table + 56}];
 ld.{self._space}.u64 %cell, [%next+{self._table + 64}];
 add.s64 %next, %next, 24; add.s64 %c, %c, -1;
 sub.s64 %a, %address, %a; setp.ge.u64 %p, %a, %b; @%p bra next_window;
@@ -134,7 +140,8 @@ setp.eq.u32 %p, %x, {_GOOD}; selp.b32 %x, 0, %x, %p; min.u32 %result, %result, %
     def _record_access(self) -> str:
         """Puts the thread's word, with a hash of a store's value, into its pair of the cell."""
         return f"""cvt.u32.u64 %x, %low; shl.b32 %y, %item, 3; bfe.u32 %x, %x, 0, %y;
-mul.lo.u32 %x, %x, 0x9E3779B1; shr.u32 %y, %x, 15; xor.b32 %x, %x, %y; mul.lo.u32 %x, %x, 0x85EBCA6B;
+mul.lo.u32 %x, %x, 0x9E3779B1; shr.u32 %y, %x, 15; xor.b32 %x, %x, %y;
+mul.lo.u32 %x, %x, 0x85EBCA6B;
 mad.hi.u32 %x, %x, {HASH.most}, 1;
 and.b32 %y, %site, {Duty.NEVER_EQUAL.value}; setp.eq.and.u32 %p, %y, 0, %is_store;
 selp.b32 %x, %x, 0, %p; cvt.u64.u32 %a, %x; bfi.b64 %mine, %a, %word, {HASH};
@@ -172,7 +179,7 @@ mov.b64 %other, %next; mov.b64 %next, %highest; mov.b64 %highest, %lowest;
 sub.u32 %left, %left, 1; setp.ne.u32 %p, %left, 0; @%p bra this_word;"""
 
     def barrier(self) -> str:
-        """Returns the function for a barrier, a warp sync and an exit. It says if waiting would hang.
+        """Returns the function for a barrier, a warp sync and an exit. It returns 1 for a hang.
 
         A lane that waits for its warp, and one that waits for its block, each write their own word
         and then read the other's. So at least one sees the other, and leaves.
@@ -229,7 +236,7 @@ def _entry_of(word: str, target: str) -> str:
 
 
 def _load_pair(highest: str, lowest: str, offset: int) -> str:
-    """Loads two words. The second is kept with its identity complemented, so that it is the lowest."""
+    """Loads two words. The second is stored with its identity complemented, to keep the lowest."""
     return (
         f"ld.volatile.global.u64 {highest}, [%cell+{offset}]; "
         f"ld.volatile.global.u64 {lowest}, [%cell+{offset + 8}]; "

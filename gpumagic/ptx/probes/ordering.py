@@ -24,7 +24,7 @@ bfi.b64 %gr_me, %gm_wide, %gr_me, {WARP};"""
 
 
 class Ordering(Probe):
-    """Counts the barriers and warp syncs in `%gr_me`, and silences a thread that uses a protocol."""
+    """Counts barriers and warp syncs in `%gr_me`, and silences a thread that uses a protocol."""
 
     state_size = 16
 

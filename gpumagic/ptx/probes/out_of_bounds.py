@@ -1,12 +1,14 @@
 """The probe that tests each access against its array, and skips a bad one."""
 
 import functools
+import math
 
 from .. import accesses, axes, bounds, hoisting, strays
 from ..accesses import Access
+from ..dataflow import Dataflow
 from ..results import Entry, Event, Place
-from ..syntax import AXES_MARKER, Statement, unwrapped
-from ..tracing import Local, Origin, Pointer
+from ..syntax import AXES_MARKER, Statement, Variable, unwrapped
+from ..tracing import Local, Origin, Pointer, Root
 from ..walker import Probe, Step, Walker
 
 
@@ -20,11 +22,16 @@ class Bounds(Probe):
         )
         self._is_tested = False
 
+    def begin(self) -> None:
+        self._flow = functools.cache(lambda: Dataflow(self.walker.body))
+
     def before(self, step: Step) -> None:
         walker, statement, self._is_tested = self.walker, step.statement, False
         if statement.opcode == AXES_MARKER:
             origin = walker.trace().origin(statement, statement.operands[0])
-            axes.write_test(statement, tuple(origin.roots if origin else ()), self.add, walker.note)
+            roots = tuple(origin.roots if origin else ())
+            axes.write_test(statement, roots, self.add, walker.note)
+            self._note_shape(statement, roots)
             step.replacement = lambda: None
             return
         if accesses.is_unseen(statement):
@@ -52,6 +59,13 @@ class Bounds(Probe):
         for name in unwrapped(statement.operands[0]):
             if (found := statement.scope.find(name)) and found[1].size in (2, 4, 8):
                 self.add(f"@%gm_skip mov.b{8 * found[1].size} {name}, 0;")
+
+    def _note_shape(self, marker: Statement, roots: tuple[Root, ...]) -> None:
+        """Keeps the shape of a variable that a marker indexes as a whole, and not by a view."""
+        if len(roots) == 1 and isinstance(variable := roots[0], Variable):
+            shape = axes.fixed_shape(marker, self._flow())
+            if shape and math.prod(shape) * int(marker.modifiers[1]) == variable.size:
+                self.walker.result.shapes.setdefault(variable, shape)
 
     def _origin(self, statement: Statement, access: Access) -> tuple[Origin | None, bool]:
         """Returns where an access comes from, and whether it needs a test."""

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterator
 
 from .. import dataflow
 from ..dataflow import Dataflow
@@ -87,7 +88,8 @@ def only_decides(load: Statement, flow: Dataflow) -> bool:
 def may_be_invented(load: Statement, position: int, body: list[Statement], flow: Dataflow) -> bool:
     """Whether the compiler may have made every thread load what only some were to.
 
-    It can do that only at a fixed address. The load was wanted if its value goes straight to a store.
+    It can do that only at a fixed address. The load was wanted if its value goes straight to a
+    store.
     """
     for each in flow.behind(load, load.operands[1]):
         is_special = any(
@@ -96,9 +98,7 @@ def may_be_invented(load: Statement, position: int, body: list[Statement], flow:
         if dataflow.reads_memory(each) or is_special:
             return False
     carried = set(dataflow.targets(load))
-    for later in body[position + 1 :]:
-        if later.text.endswith(":") or later.opcode in ("bra", "brx", "ret", "exit"):
-            break
+    for later in _certain_path(body, position):
         uses_it = not later.guard and not carried.isdisjoint(dataflow.sources(later))
         if uses_it and later.opcode in ("st", "red", "atom"):
             return False
@@ -109,6 +109,21 @@ def may_be_invented(load: Statement, position: int, body: list[Statement], flow:
     return True
 
 
+def _certain_path(body: list[Statement], position: int) -> Iterator[Statement]:
+    """Yields what every thread runs after a position, up to the first branch that has a choice."""
+    skipping_to = None
+    for statement in body[position + 1 :]:
+        if skipping_to is not None:
+            if statement.text == skipping_to:
+                skipping_to = None
+        elif statement.opcode == "bra" and not statement.guard:
+            skipping_to = f"{statement.operands[0]}:"
+        elif statement.opcode in ("bra", "brx", "ret", "exit"):
+            return
+        else:
+            yield statement
+
+
 def loads_updated_by(store: Statement, flow: Dataflow) -> list[Statement]:
     """Returns the loads from a store's own address that its value is computed from."""
     address, value = store.operands[:2]
@@ -117,7 +132,7 @@ def loads_updated_by(store: Statement, flow: Dataflow) -> list[Statement]:
 
 
 def indices_in(statement: Statement, address: str, flow: Dataflow, is_kernel: bool) -> set[str]:
-    """Returns what an address depends on: indices such as "tid.x", and "data" for anything loaded."""
+    """Returns what an address depends on: indices such as "tid.x", and "data" for any load."""
     found = set()
     for each in flow.behind(statement, address):
         found.update(_INDEX.findall(each.text))

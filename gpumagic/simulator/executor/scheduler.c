@@ -339,7 +339,7 @@ int ptx_run(Launch *launch, u64 budget) {
         for (struct Block *block = state->blocks; block < state->blocks + state->resident; block++) {
             if (!block->alive && state->next_block < count_of(launch->nctaid)) begin(launch, block);
             alive += block->alive;
-            work += pass(block, state->threads);
+            if (block->alive) work += pass(block, state->threads);
         }
         /* What is left after an assert may be waiting for the thread that failed. */
         if (!alive || (launch->fault && (!work || spent > 1 << 22))) break;
