@@ -48,8 +48,9 @@ class Session:
         # The GPU guards that are open on any thread, each with whether it lifts the budget.
         self.guards: dict[object, bool] = {}
         self.on_watching: list[Callable[[], object]] = []  # called when what is wanted has changed
-        # While a panel is open, it gets the stream's marks before each call outside a guard.
-        self.on_unguarded_call: Callable[[Any], object] | None = None
+        # While a panel is open, it gets each watched call's stream marks, and whether the call
+        # is one to draw: it has marks of its own, or it has failed.
+        self.on_call: Callable[[Any, bool], object] | None = None
         self.cell: int | None = None  # the newest that is running, on any thread
         self.headers: dict[int | None, str] = {}  # of the newest cells that ran under one
         self.cuda_started: str | None = None  # when, such as "in In[3]"

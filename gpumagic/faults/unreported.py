@@ -3,10 +3,12 @@
 from ..core import bugs
 from ..core.backend import backend_for
 from ..core.device import DeviceType
+from ..core.errors import LaunchError
 from ..core.health import health
 from ..core.notices import say
 from ..marks import stream_marks
-from . import explain, message_stack, survival
+from ..session import session
+from . import explain, screen, survival
 
 
 def query_gpus() -> None:
@@ -33,6 +35,9 @@ def look() -> None:
 
 
 def after_cell() -> None:
-    if death := health.take_unreported():
-        say(f"earlier work on the GPU has failed: {message_stack.text(death.report)}")
+    """Reports a fault that is known by the end of a cell. Watching fails no cell."""
     look()
+    if death := health.take_unreported():
+        shown = screen.Screen(LaunchError.__name__, death.report, [])
+        text = screen.render(shown, screen.style_of(session.shell))
+        say(f"work on the GPU has failed, and no call has raised its error.\n{text}")

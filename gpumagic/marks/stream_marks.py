@@ -192,6 +192,10 @@ class StreamMarks:
         """Returns the number of the newest mark. It never waits for the lock."""
         return self._last
 
+    def newest_arrived(self) -> int:
+        """Returns the number of the newest mark that has arrived."""
+        return self._counter.read()
+
     def has_passed(self, number: int) -> bool:
         """Whether the stream has got as far as the mark with that number."""
         return self._is_closed or _has_arrived(number, self._counter.read())

@@ -45,6 +45,7 @@ class StreamStatus:
     waiting: bool  # busy, but behind other work
     work: str | None  # such as `In[7], line 3: step(x)`
     handle: int = 0
+    stalled: bool = False  # busy, but with no progress on an idle GPU, as after a fault
 
 
 @dataclass(frozen=True)

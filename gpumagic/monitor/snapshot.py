@@ -28,10 +28,11 @@ def take(with_processes: bool = True) -> Status:
 
     It makes no CUDA call, so any thread may use it.
     """
+    gpus = tuple(_read(gpu, with_processes) for gpu in inventory.gpus())
     return Status(
         device=activity.device,
-        gpus=tuple(_read(gpu, with_processes) for gpu in inventory.gpus()),
-        streams=active_streams(),
+        gpus=gpus,
+        streams=active_streams(idle_gpus=[gpu.device for gpu in gpus if gpu.utilization == 0]),
         error=history.last_error(),
         needs_restart=health.latest is not None,
         falls_back=_falls_back(),

@@ -1,20 +1,32 @@
 """The streams in use, and what each is working on. Nothing here makes a CUDA call."""
 
-from ..core.device import DeviceType
+import collections
+import dataclasses
+import time
+import weakref
+from collections.abc import Collection
+
+from ..core.device import Device, DeviceType
 from ..marks import sources, stream_variables
-from ..marks.sites import Site
+from ..marks.sites import UNWATCHED, Site
 from ..marks.stream_marks import StreamMarks, all_marks
 from ..runtime import activity
 from .records import StreamStatus
 
 _MOST_NAMELESS = 8  # rows for nameless streams that are idle, and may well have been destroyed
+_SHORTEST_STALL = 3.0  # seconds. NVML's utilization can lag by a second.
+
+# The newest mark that each stream had reached when its GPU was first seen idle, and that time.
+_idle_since: weakref.WeakKeyDictionary[StreamMarks, tuple[int, float]] = weakref.WeakKeyDictionary()
 
 
-def active_streams() -> tuple[StreamStatus, ...]:
+def active_streams(idle_gpus: Collection[Device | None]) -> tuple[StreamStatus, ...]:
     """Returns the status of each stream in use, the busy ones first."""
     known = all_marks()
-    names = stream_variables.names_by_handle() if any(map(_is_nameless, known)) else {}
-    rows = [_look_at(marks, names) for marks in known]
+    rows = [
+        _look_at(marks, name, known, marks.device in idle_gpus)
+        for marks, name in zip(known, _names(known), strict=True)
+    ]
     spare = [row for row in rows if _is_nameless(row) and not row.busy][:-_MOST_NAMELESS]
     rows = [row for row in rows if row not in spare] + _isolated()
     rows.sort(key=lambda s: (not s.busy, s.device.type is DeviceType.CPU, s.device.index))
@@ -25,17 +37,53 @@ def _is_nameless(stream: StreamMarks | StreamStatus) -> bool:
     return stream.name.startswith("0x")
 
 
-def _look_at(marks: StreamMarks, names: dict[int, str]) -> StreamStatus:
-    name = names.get(marks.handle, marks.name) if _is_nameless(marks) else marks.name
-    busy = marks.busy
-    site = marks.unfinished() if busy else None
-    waiting = site is not None and site.is_older and bool(site.file) and marks.queued() is site
-    work = _work(site) if site else ""
-    if site and not (waiting or site.call or site.coalesced) and (call := marks.next_call()):
+def _names(known: list[StreamMarks]) -> list[str]:
+    """Returns a name for each stream, which no other on its device has."""
+    has_libraries = any(each.handle and not each.kept for each in known)
+    variables = stream_variables.names_by_handle() if has_libraries else {}
+    names = [variables.get(e.handle, e.name) if _is_nameless(e) else e.name for e in known]
+    uses = collections.Counter((each.device, name) for each, name in zip(known, names, strict=True))
+    for position, (marks, name) in enumerate(zip(known, names, strict=True)):
+        if uses[marks.device, name] > 1 and marks.handle and not marks.kept:
+            is_held = variables.get(marks.handle) == name
+            names[position] = f"{name} (variable)" if is_held else f"{marks.handle:#x}"
+    return names
+
+
+def _look_at(
+    marks: StreamMarks, name: str, known: list[StreamMarks], gpu_is_idle: bool
+) -> StreamStatus:
+    row = StreamStatus(name, marks.device, marks.priority, marks.busy, False, None, marks.handle)
+    is_stalled = _is_stalled(marks, gpu_is_idle)
+    if not row.busy or (site := marks.unfinished()) is None:
+        return row
+    if site.is_older and site.file and marks.queued() is site:  # a guard's entry mark
+        return dataclasses.replace(row, waiting=True, work=_work(site))
+    work = _work(site)
+    if not (site.call or site.coalesced) and (call := marks.next_call()):
+        # With no header, the mark before a call stands for the entry mark.
+        if site is UNWATCHED and any(_is_at_work(each) for each in known if each is not marks):
+            return dataclasses.replace(row, waiting=True, work=_work(call))
         work = f"{work or 'work'}, before {_work(call)}"
-    return StreamStatus(
-        name, marks.device, marks.priority, busy, waiting, work or None, marks.handle
-    )
+    return dataclasses.replace(row, work=work or None, stalled=is_stalled)
+
+
+def _is_at_work(marks: StreamMarks) -> bool:
+    site = marks.queued()
+    return site is not None and not site.is_older
+
+
+def _is_stalled(marks: StreamMarks, gpu_is_idle: bool) -> bool:
+    """Whether a mark has long been missing on an idle GPU. Only a CUDA call could tell why."""
+    if not (gpu_is_idle and marks.queued()):
+        _idle_since.pop(marks, None)
+        return False
+    reached, now = marks.newest_arrived(), time.monotonic()
+    earlier, since = _idle_since.get(marks, (None, now))
+    if earlier != reached:
+        since = now
+    _idle_since[marks] = reached, since
+    return now - since >= _SHORTEST_STALL
 
 
 def _work(site: Site) -> str:

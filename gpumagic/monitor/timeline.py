@@ -1,4 +1,4 @@
-"""The guarded cells and blocks as bars, in a row for each stream."""
+"""Cells and blocks as bars, in a row for each stream."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,15 @@ class Bar(NamedTuple):
     queued: float
     start: float | None  # None while it waits
     end: float | None
-    stopped_by: str  # "failed", the name of an exception that is no device's error, or nothing
+    outcome: str  # as `Run.outcome` gives it
+    is_cut_short: bool  # its work died at some unknown time, so `end` is only when that was noticed
+
+
+def _bar(row: int, run: activity.Run) -> Bar:
+    start, end, outcome = run.start, run.end, run.outcome()
+    if outcome == activity.NEVER_RAN:
+        start = end
+    return Bar(row, run.cell, run.queued, start, end, outcome, bool(end and run.cut_short_on()))
 
 
 def bars(streams: Sequence[StreamStatus]) -> list[Bar]:
@@ -27,7 +35,7 @@ def bars(streams: Sequence[StreamStatus]) -> list[Bar]:
     runs = [run for run in runs[:-MOST_BARS] if run.end is None] + runs[-MOST_BARS:]
     # Newest first, so that a run which has started finds the one ahead of it ended.
     found = [
-        Bar(row_of[stream], run.cell, run.queued, run.start, run.end, run.stopped_by)
+        _bar(row_of[stream], run)
         for run in reversed(runs)
         for stream in run.streams
         if stream in row_of

@@ -7,6 +7,7 @@ from html import escape
 
 from ..core.errors import render
 from ..faults.history import ErrorRecord
+from ..runtime.activity import NEVER_RAN
 from .timeline import Bar
 from .wording import (
     MISSING,
@@ -25,7 +26,9 @@ Rows = Sequence[Sequence[str]]
 _NO_ERROR = "No error recorded."
 _NO_STREAMS = "No streams in use."
 _MOST_UNFOLDED = 9
-_CELL = "text-align:left;padding:3px 18px 3px 8px"
+# Jupyter's style sheet would squeeze a table into a narrow view. These make it scroll there.
+_TABLE = "margin:8px 0;table-layout:auto;width:max-content;max-width:none"
+_CELL = "text-align:left;padding:3px 18px 3px 8px;white-space:nowrap;max-width:none"
 _ENGINE_BOX = "margin:8px 0;padding:6px 10px;border:1px solid #8885;border-radius:6px"
 _ERROR_BOX = "margin:8px 0;padding:2px 10px;border-left:3px solid var(--jp-error-color1,#d32f2f)"
 
@@ -106,12 +109,27 @@ def _bar_rows(words: StatusWords, bars: Sequence[Bar], now: float) -> Rows:
             words["streams"][bar.row]["name"],
             words["streams"][bar.row]["device"],
             clock(bar.start) if bar.start else "",
-            f"{(bar.end or now) - bar.start:.2f} s" if bar.start else "",
-            (bar.stopped_by or "done") if bar.end else "running" if bar.start else "waiting",
+            _took(bar, now),
+            _result(bar),
         )
         for bar in bars
     ]
     return [("Cell", "Stream", "Device", "Started", "Took", "Result"), *rows] if rows else []
+
+
+def _took(bar: Bar, now: float) -> str:
+    if bar.start is None or bar.outcome == NEVER_RAN:
+        return ""
+    seconds = f"{(bar.end or now) - bar.start:.2f} s"
+    if bar.end is None:
+        return f"unfinished after {seconds}"
+    return f"at most {seconds}" if bar.is_cut_short else seconds
+
+
+def _result(bar: Bar) -> str:
+    if bar.end is not None:
+        return bar.outcome or "done"
+    return "running" if bar.start else "waiting"
 
 
 def _engine_title(engine: EngineWords) -> str:
@@ -206,7 +224,8 @@ def _html_table(rows: Rows) -> str:
     if not rows:
         return ""
     head, body = _html_row("th", rows[0]), "".join(_html_row("td", row) for row in rows[1:])
-    return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    table = f'<table style="{_TABLE}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    return f'<div style="overflow-x:auto">{table}</div>'
 
 
 def _error_html(error: ErrorWords | None, restart: str = "") -> str:

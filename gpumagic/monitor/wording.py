@@ -19,6 +19,7 @@ SHARES = ("arrays", "cache", "other")
 RESTART = "CUDA needs a restart of the Jupyter kernel, after a fatal error that was cleared."
 _WIDEST_LINE = 400
 _SIMULATION = "These GPUs are simulated: timings and sensor readings say nothing of real ones."
+_STALLED = "the GPU is idle, so this may have faulted"
 _MOST_LINES = 60
 _MOST_PROCESSES = 16
 _WORTH_A_ROW = 2**30  # bytes; less may be the driver's own
@@ -52,6 +53,7 @@ class StreamWords(TypedDict):
 
 class ErrorWords(TypedDict):
     title: str
+    cell: int | None
     fatal: bool
     verdict: str
     messages: list[str]
@@ -134,6 +136,7 @@ def describe_error(
         facts.append("seen again " + ("once" if record.repeats == 1 else f"{record.repeats} times"))
     return {
         "title": ", ".join(facts),
+        "cell": record.cell,
         "fatal": record.sticky,
         "verdict": "restart needed" if record.sticky else survived,
         "messages": _clipped(record.messages),
@@ -252,6 +255,14 @@ def _describe_stream(stream: StreamStatus) -> StreamWords:
         "name": stream.name,
         "device": str(stream.device),
         "priority": MISSING if stream.priority is None else priority,
-        "state": "waiting" if stream.waiting else "busy" if stream.busy else "idle",
-        "work": stream.work or "",
+        "state": _state(stream),
+        "work": f"{_STALLED}: {stream.work}" if stream.stalled else stream.work or "",
     }
+
+
+def _state(stream: StreamStatus) -> str:
+    if stream.waiting:
+        return "waiting"
+    if stream.stalled:
+        return "stalled"
+    return "busy" if stream.busy else "idle"

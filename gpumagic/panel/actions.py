@@ -1,8 +1,9 @@
 """What the buttons do to the notebook. Each runs on the shell's thread, and says what happened."""
 
-from ..runtime import pending, reclaim
+from ..runtime import pending, reclaim, switches
 
-ACTIONS = ("sync", "free", "clear")
+_SWITCHING = [f"{name} {state}" for name in switches.NAMES for state in ("on", "off")]
+ACTIONS = ("sync", "free", "clear", *_SWITCHING)
 
 
 def perform(name: str, newest_seen: float) -> tuple[str, bool]:
@@ -11,6 +12,8 @@ def perform(name: str, newest_seen: float) -> tuple[str, bool]:
     `newest_seen` is the time of the newest error that the page showed at the press.
     """
     try:
+        if name in _SWITCHING:
+            return _switch(*name.split()), False
         if name == "clear":
             return pending.clear_errors(newest_seen) or "The errors are cleared.", False
         if name == "free":
@@ -22,3 +25,10 @@ def perform(name: str, newest_seen: float) -> tuple[str, bool]:
     except Exception as error:
         headline = str(error).partition("\n")[0]
         return f"{type(error).__name__}: {headline}", True
+
+
+def _switch(name: str, state: str) -> str:
+    switches.change(**{name: state == "on"})
+    if switches.states()[name] == "held":
+        return f"--{name} stays on, since a header or another switch needs it."
+    return f"--{name} is on for every cell." if state == "on" else f"--{name} is off."

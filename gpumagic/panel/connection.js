@@ -4,7 +4,7 @@ const REPORT_INTERVAL = 10_000; // milliseconds
 const LONGEST_SILENCE = 6000; // The kernel sends a sample every second.
 const DISCONNECTED =
   "Disconnected: the kernel has restarted or ended, and these readings are old. " +
-  "%gpu panel opens a live one.";
+  "For a live panel, run %load_ext gpumagic and then %gpu panel.";
 const SILENT = "it is disconnected, or inside a long C call. These readings are old.";
 
 const newId = () => Math.random().toString(36).slice(2);

@@ -9,9 +9,14 @@ const BUTTONS = {
   clear: ["Clear error", "Forget the recorded errors"],
   freeze: ["Freeze", "Replace the panel with static HTML"],
 };
+const SWITCHES = {
+  check: "Turn bad indices and overruns into exceptions that CUDA survives",
+  races: "As --check, and also find data races and missing barriers",
+  nan: "Name the PyTorch operation where a NaN began",
+};
 const TRAITS = (
   "device gpus gpu_note sample processes streams work bars now error earlier newest restart " +
-  "engines cell_running outcomes paused ended"
+  "switches engines cell_running acting outcomes paused ended"
 ).split(" ");
 
 function currentDevice(device) {
@@ -19,6 +24,23 @@ function currentDevice(device) {
     element("span", "muted", "Current device"),
     element("span", "device", device),
   ]);
+}
+
+// A switch is "held" while a header or another switch needs it, and then cannot be turned off here.
+function switches(state, presses) {
+  const control = ([name, now]) => {
+    const queued = presses.some(({ action }) => action.startsWith(`${name} `));
+    return element("button", queued ? "button switch queued" : "button switch", `--${name}`, {
+      type: "button",
+      role: "switch",
+      title: now === "held" ? "On, since a header or another switch needs it" : SWITCHES[name],
+      "data-action": `${name} ${now === "off" ? "on" : "off"}`,
+      "aria-checked": now !== "off",
+      "aria-disabled": queued || now === "held",
+    });
+  };
+  const controls = state.ended ? [] : Object.entries(state.switches).map(control);
+  return element("div", "switches", controls, { role: "group", "aria-label": "Checks" });
 }
 
 function header(state, presses, samples) {
@@ -37,8 +59,9 @@ function header(state, presses, samples) {
     element("span", "brand", "gpumagic"),
     currentDevice(state.device),
     // Only the cell's own thread could ask.
-    element("span", "label as-of", state.cell_running && "as of this cell's start, or its last guard"),
+    element("span", "label as-of", state.cell_running && "as of the last guard or watched call"),
     element("span", "label span", state.gpus.length > 0 && `plots: last ${duration(plotSpan(samples))}`),
+    switches(state, presses),
     !state.ended && element("div", "buttons", Object.entries(BUTTONS).map(button)),
     element("div", "paused", state.paused, { role: "status" }),
   ]);
@@ -48,11 +71,14 @@ function header(state, presses, samples) {
 function notices(state, presses, outcomes) {
   const lines = outcomes.map(({ text, failed }) => element("div", failed ? "notice bad" : "notice", text));
   if (presses.length && !state.ended) {
-    const names = presses.map(({ action }) => BUTTONS[action][0]).join(" and ");
+    const names = presses.map(({ action }) => BUTTONS[action]?.[0] ?? `--${action}`).join(" and ");
     const when = "once the running cell, and any queued behind it, have ended.";
     // A cell that holds the GIL can keep the kernel from saying that it is running.
     const slow = presses[0].slow ? ` If a cell is running, it will act ${when}` : "";
-    lines.push(element("div", "notice", state.cell_running ? `${names} will act ${when}` : `${names}…${slow}`));
+    let text = `${names}…${slow}`;
+    if (state.cell_running) text = `${names} will act ${when}`;
+    else if (["sync", "free"].includes(state.acting)) text = `${BUTTONS[state.acting][0]} is waiting for the GPU…`;
+    lines.push(element("div", "notice", text));
   }
   return element("div", "notices", lines, { role: "status" });
 }
@@ -72,20 +98,27 @@ function engineBox({ title, place, state, problem, status }) {
   ]);
 }
 
+function phaseOf(start, end, stream) {
+  if (end !== null) return "done";
+  if (start === null) return "waiting";
+  return stream?.state === "stalled" ? "stalled" : "running";
+}
+
 function readingParts(state, { samples, processes }, trackWidth) {
   const streams = state.streams.map(([name, device, priority], row) => {
     const [doing, work] = state.work[row] ?? ["idle", ""];
     return { name, device, priority, state: doing, work };
   });
-  const bars = state.bars.map(([row, cell, queued, start, end, stoppedBy]) => {
-    const phase = end !== null ? "done" : start === null ? "waiting" : "running";
-    return { row, cell, queued, start: start ?? state.now, end: end ?? state.now, phase, stoppedBy };
+  const bars = state.bars.map(([row, cell, queued, start, end, outcome, cutShort]) => {
+    const phase = phaseOf(start, end, streams[row]);
+    const isBound = Boolean(cutShort) || phase === "stalled";
+    return { row, cell, queued, start: start ?? state.now, end: end ?? state.now, phase, outcome, isBound };
   });
   const gpus = state.gpus.map((gpu) => ({ ...gpu, processes: processes[gpu.key] }));
   const cluster = state.engines;
   return [
     // These come first, so that no number of GPUs pushes them out of sight.
-    errorSection(state, bars.some((bar) => bar.stoppedBy === "failed")),
+    errorSection(state, { cleared: bars.some((bar) => bar.outcome === "failed"), folds: true }),
     streamSection(streams, bars, trackWidth),
     gpuSection(gpus, state.gpu_note, samples, streams),
     ...(cluster ? [emptySection("Engines", cluster.summary), ...cluster.engines.map(engineBox)] : []),
@@ -100,6 +133,7 @@ function render({ model, el }, kept) {
   });
   root.classList.add("tex2jax_ignore", "mathjax_ignore");
   let [presses, outcomes, scheduled, inSight, trackWidth, stale] = [[], [], false, true, 400, ""];
+  const updateFold = errorFolder(root);
 
   function draw() {
     scheduled = false;
@@ -111,6 +145,7 @@ function render({ model, el }, kept) {
       notices(state, presses, outcomes),
       ...readingParts(state, kept, trackWidth),
     ]);
+    updateFold(state);
     const width = root.querySelector(".gpumagic-axis")?.clientWidth;
     if (width && Math.abs(width - trackWidth) > 20) {
       trackWidth = width;

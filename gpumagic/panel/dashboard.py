@@ -20,7 +20,7 @@ from ..faults import unreported
 from ..monitor import reading, records, snapshot, timeline, views
 from ..monitor.cluster import watcher_of
 from ..monitor.wording import clock, describe, describe_cluster
-from ..runtime import activity, marked_runs
+from ..runtime import activity
 from ..session import session
 from . import actions, frames, poller, shell_thread
 from .viewers import Viewers
@@ -41,7 +41,7 @@ def _synced(default: object = None, **metadata: Any) -> Any:
 
 
 def _ends(bars: list[list[Any]]) -> list[float | None]:
-    return [end for *_, end, _stopped_by in bars]
+    return [end for _row, _cell, _queued, _start, end, *_ in bars]
 
 
 def _dated_text(status: snapshot.Status) -> str:
@@ -85,6 +85,7 @@ class Dashboard(anywidget.AnyWidget):
     _earlier = _synced()
     _newest = _synced()  # the time of the newest error
     _restart = _synced()
+    _switches = _synced()
     _processes = _synced()  # the process rows of one GPU at a time
     _engines = _synced()
     # These never change, so they travel only when a page asks for the whole state, as on a reload.
@@ -93,6 +94,7 @@ class Dashboard(anywidget.AnyWidget):
 
     _comm_id = _synced()
     _cell_running = _synced(False)
+    _acting = _synced("")  # the action that the shell's thread is busy with
     _outcomes = _synced(())  # of the last buttons pressed
     _paused = _synced("")
     _ended = _synced(False)
@@ -116,11 +118,15 @@ class Dashboard(anywidget.AnyWidget):
         if shell is None or hasattr(shell, "kernel"):
             shell_thread.attach(shell)
             self._set(_cell_running=shell_thread.cell_running)
-            session.on_unguarded_call = marked_runs.begin
+            session.on_call = shell_thread.note_call
             poller.add(self)
 
     def watched(self) -> bool:
-        return self._viewers.present(shell_thread.cell_running)
+        is_acting = any(panel.is_acting() for panel in poller.panels())
+        return self._viewers.present(shell_thread.cell_running or is_acting)
+
+    def is_acting(self) -> bool:
+        return bool(self._acting)
 
     def show(self, frame: frames.Frame) -> None:
         if _ends(frame["_bars"]) != _ends(self._bars) and not shell_thread.cell_running:
@@ -174,7 +180,12 @@ class Dashboard(anywidget.AnyWidget):
         if name == "freeze":
             self._freeze(message.get("after") or ())
             return
-        text, failed = actions.perform(name, message.get("newest") or math.inf)
+        self._set(_acting=name)
+        poller.wake()
+        try:
+            text, failed = actions.perform(name, message.get("newest") or math.inf)
+        finally:
+            self._set(_acting="")
         shell_thread.sample()
         outcomes = [*self._outcomes, {"press": press, "text": text, "failed": failed}]
         self._set(**frames.take(), _outcomes=outcomes[-_KEPT_OUTCOMES:])

@@ -17,6 +17,7 @@ from ..monitor.wording import (
     describe_error,
     describe_processes,
 )
+from ..runtime import switches
 
 KEPT_SAMPLES = 180
 EARLIER_ERRORS = 5
@@ -41,6 +42,10 @@ def take() -> Frame:
     def offset(moment: float | None) -> float | None:
         return None if moment is None else round(moment - origin, 3)
 
+    def listed(bar: timeline.Bar) -> list[object]:
+        times = map(offset, (bar.queued, bar.start, bar.end))
+        return [bar.row, bar.cell, *times, bar.outcome, int(bar.is_cut_short)]
+
     return {
         "_device": words["device"],
         "_gpus": [
@@ -55,15 +60,13 @@ def take() -> Frame:
             for row, each in enumerate(words["streams"])
             if each["state"] != "idle"
         },
-        "_bars": [
-            [bar.row, bar.cell, *map(offset, (bar.queued, bar.start, bar.end)), bar.stopped_by]
-            for bar in bars
-        ],
+        "_bars": [listed(bar) for bar in bars],
         "_now": offset(now) if any(bar.end is None for bar in bars) else None,
         "_error": words["error"],
         "_earlier": earlier_errors(),
         "_newest": max((record.time for record in history.errors()), default=None),
         "_restart": words["restart"],
+        "_switches": switches.states(),
     }
 
 

@@ -20,6 +20,9 @@ class Panel(Protocol):
     def watched(self) -> bool:
         """Whether it may be in sight. Call `wake` when that becomes true."""
 
+    def is_acting(self) -> bool:
+        """Whether one of its buttons is keeping the shell's thread busy."""
+
     def show(self, frame: frames.Frame) -> None:
         """Shows a new frame. It is called on the poller's thread."""
 
@@ -109,7 +112,7 @@ def stop() -> None:
         poller.wakes.put(None)
         poller.join(_LONGEST_JOIN)
     for panel in left:
-        panel.stop("Stopped. %gpu panel opens a live one.")
+        panel.stop("Stopped. For a live one, run %load_ext gpumagic and then %gpu panel.")
 
 
 def _update(watched: list[Panel]) -> None:

@@ -1,10 +1,11 @@
-"""The panel's work that may call CUDA. It runs on the shell's thread, and only between cells."""
+"""The panel's work that may call CUDA, and so runs on the shell's thread."""
 
 import collections
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..marks.stream_marks import StreamMarks
 from ..memory import pools
 from ..runtime import activity, marked_runs, pending
 from ..session import inside_a_cell, session
@@ -32,7 +33,7 @@ def detach() -> None:
         _shell.events.unregister("post_run_cell", _after)
     _shell, cell_running, activity.pools = None, False, None
     _jobs.clear()
-    session.on_unguarded_call = None
+    session.on_call = None
     marked_runs.end_all()
 
 
@@ -57,6 +58,15 @@ def sample() -> None:
         activity.pools = None
 
 
+def note_call(marks: StreamMarks, is_drawn: bool) -> None:
+    """Brings the current device and the timeline up to date at a watched call."""
+    # Each thread has a device of its own. A tight loop's calls ask only if it may have changed.
+    if (is_drawn or marks.device != activity.device) and _on_it():
+        activity.publish_device()
+    if is_drawn and not session.guards:
+        marked_runs.begin(marks)
+
+
 def retire_ended_cells() -> None:
     """Records the fault of an --async cell now, and not only when the next cell ends."""
     if pending.exists():
@@ -76,7 +86,7 @@ def _run_jobs() -> None:
 def _announce(running: bool) -> None:
     global cell_running
     cell_running = running
-    session.on_unguarded_call = marked_runs.begin if poller.wanted() else None
+    session.on_call = note_call if poller.wanted() else None
     for panel in poller.panels():
         panel.cell_running(running)
     poller.wake()
@@ -90,7 +100,7 @@ def _before(info: Any) -> None:
 def _after(result: Any) -> None:
     if not _on_it() or inside_a_cell():
         return
-    marked_runs.end_all()
+    marked_runs.end_all(getattr(result, "error_in_exec", None))
     if poller.wanted():
         sample()
     else:

@@ -46,13 +46,13 @@ function layOut(bars, width) {
   return bursts;
 }
 
-// The stretches in which different cells ran at once.
+// The stretches in which different cells are known to have run at once.
 function overlapsOf({ bars }) {
   const edges = [...new Set(bars.flatMap((bar) => [bar.start, bar.end]))].sort((a, b) => a - b);
   const found = [];
   edges.slice(1).forEach((end, position) => {
     const start = edges[position];
-    const running = bars.filter((bar) => bar.start <= start && bar.end >= end);
+    const running = bars.filter((bar) => bar.start <= start && bar.end >= end && !bar.isBound);
     if (new Set(running.map((bar) => bar.cell)).size < 2) return;
     if (start - found.at(-1)?.[1] < SHORTEST_WAIT) found.at(-1)[1] = end;
     else found.push([start, end]);
@@ -60,24 +60,45 @@ function overlapsOf({ bars }) {
   return found;
 }
 
+// The outcomes of work that did not finish, but has no report of its own.
+const LOST = {
+  killed: "killed by a fault",
+  "never ran": "never ran, because of an earlier fault",
+  unconfirmed: "ended without its last mark, so it may have faulted",
+};
+
+// Returns a bar's style, and its state in words.
+function stateOf({ outcome, phase }) {
+  if (outcome === "failed") return ["failed", "failed"];
+  if (outcome in LOST) return ["lost", LOST[outcome]];
+  if (!outcome) return [phase, phase];
+  // An exception that is no device's error has no report, so it must not look like one.
+  const style = phase === "done" ? "stopped" : phase;
+  return [style, `${style} (the cell raised ${outcome})`];
+}
+
+// Work that has died may have done so long before that was noticed.
+function lengthOf({ start, end }, isBound) {
+  return isBound ? `≤ ${duration(end - start).replace("<", "")}` : duration(end - start);
+}
+
 function barNodes(bar, burst) {
   const cell = bar.cell === null ? "cell" : `In[${bar.cell}]`;
-  const failed = bar.stoppedBy === "failed";
-  // An exception that is no device's error has no report, so it must not look like one.
-  const state = failed ? "failed" : bar.stoppedBy && bar.phase === "done" ? "stopped" : bar.phase;
-  const took = duration(bar.end - bar.start);
-  const why = bar.stoppedBy && !failed ? ` (the cell raised ${bar.stoppedBy})` : "";
-  const title = `${cell}: ${state}${why}, ${took}`;
+  const [state, words] = stateOf(bar);
+  const took = lengthOf(bar, bar.isBound);
+  const when = bar.phase === "running" ? `, unfinished after ${took}` : `, ${took}`;
+  const title = `${cell}: ${words}${bar.outcome === "never ran" ? "" : when}`;
   const room = burst.pixels(bar.start, bar.end);
   const waited = bar.start - bar.queued > SHORTEST_WAIT;
-  const reason = room > 100 + 4 * bar.stoppedBy.length ? ` ${bar.stoppedBy}` : "";
-  const label = failed ? `✕ ${cell}${reason}` : room > 36 && cell + reason;
-  const time = room > 92 + 9 * bar.stoppedBy.length && element("span", "took", took);
+  const reason = room > 100 + 4 * bar.outcome.length ? ` ${bar.outcome}` : "";
+  const isMarked = state === "failed" || state === "lost";
+  const label = isMarked ? `✕ ${cell}${reason}` : room > 36 && cell + reason;
+  const time = room > 92 + 9 * bar.outcome.length && element("span", "took", took);
   return [
     waited &&
       element("span", "wait", [], {
         style: burst.style(bar.queued, bar.start),
-        title: `${cell} waited ${duration(bar.start - bar.queued)}`,
+        title: `${cell} waited ${lengthOf({ start: bar.queued, end: bar.start }, bar.outcome === "never ran")}`,
       }),
     state !== "waiting" &&
       element("span", `bar ${state}`, [label, time], {
@@ -101,7 +122,7 @@ function axis(bursts) {
   const nodes = bursts.flatMap((burst) => {
     const overlap = burst.overlaps.reduce((sum, [start, end]) => sum + end - start, 0);
     const wide = burst.pixels(burst.start, burst.end) > 150;
-    const length = duration(burst.end - burst.start);
+    const length = lengthOf(burst, burst.bars.some((bar) => bar.isBound));
     const text = overlap ? (wide ? `${length}, ${duration(overlap)} overlap` : "overlap") : length;
     return element("span", "tick", text, { style: burst.style(burst.start, burst.end) });
   });

@@ -29,10 +29,10 @@ class Viewers:
         """Whether the panel has any view, in sight or not, or may yet have its first."""
         return bool(self._views)
 
-    def present(self, cell_running: bool) -> bool:
+    def present(self, shell_is_busy: bool) -> bool:
         """Whether any view may be in sight."""
-        # Reports wait behind a running cell, so until it ends every view counts.
-        if cell_running:
+        # Reports wait behind a cell or a button's action, so until that ends every view counts.
+        if shell_is_busy:
             return self.exist()
         now = time.monotonic()
         return any(seen is not None and now - seen < LEASE for seen in self._views.values())

@@ -3,11 +3,10 @@
 import functools
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..core import resets
 from ..core.health import health
-from ..faults import history
 from ..marks.stream_marks import StreamMarks
 from ..session import session
 from . import activity, pending
@@ -25,11 +24,10 @@ class _MarkedRun:
     run: Run
     count: int  # of its cell's runs on that stream, with this one
     last: int | None = None  # that mark's number, once the cell can add no more calls
-    since: int = field(default_factory=resets.now)
 
     def has_passed(self, number: int) -> bool:
         marks = self.marks
-        is_over = marks.device in health.dead or resets.since(marks.device.index, self.since)
+        is_over = marks.device in health.dead or resets.since(marks.device.index, self.run.since)
         return is_over or marks.has_passed(number)
 
     def note_start(self) -> None:
@@ -42,9 +40,7 @@ class _MarkedRun:
             is_open = self.last is None and (marks.calls or marks.coalesced)
             last = marks.last_number() if self.last is None else self.last
             if run.end is None and not is_open and self.has_passed(last):
-                failed = any(each.sticky and each.cell == run.cell for each in history.errors())
-                if failed and not marks.has_passed(last):
-                    run.stopped_by = activity.FAILED
+                run.last_marks = {marks: last}
                 run.finish()
             return run.end is not None
 
@@ -54,7 +50,7 @@ _lock = threading.RLock()
 
 
 def begin(marks: StreamMarks) -> None:
-    """Makes a call part of a run of its cell. The mark before that call has been queued."""
+    """Makes a call part of a run of its cell. Any mark before that call has been queued."""
     if session.cell is None:
         return
     first = marks.last_number()
@@ -66,9 +62,10 @@ def begin(marks: StreamMarks) -> None:
         if own and own.run.end is None:
             return
         if own and (own.count == _MOST_RUNS or _has_just_ended(own.run)):
-            own.run.end, own.since = None, resets.now()
+            own.run.end, own.run.since = None, resets.now()
         else:
             run = activity.begin(session.cell, ((marks.device, marks.handle),))
+            run.first_marks = {marks: first}
             own = _newest[marks] = _MarkedRun(marks, run, own.count + 1 if own else 1)
             run.start = run.start if own.has_passed(first) else None
     if own.run.start is None:
@@ -80,9 +77,10 @@ def _has_just_ended(run: Run) -> bool:
     return activity.runs[-1] is run and time.time() - (run.end or 0) < _LONGEST_GAP
 
 
-def end_all() -> None:
-    """Keeps later cells' marks out of this cell's runs."""
+def end_all(error: BaseException | None = None) -> None:
+    """Keeps later cells' marks out of this cell's runs. `error` has ended the cell."""
     with _lock:
         while _newest:
             marks, marked_run = _newest.popitem()
             marked_run.last = marks.last_number()
+            marked_run.run.note(error)

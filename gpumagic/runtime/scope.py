@@ -15,7 +15,7 @@ from ..core.errors import LaunchError
 from ..core.guards import DeviceGuard, Guard, close_abandoned
 from ..core.notices import say, say_once
 from ..core.stream import Stream
-from ..faults import attached, blame, history, output
+from ..faults import attached, blame, output
 from ..faults.explain import explain, is_repeat
 from ..marks import waiting
 from ..marks.sites import Site
@@ -131,6 +131,7 @@ class Scope(Guard):
         beside = pending.exists() and pending.running()
         is_block = not (self.is_cell or beside)
         self._run = activity.begin(self.site.cell or session.cell, keys, is_block)
+        self._run.first_marks = {each: each.last_number() for each in map(marks_of, self.streams)}
         # Work with no header may be ahead of it too.
         is_behind = (
             self.is_cell
@@ -144,20 +145,17 @@ class Scope(Guard):
         if self._run is not None:
             if self._run.start is None:
                 pending.note_ends()
+            self._run.note_last_marks()
             self._run.finish()
 
     def _hand_run_to(self, left: pending.Pending, error: BaseException | None) -> None:
         """Gives the timeline's run to the pending work, so that it ends when that work does."""
         if (run := self._run) is None:
             return
-
-        def note_failure() -> None:
-            if any(each.cell == run.cell and each.time >= run.queued for each in history.errors()):
-                run.stopped_by = activity.FAILED
-
         run.note(error)
+        run.note_last_marks()
         left.when_ended.append(run.finish)
-        left.when_retired.append(note_failure)
+        left.when_retired.append(run.note_late_failure)
         self._run = None
 
     def _withdraw(self) -> None:

@@ -13,8 +13,8 @@ from ..faults import history, stuck, unreported
 from ..memory import holders, listing
 from ..monitor.reading import status
 from ..monitor.views import ErrorView
-from ..runtime import pending, reclaim
-from ..session import RACES_EVERYWHERE, session
+from ..runtime import pending, reclaim, switches
+from ..session import session
 
 
 def _panel() -> None:
@@ -52,23 +52,23 @@ def _doctor(check: bool = False) -> None:
 
 
 def _set(**settings: bool) -> None:
-    for name, value in settings.items():
-        session.shell.run_line_magic("config", f"GPUMagic.{name} = {value}")
+    switches.change(**settings)
     print(_state_of_switches())
 
 
 def _state_of_switches() -> str:
-    if session in session.nan_users:
+    if switches.states()["nan"] == "on":
         return f"{_state_of_check()}\n--nan is on for every cell. %gpu check off turns it off."
     return _state_of_check()
 
 
 def _state_of_check() -> str:
-    if RACES_EVERYWHERE in session.races:
+    states = switches.states()
+    if states["races"] == "on":
         return "--races, which includes --check, is on for every cell. %gpu check off turns it off."
-    if session.check:
+    if states["check"] == "on":
         return "--check is on for every cell. %gpu check off turns it off."
-    if session.checks:
+    if states["check"] == "held":
         return "--check is on only through a header. %gpu check on turns it on for every cell."
     return "--check is off. %gpu check on turns it on for every cell."
 

@@ -213,8 +213,8 @@ class _WatchedCall:
         if self._point.note is not None and not session.checks:
             self._keep(site)
         self._marks.begin_call(site, may_be_capturing=self._snapshot is None)
-        if session.on_unguarded_call is not None and not session.guards and self._marks.calls:
-            session.on_unguarded_call(self._marks)
+        if session.on_call is not None:
+            session.on_call(self._marks, bool(self._marks.calls))
         self._seconds = perf_counter() - start
         if self._snapshot is not None:  # it may hold up the stream, behind another's download
             self._seconds += (self._snapshot.stop - self._snapshot.start) / _COPIED_PER_SECOND
@@ -258,6 +258,8 @@ class _WatchedCall:
 
     def _coalesce(self, place: Place) -> None:
         marks, frame = self._marks, self._line
+        if session.on_call is not None:
+            session.on_call(marks, False)
         if coalesced := marks.coalesced or coalescing.begin(marks, self._owner, _budget.calls):
             coalesced.last = _budget.calls
             if place not in coalesced.places:
@@ -307,6 +309,8 @@ class _WatchedCall:
         with bugs.contained("an error's report may lack its call"):
             if self._site is not None:
                 self._marks.abandon_call(self._site, may_have_launched=code in codes.FATAL)
+            elif session.on_call is not None:
+                session.on_call(self._marks, True)
             if self._snapshot is not None and code not in codes.FATAL:
                 self._snapshot.site = None
             if code in codes.FATAL:

@@ -137,4 +137,4 @@ def test_a_status_that_is_not_shown_leaves_that_notice(shell, machine, capsys):
     machine.early = True
     shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
     shell.ok("s = gm.status()")
-    assert "earlier work on the GPU has failed" in capsys.readouterr().err
+    assert "work on the GPU has failed" in capsys.readouterr().err

@@ -180,11 +180,18 @@ def test_the_whole_stack_is_in_sight_in_a_side_view_and_the_restart_outlasts_it(
     press(tab.page.locator(".gpumagic-panel").nth(1), "Freeze")
     frozen = tab.page.locator(".jp-RenderedHTML", has_text="Frozen at")
     frozen.get_by_text("CUDA needs a restart").wait_for()
+    cells = frozen.locator("td:visible")
+    heights = "cells => cells.map(cell => cell.offsetHeight)"
+    wide = cells.evaluate_all(heights)
+    set_style(frozen, maxWidth="300px")
+    assert cells.evaluate_all(heights) == wide
+    assert cells.evaluate_all("cells => cells.every(c => c.scrollWidth <= c.clientWidth)")
+    assert frozen.evaluate("node => node.scrollWidth <= 300")
 
 
 def test_after_a_restart_the_panel_says_that_it_is_disconnected(tab, panel):
     tab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    panel.get_by_text("Disconnected").wait_for()
+    assert "%load_ext gpumagic" in panel.get_by_text("Disconnected").inner_text()
     assert panel.get_by_role("button").count() == 0
 
 

@@ -1,5 +1,7 @@
 """In a real JupyterLab with 8 GPUs, the panel is true of cells that have no header."""
 
+import re
+
 import pytest
 from test_panel_truth import SETUP
 
@@ -60,15 +62,111 @@ def test_the_streams_come_before_the_cards_and_unused_gpus_are_folded(panel):
     assert cards.count() == 8
 
 
-def test_during_a_cell_the_device_says_as_of_when(lab, tab, panel):
-    tab.start("cp.cuda.Device(1).use(); held('go')")
+def test_a_cell_with_no_header_waits_behind_other_work_and_sync_keeps_the_panel_live(tab, panel):
+    # Shorter than the work, as the real lease is for a long cell. Silence shows after 6 s.
+    tab.run("from gpumagic.panel import viewers\nlong = kernels.spin(11_000); long.compile()")
+    tab.run("%%device 0 --stream s --async\nlong(*G)")
+    tab.run("ok(*G); viewers.LEASE = 2")
+    panel.locator(".gpumagic-stream.gpumagic-waiting", has_text="ok(*G)").wait_for()
+    panel.get_by_role("button", name="Sync").click()
+    panel.get_by_text("Sync is waiting for the GPU").wait_for()
+    while not panel.get_by_text("All queued work has ended.").count():
+        assert "No word" not in panel.inner_text()
+        tab.page.wait_for_timeout(100)
+    tab.run("viewers.LEASE = 30")
+
+
+OUTCOMES = {
+    "ok((1,), (4096,), ())": "failed",
+    "%gpu check on\nok((1,), (4096,), ())": "failed",
+    "overrun((1,), (9,), (cp.zeros(8, 'f'),))": "failed",
+    "%gpu check off\nok(*G); 1 / 0": "stopped",
+    "try: ok((1,), (4096,), ())\nexcept Exception: pass": "done",
+}
+
+
+def bar_of(tab, panel, cell):
+    tab.run(cell)
+    prompt = tab.page.locator(".jp-InputPrompt", has_text=re.compile(r"\d")).last.inner_text()
+    return panel.locator(f'.gpumagic-bar[title^="In{prompt.rstrip(":")}"]:not(.gpumagic-running)')
+
+
+def test_each_outcome_is_drawn_alike_with_a_header_and_without(tab, panel):
+    source = 'extern "C" __global__ void k(float* x) { x[threadIdx.x] = 1; }'
+    tab.run(f"overrun = cp.RawKernel({source!r}, 'k')")
+    for body, style in OUTCOMES.items():
+        for header in ("", "%%device 0\n"):
+            bar = bar_of(tab, panel, header + body)
+            bar.and_(panel.locator(f".gpumagic-{style}")).wait_for()
+
+
+def test_a_long_error_folds_to_its_headline_beside_other_work(lab, tab, panel):
+    tab.run("def f(n):\n    return f(n - 1) if n else ok((1,), (4096,), ())\nf(12)")
+    frame = panel.locator(".gpumagic-last .gpumagic-message", has_text="in f, ").first
+    frame.wait_for()
+    tab.start("%%device 0\nheld('folded')")
     try:
-        panel.get_by_text("as of this cell's start").wait_for()
+        frame.wait_for(state="hidden")
+        assert panel.locator(".gpumagic-last .gpumagic-headline").is_visible()
+        panel.locator(".gpumagic-last summary").click()
+        tab.page.wait_for_timeout(1200)  # later frames leave it as the user has set it
+        assert frame.is_visible()
     finally:
-        (lab.directory / "go").touch()
+        (lab.directory / "folded").touch()
     tab.finish()
-    panel.locator(".gpumagic-device", has_text="cuda:1").wait_for()
-    panel.get_by_text("as of this cell's start").wait_for(state="detached")
+
+
+def test_the_checks_are_shown_and_can_be_switched(tab, panel):
+    def switch(name, **state):
+        return panel.get_by_role("switch", name=name, **state)
+
+    switch("--races", checked=False).click()
+    switch("--check", checked=True, disabled=True).wait_for()
+    tab.run("%gpu check")
+    tab.page.get_by_text("--races, which includes --check, is on").wait_for()
+    switch("--races", checked=True).click()
+    switch("--check", checked=False).click()
+    switch("--check", checked=True).wait_for()
+    tab.run("overrun((1,), (10,), (cp.zeros(9, 'f'),))")
+    panel.locator(".gpumagic-headline", has_text="writes x[9]").wait_for()
+    tab.run("%gpu check off\n%gpu check nan")
+    switch("--check", checked=False).wait_for()
+    switch("--nan", checked=True).click()
+    panel.get_by_text("--nan is off.").wait_for()
+
+
+def test_a_named_stream_and_a_variable_of_that_name_have_different_rows(tab, panel):
+    for _ in range(2):
+        tab.run("s = cp.cuda.Stream()")
+        tab.run("%%device 0 --stream s\nok(*G)")
+    panel.get_by_text("s (variable)").wait_for()
+    names = panel.locator(".gpumagic-stream-name").all_inner_texts()
+    assert "s" in names and len(names) == len(set(names))
+
+
+def test_during_a_cell_the_device_follows_its_calls_and_a_fault_shows_as_a_stall(lab):
+    with lab.notebook() as tab:
+        tab.run(SETUP)
+        panel = tab.page.locator(".gpumagic-panel")
+        assert panel.locator(".gpumagic-ordinal").first.inner_text().startswith("GPU-")
+        tab.start("cp.cuda.Device(1).use(); ok(*G); held('go')")
+        try:
+            panel.locator(".gpumagic-device", has_text="cuda:1").wait_for()
+            panel.get_by_role("group", name="cuda:1").get_by_text("current").wait_for()
+            assert panel.get_by_text("as of the last guard or watched call").is_visible()
+        finally:
+            (lab.directory / "go").touch()
+        tab.finish()
+
+        tab.start("bad(*G); held('slept')")
+        try:
+            panel.locator(".gpumagic-stream.gpumagic-stalled", has_text="bad(*G)").wait_for()
+            assert "≤" in panel.locator(".gpumagic-bar.gpumagic-stalled").get_attribute("title")
+        finally:
+            (lab.directory / "slept").touch()
+        cell = tab.page.locator(".jp-Cell", has_text="held('slept')").last
+        cell.get_by_text("while running kernel fault_700").wait_for()
+        assert "failed, ≤" in panel.locator(".gpumagic-bar.gpumagic-failed").get_attribute("title")
 
 
 def test_panels_whose_output_is_gone_or_was_never_shown_fall_silent(tab):
@@ -85,11 +183,15 @@ def test_panels_whose_output_is_gone_or_was_never_shown_fall_silent(tab):
     )
 
 
-def test_a_fault_shows_between_cells_and_under_the_next(tab, panel):
-    tab.run("kernels.spin(1000)(*G); bad(*G)")
-    panel.locator(".gpumagic-message", has_text="kernel fault_700").wait_for()
-    panel.locator(".gpumagic-bar.gpumagic-failed").wait_for()
+def test_a_late_fault_shows_between_cells_with_the_work_that_it_has_cost(tab, panel):
+    tab.run("late, long = kernels.spin(3000), kernels.spin(60_000); late.compile(); long.compile()")
+    tab.run("bad.compile(); gm.stream('behind')")
+    tab.run("with cp.cuda.Device(1): long(*G)")
+    tab.run("late(*G); bad(*G)")
+    tab.run("ok(*G)")
+    tab.run("%%device 0 --stream behind --async\nok(*G)")
+    panel.locator(".gpumagic-message", has_text="fault_700").first.wait_for()
+    panel.locator('.gpumagic-lost[title*="never ran"]').nth(1).wait_for()
     assert not panel.locator(".gpumagic-stream.gpumagic-busy").count()
-    tab.run("print('still', 'here')")
-    cell = tab.page.locator(".jp-OutputArea", has_text="still here")
-    cell.get_by_text("earlier work on the GPU has failed").wait_for()
+    titles = [each.get_attribute("title") for each in panel.locator(".gpumagic-bar").all()]
+    assert len([each for each in titles if re.search("(failed|killed by a fault), ≤", each)]) == 2

@@ -8,6 +8,7 @@ import pytest
 import gpumagic
 from gpumagic.core.polling import poll
 from gpumagic.monitor import timeline
+from gpumagic.panel import shell_thread
 from gpumagic.runtime import activity, marked_runs, pending
 from gpumagic.session import session
 from shells import KERNELS, Shell
@@ -46,7 +47,7 @@ def test_cells_that_ran_in_turn_do_not_overlap(shell, cells):
 
 
 def test_with_no_header_work_in_turn_is_drawn_in_turn_and_ends_with_its_marks(shell, monkeypatch):
-    monkeypatch.setattr(session, "on_unguarded_call", marked_runs.begin)  # as a panel does
+    monkeypatch.setattr(session, "on_call", shell_thread.note_call)  # as a panel does
     shell.variables["has_ended"] = lambda: poll(lambda: all(bar.end for _, bar in bars()))
     shell.ok("a, b = cp.cuda.Stream(), cp.cuda.Stream()")
     shell.ok("for s in a, b, a:\n    with s: slow(*G); slow(*G)\n    s.synchronize()\nhas_ended()")
@@ -59,7 +60,7 @@ def test_with_no_header_work_in_turn_is_drawn_in_turn_and_ends_with_its_marks(sh
     "then", ["s.begin_capture(); ok(*G); g = s.end_capture()", "driver.cuDevicePrimaryCtxReset(0)"]
 )
 def test_with_no_header_a_bar_ends_despite_a_capture_or_a_reset(shell, monkeypatch, then):
-    monkeypatch.setattr(session, "on_unguarded_call", marked_runs.begin)
+    monkeypatch.setattr(session, "on_call", shell_thread.note_call)
     shell.ok("from cuda.bindings import driver\ns = cp.cuda.Stream(non_blocking=True); s.use()")
     shell.ok(f"slow(*G); {then}")
     marked_runs.end_all()
@@ -81,7 +82,7 @@ def test_cells_that_ran_at_once_overlap(shell):
 def test_only_an_error_with_a_report_is_a_failure(shell):
     shell.fails("%%device 0\n1 / 0")
     shell.fails("%%device 0\nbad(*G)")
-    assert [bar.stopped_by for _, bar in bars()] == ["ZeroDivisionError", "failed"]
+    assert [bar.outcome for _, bar in bars()] == ["ZeroDivisionError", "failed"]
 
 
 def test_an_interrupted_cells_bar_lasts_as_long_as_its_work(shell):
@@ -89,7 +90,7 @@ def test_an_interrupted_cells_bar_lasts_as_long_as_its_work(shell):
     shell.variables["interrupt"] = lambda: signal.raise_signal(signal.SIGINT)
     shell.fails("%%device cpu --stream a\ngm.launch(gate.wait); interrupt()")
     ((_, bar),) = bars()
-    assert (bar.end, bar.stopped_by) == (None, "KeyboardInterrupt")
+    assert (bar.end, bar.outcome) == (None, "KeyboardInterrupt")
     shell.variables["gate"].set()
     shell.ok("%gpu sync")
     assert bars()[0][1].end is not None
