@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from .runtime.streams import current_stream as current_stream
     from .runtime.streams import stream as stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load at first use, which keeps `%load_ext gpumagic` quick.
 _EXPORTS = {

@@ -63,7 +63,7 @@ RUNS = {
         Part("loading", loading.during_a_spin, 25),
         Part("streams", streams.many_at_once, 30),
         Part("two-gpus", two_gpus.together, 40),
-        Part("inside", inside.of_copies, 110),
+        Part("inside", inside.of_copies, 100),
         Part("extensions", commands.extensions, 40),
         Part("index-rules", index_rules.at_their_edges, 45),
         Part("reset", reset.survivors, 30),

@@ -1,4 +1,4 @@
-"""Makes docs/panel.png in a real JupyterLab, with CuPy on the simulator.
+"""Makes the manual's pictures in a real JupyterLab, with CuPy on the simulator.
 
 Run it with the test environment's Python. It needs Chromium.
 """
@@ -44,6 +44,20 @@ CELLS = [
 ]
 FAULT = "%%device 1 --stream train\ntrain(x)"
 
+RACY_KERNEL = """\
+%load_ext gpumagic
+import cupy as cp
+
+reverse = cp.RawKernel(r'''
+extern "C" __global__ void reverse(const float* x, float* out) {
+    __shared__ float tile[64];
+    int t = threadIdx.x;
+    tile[t] = x[t];
+    out[t] = tile[63 - t];
+}''', "reverse")
+x, out = cp.arange(64, dtype="f"), cp.zeros(64, dtype="f")"""
+RACE = "%%device 0 --races\nreverse((1,), (64,), (x, out))"
+
 
 def play(tab: Tab) -> None:
     tab.run(SETUP)
@@ -62,16 +76,24 @@ def play(tab: Tab) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", nargs="?", type=Path, default=ROOT / "docs" / "panel.png")
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "docs")
     parser.add_argument("--theme", default="JupyterLab Light")
     options = parser.parse_args()
     if reason := whats_missing():
         sys.exit(f"The screenshot {reason}.")
     env = testbed.environment(2, early=True)
-    with running_lab(env) as lab, lab.notebook(width=1340, height=2400, scale=2) as tab:
-        tab.set_theme(options.theme)
-        play(tab)
-        tab.page.locator(".gpumagic-panel").screenshot(path=options.output)
+    with running_lab(env) as lab:
+        with lab.notebook(width=1340, height=2400, scale=2) as tab:
+            tab.set_theme(options.theme)
+            play(tab)
+            tab.page.locator(".gpumagic-panel").screenshot(path=options.folder / "panel.png")
+        with lab.notebook(width=1200, height=1400, scale=2) as tab:
+            tab.set_theme(options.theme)
+            tab.run(RACY_KERNEL)
+            tab.run(RACE)
+            tab.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
+            cell = tab.page.locator(".jp-Cell", has_text="RaceError")
+            cell.screenshot(path=options.folder / "report.png")
 
 
 if __name__ == "__main__":

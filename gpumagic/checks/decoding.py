@@ -1,8 +1,9 @@
 """Decodes an instrumented kernel's record into a finding: its array, its lines and its thread."""
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 from ..core.report import Line
@@ -11,6 +12,7 @@ from ..faults.findings import Coordinates, KernelFault, Target
 from ..libraries.arrays import is_dense
 from ..libraries.substitution import CompiledKernel, KernelArray
 from ..ptx import Event, Fault, Stray, Variable
+from ..ptx.syntax import Location
 from . import declarations, kernel_lines
 from .instrumented import Plan
 
@@ -87,13 +89,26 @@ def _kernel_lines(
     if fault.place.event is Event.ASSERT and len(fault.place.roots) > 1 and locations:
         # Several asserts have been merged into one call, which is given the line.
         locations = (locations[0]._replace(line=fault.value >> 16), *locations[1:])
-    lines = kernel_lines.of(locations, plan.program, frame)
+    callers = locations[len(fault.place.lines) :]
+    candidates = itertools.chain([locations], (each + callers for each in fault.place.related()))
+    return lines_of_access(candidates, target, fault.place.event is Event.READ, kernel, plan, frame)
+
+
+def lines_of_access(
+    candidates: Iterator[tuple[Location, ...]],
+    target: Target | None,
+    is_read: bool,
+    kernel: CompiledKernel,
+    plan: Plan,
+    frame: FrameType | None,
+) -> list[Line]:
+    """Returns the first candidate's lines, or a later one's if only that accesses the target."""
+    lines = kernel_lines.of(next(candidates), plan.program, frame)
     if target is None:
         return lines
     name = re.compile(rf"\b{re.escape(target.name)}\b")
 
     def accesses_it(lines: list[Line]) -> bool:
-        is_read = fault.place.event is Event.READ
         texts = (_NOT_READ.sub(r"\1", each.text) if is_read else each.text for each in lines)
         return any(map(name.search, texts))
 
@@ -101,11 +116,7 @@ def _kernel_lines(
     indexed = {"".join(found) for each in lines for found in _ACCESSED.findall(each.text)}
     if accesses_it(lines) or indexed - known:  # another name may stand for the array
         return lines
-    callers = locations[len(fault.place.lines) :]
-    others = (
-        kernel_lines.of(each + callers, plan.program, frame)
-        for each in dict.fromkeys(fault.place.related())
-    )
+    others = (kernel_lines.of(each, plan.program, frame) for each in dict.fromkeys(candidates))
     return next(filter(accesses_it, others), lines)
 
 

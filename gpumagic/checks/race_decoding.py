@@ -1,5 +1,6 @@
 """Decodes what --races has recorded into a finding: its array, its lines and its threads."""
 
+import itertools
 from types import FrameType
 
 from ..faults.findings import Participant, RaceFinding, Target
@@ -19,31 +20,32 @@ def finding_of(
     if shadowing is None or (found := shadowing.finding(record)) is None:
         return None
 
-    def participant(actor: Actor) -> Participant:
-        thread = decoding.coordinates(actor.thread, kernel.block)
-        block = (
-            decoding.coordinates(actor.block, kernel.grid) if kernel.grid else (actor.block, 0, 0)
-        )
-        return Participant(
-            actor.site, kernel_lines.of(actor.site.lines, plan.program, frame), thread, block
-        )
-
     if isinstance(found, Divergence):
         pair, target = (found.first, found.second), None
     elif isinstance(found, Race):
-        pair, target = (
-            (found.first, found.second),
-            _target(found.element, found.second.site, kernel, plan),
-        )
+        pair = found.first, found.second
+        target = _target(found.element, found.second.site, kernel, plan)
     else:
         pair = found.store._replace(site=found.read), found.store
         target = _target(found.element, found.read, kernel, plan)
-    barriers = (each.lines for each in shadowing.sites if each.kind in _BARRIERS)
+
+    def participant(actor: Actor, accessed: Target | None) -> Participant:
+        site, block = actor.site, (actor.block, 0, 0)
+        if kernel.grid:
+            block = decoding.coordinates(actor.block, kernel.grid)
+        candidates = itertools.chain([site.lines], shadowing.related.get(site, tuple)())
+        is_read = site.kind is Kind.LOAD
+        lines = decoding.lines_of_access(candidates, accessed, is_read, kernel, plan, frame)
+        return Participant(site, lines, decoding.coordinates(actor.thread, kernel.block), block)
+
+    barriers = [each.lines for each in shadowing.sites if each.kind in _BARRIERS]
+    if pair[0].thread // 32 == pair[1].thread // 32:
+        barriers += shadowing.warp_barriers
     return RaceFinding(
         kernel=kernel.name,
         record=found,
-        first=participant(pair[0]),
-        second=participant(pair[1]),
+        first=participant(pair[0], target),
+        second=participant(pair[1], target if isinstance(found, Race) else None),
         target=target,
         barriers=[line for each in barriers for line in kernel_lines.of(each, plan.program, frame)],
         spelling=kernel.spelling,

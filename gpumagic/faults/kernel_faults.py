@@ -220,6 +220,8 @@ def _likely_fix(fault: KernelFault, target: Target, index: int) -> str:
         return "an unsigned index went below 0 and wrapped round, as i - 1 does when i is 0"
     if index == -1 and not (fault.thread and fault.thread[0]):
         return "an index went below 0, as x[i - 1] does for the first thread"
+    if index < -(2**20) and size < 2**20:
+        return "the index is far below 0. It may come from memory that was never initialised"
     if index < 0:
         return (
             "the index is below 0. If it is read from data, skip the values that stand for none, "

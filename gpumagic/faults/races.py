@@ -42,8 +42,12 @@ def _element(finding: RaceFinding) -> str:
     listed = ", ".join(map(str, target.position(index) if len(target.shape) > 1 else [index]))
     if " " in target.name:
         return f"element {listed} of {target.name}"
-    is_a_scalar = target.size == 1 and not target.address and not target.shape
-    return target.name if is_a_scalar else f"{target.name}[{listed}]"
+    return target.name if _is_a_scalar(finding) else f"{target.name}[{listed}]"
+
+
+def _is_a_scalar(finding: RaceFinding) -> bool:
+    target = finding.target
+    return target is not None and target.size == 1 and not target.address and not target.shape
 
 
 def _name(finding: RaceFinding) -> str:
@@ -70,18 +74,21 @@ def _fix(finding: RaceFinding, first: Participant, second: Participant, is_share
     """Returns the likely fix. `first` writes."""
     spelling, name = finding.spelling, _name(finding)
     atomic = spelling.atomic_add.format(name)
+    if _is_a_scalar(finding):
+        atomic = atomic.replace("[i]", "")
     is_one_line = first.lines == second.lines
     is_one_update = first.site.is_update and second.site.is_update and is_one_line
     if axis := _ignored_block_axis(first, second):
         number = spelling.block_number.format(axis=axis, number="xyz".index(axis))
-        fix = (
-            f"the index does not depend on {number}, so each block takes the same elements. Add it"
-        )
         return (
-            f"{fix}, or if the blocks are meant to add up, use {atomic}" if is_one_update else fix
+            f"the index does not depend on {number}, so each block takes the same elements. Add "
+            f"it, or if the blocks are meant to add up, use {atomic}"
         )
     if is_one_update:
-        return f"each thread reads {name} and writes it back, so updates get lost. Use {atomic}"
+        return (
+            f"each thread reads {name} and writes it back, so updates get lost. Use an atomic: "
+            f"for a sum, {atomic}"
+        )
     if first.site.kind is _STORE and second.site.kind is _STORE and is_one_line:
         return (
             "they store different values. Give each thread its own element, or let only one store"
@@ -107,7 +114,7 @@ def _ignored_block_axis(first: Participant, second: Participant) -> str:
 
 def _where_to_wait(finding: RaceFinding, first: Participant, second: Participant) -> str:
     barrier, everyone = finding.spelling.barrier, "where every thread of the block reaches it"
-    if not (first.lines and second.lines):
+    if not (first.lines and second.lines) or first.lines[-1].file != second.lines[-1].file:
         return f"put {barrier} between the two accesses, {everyone}"
     # The outermost lines that differ are in one function.
     pairs = zip(reversed(first.lines), reversed(second.lines), strict=False)
@@ -119,9 +126,11 @@ def _where_to_wait(finding: RaceFinding, first: Participant, second: Participant
             f"another thread writes in the same turn, read into a variable, call {barrier}, "
             "and then write"
         )
-    if any(_lies_between(each, upper, lower) for each in finding.barriers):
+    if between := next((e for e in finding.barriers if _lies_between(e, upper, lower)), None):
         return (
-            f"put {barrier} after line {lower.line} too, before a loop returns to line {upper.line}"
+            f"the barrier at line {between.line} is not enough. If it is in a branch, move it to "
+            f"{everyone}. If a loop returns to line {upper.line}, put another after line "
+            f"{lower.line}"
         )
     return f"put {barrier} between lines {upper.line} and {lower.line}, {everyone}"
 

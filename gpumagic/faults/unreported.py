@@ -34,9 +34,8 @@ def look() -> None:
             query_gpus()
 
 
-def after_cell() -> None:
-    """Reports a fault that is known by the end of a cell. Watching fails no cell."""
-    look()
+def report() -> None:
+    """Prints the unreported fault at a cell's end. It is not raised: watching fails no cell."""
     if death := health.take_unreported():
         shown = screen.Screen(LaunchError.__name__, death.report, [])
         text = screen.render(shown, screen.style_of(session.shell))

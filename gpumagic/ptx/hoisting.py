@@ -4,11 +4,13 @@ One that the optimiser has moved out of a loop loses its line, and seems to be o
 before it. What uses the value that it loads, or makes the value that it stores, keeps the line.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .syntax import NAME, Location, Statement
 
 _MOST_STEPS = 4
+
+RelatedLines = Callable[[], Iterable[tuple[Location, ...]]]
 
 
 def _registers(operands: list[str]) -> set[str]:

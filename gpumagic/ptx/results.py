@@ -10,10 +10,11 @@ The table holds each array's bounds. The record holds, in this order:
 
 import enum
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .hoisting import RelatedLines
 from .shadow import Shadowing
 from .syntax import Location, Variable
 from .tracing import Local, Pointer, Root
@@ -63,7 +64,7 @@ class Place(NamedTuple):
     around: tuple[Location, ...] = ()  # for an inner loop, the outermost one
     nearest: Root | None = None  # of several roots, if the kernel itself has had to choose
     axes: int = 0  # how many indices it tests against their lengths, in place of an address
-    related: Callable[[], Iterable[tuple[Location, ...]]] = tuple  # see hoisting.py
+    related: RelatedLines = tuple
 
 
 class Entry(NamedTuple):

@@ -10,6 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .hoisting import RelatedLines
 from .syntax import Location, Variable
 from .tracing import Pointer
 
@@ -138,6 +139,8 @@ class Shadowing:
 
     offset: int = 0  # of its part of the record
     sites: list[Site] = field(default_factory=list)  # a word has one's position, from 1
+    related: dict[Site, RelatedLines] = field(default_factory=dict)  # see hoisting.py
+    warp_barriers: list[tuple[Location, ...]] = field(default_factory=list)
     written: list[Pointer] = field(default_factory=list)  # the arrays that want a window
     written_variables: list[range] = field(default_factory=list)  # the same, of the module's
     shared: list[Variable] = field(default_factory=list)

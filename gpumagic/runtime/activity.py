@@ -50,6 +50,8 @@ class Run:
             for marks in self.cut_short_on()
             if not resets.since(marks.device.index, self.since)
         }
+        if not self.last_marks:
+            self.first_marks = {}
         self.end = time.time()
         self.start = self.start or self.end
 
@@ -76,8 +78,8 @@ class Run:
             return self.raised or UNCONFIRMED
         if death.report.cell == self.cell:
             return FAILED
-        has_started = any(marks.has_passed(first) for marks, first in self.first_marks.items())
-        return KILLED if has_started else NEVER_RAN
+        starts = [marks.has_passed(first) for marks, first in self.first_marks.items()]
+        return NEVER_RAN if starts and not any(starts) else KILLED
 
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)

@@ -104,6 +104,11 @@ class Extension:
             self._quieten_if_dead()
         if self._runner.in_use:
             self._runner.cells.after_cell()
+        # Last, since an --async cell takes its own fault, for the next cell to raise.
+        if health.unreported is not None:
+            from ..faults import unreported
+
+            unreported.report()
 
     def _quieten_if_dead(self) -> None:
         """Hides the repeats of a fatal error, once there is one.

@@ -26,7 +26,7 @@ def find_out(at_cell_end: Callable[[], object]) -> bool:
     can_mark = True
     session.undo.callback(_forget)
     session.undo.callback(at_cell_end)
-    session.after_cell += [at_cell_end, unreported.after_cell]
+    session.after_cell += [at_cell_end, unreported.look]
     session.once(output.fold_asserts)
     session.once(stuck.listen)
     session.once(repeats.silence_destructors)

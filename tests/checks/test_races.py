@@ -76,7 +76,7 @@ def test_the_assembler_accepts_it_for_each_architecture(cp, name):
 
 SHARED = "__shared__ float s[64];\n"
 WRONG = {
-    "a plain sum": ("out[i % 4] += x[i];", 1, "Use atomicAdd(&out[i], value)"),
+    "a plain sum": ("out[i % 4] += x[i];", 1, "for a sum, atomicAdd(&out[i], value)"),
     "an in-place stencil": (
         "x[i + 1] = x[i] + x[i + 2];",
         2,
@@ -93,7 +93,7 @@ WRONG = {
         SHARED + "for (int j = 0; j < x[3]; j++) {\ns[t] = x[i] + j;\n__syncthreads();\n"
         "out[i] += s[63 - t];\n}",
         1,
-        "after line 8 too, before a loop returns to line 6",
+        "If a loop returns to line 6, put another after line 8",
     ),
     "a scan in one line": (
         SHARED + "s[t] = x[t]; __syncthreads();\nif (t) s[t] += s[t - 1];\n"
@@ -106,6 +106,51 @@ WRONG = {
         "__shared__ float z;\nif (!t) z = x[5];\nout[t] = z + t;",
         1,
         "access z with",
+    ),
+    "a sum over a loop": (
+        SHARED + "s[t] = x[t];\nif (!t) { float a = 0;\n"
+        "for (int j = 0; j < blockDim.x; j++) a += s[j];\n*out = a; }",
+        1,
+        "between lines 5 and 7",
+    ),
+    "an unrolled tile that is overwritten": (
+        SHARED + "float a = 0; for (int n = 0; n < x[3]; n++) {\ns[t] = x[t + n]; __syncthreads();"
+        '\n_Pragma("unroll") for (int j = 0; j < 64; j++) a += rsqrtf(s[j] + t);\n}\nout[t] = a;',
+        1,
+        "access s[",
+    ),
+    "a filter with a ragged edge": (
+        SHARED + "if (t < 3) s[t] = x[t];\nfloat a = 0;\n"
+        "for (int j = 0; j < 3; j++) if (t + j < x[60]) a += s[j] * x[t + j];\nout[t] = a;",
+        1,
+        "between lines 5 and 7",
+    ),
+    "a barrier in a branch that is not taken": (
+        SHARED + "s[t] = x[t];\nif (x[0]) __syncthreads();\nout[t] = s[63 - t];",
+        1,
+        "the barrier at line 6 is not enough. If it is in a branch, move it",
+    ),
+    "a second warp sync": (
+        SHARED + "for (int j = 0; j < x[3]; j++) {\ns[t] = x[i] + j;\n__syncwarp();\n"
+        "out[i] += s[t ^ 1];\n}",
+        1,
+        "put another after line 8",
+    ),
+    "a shared counter": (
+        "__shared__ int n; if (!t) n = 0; __syncthreads();\nn++;\n__syncthreads(); out[t] = n;",
+        1,
+        "atomicAdd(&n, value)",
+    ),
+    "an unwritten halo in a mean of integers": (
+        "__shared__ int s[66]; s[t + 1] = t; __syncthreads();\n"
+        "((int*)out)[t] = (s[t] + s[t + 1] + s[t + 2]) / 3;",
+        1,
+        "nothing has written it",
+    ),
+    "an unwritten element that is copied": (
+        SHARED + "if (t) s[t] = x[t]; __syncthreads(); out[t] = s[63 - t];",
+        1,
+        "s[0] is read, but nothing has written it",
     ),
     "bytes": ("((char*)out)[t / 2] = t;", 1, "access out["),
     "vectors": ("((float4*)out)[t] = {1, 2, 3, x[t]};\nif (!t) out[7] = 9;", 1, "access out[7]"),
@@ -206,6 +251,19 @@ RIGHT = {
     "if (t == 0) { while (!ready); out[i] = s[t]; }",
     "a scalar that one thread uses": "__shared__ float z; float v = 0; if (!t) z = x[i];"
     "if (!t) v = z; out[i] = v;",
+    "a scalar that one thread uses in a loop": "__shared__ float z; if (!t) z = x[i]; float v = 0;"
+    "for (int j = 0; j < x[9]; j++) { v += x[j]; if (!t) v += z * x[j + 1]; } out[i] = v;",
+    "a scalar that one thread adds to": "__shared__ float z; if (!t) z = 0;"
+    "for (int j = 0; j < x[9]; j++) if (!t) z += x[j]; __syncthreads(); out[i] = z;",
+    "a tile that one thread uses": SHARED + "if (!t) for (int j = 0; j < 4; j++) s[j] = x[j];"
+    "float v = x[i]; for (int n = 0; n < x[9]; n++) for (int j = 0; j < 4; j++) if (!t) v += s[j];"
+    "out[i] = v;",
+    **{
+        f"the padding of {{{fields}}}": f"struct P {{ {fields}; }}; __shared__ P s[8]; if (t < 8) "
+        "{ s[t].a = x[t]; s[t].b = t; } __syncthreads();"
+        "if (t < 8) ((P*)out)[8 * blockIdx.x + t] = s[7 - t];"
+        for fields in ("double a; int b", "char a; double b", "float a; short b")
+    },
     "unwritten, and selected away": SHARED + "if (t < 9) s[t] = x[i]; __syncthreads();"
     "float v = s[t]; out[i] = t < 9 ? v : 0;",
     "unwritten upper lanes": SHARED + "if (t < 2) s[t] = x[i]; __syncthreads(); float v = s[t];"
@@ -222,6 +280,25 @@ def test_a_correct_idiom_is_silent(launch, orders, capsys, case):
     assert "gpumagic:" not in capsys.readouterr().err
     is_a_protocol = "__threadfence" in RIGHT[case] or "volatile" in RIGHT[case]
     assert coverage.describe()[0].startswith("checked partly" if is_a_protocol else "checked fully")
+
+
+def test_a_read_that_the_compiler_has_moved_is_given_its_own_line(launch):
+    body = (
+        "__shared__ float a[8][33], b[8][32]; float sums[4][4] = {};\n"
+        "for (int start = 0; start < x[16]; start += 8) {\n"
+        "for (int j = t; j < 256; j += 64) {\n"
+        "a[j % 8][j / 8] = x[j] + start; b[j / 32][j % 32] = x[j];\n}\n"
+        "for (int k = 0; k < 8; k++) for (int r = 0; r < 4; r++) for (int c = 0; c < 4; c++)\n"
+        "sums[r][c] += a[k][t / 8 * 4 + r] * b[k][t % 8 * 4 + c];\n__syncthreads(); }\n"
+        "for (int r = 0; r < 4; r++) for (int c = 0; c < 4; c++) out[t] += sums[r][c];"
+    )
+    with pytest.raises(gm.RaceError, match=r"read by .*: sums\[r\]\[c\] \+= a"):
+        launch(body)
+
+
+def test_a_counter_that_starts_anywhere_is_not_taken_for_an_ignored_label(launch, machine):
+    with pytest.raises(gm.BoundsError, match="never initialised"):
+        launch("__shared__ int count; out[atomicAdd(&count, 1)] = t;")
 
 
 def test_a_grid_sync_is_silent(launch, orders):

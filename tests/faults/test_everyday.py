@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import gpumagic as gm
+from gpumagic.core.polling import poll
 from notebook import extension_loaded
 from shells import KERNELS, Shell
 
@@ -113,20 +114,26 @@ def test_an_earlier_wakeup_descriptor_still_gets_signals_and_is_put_back(cp):
     assert signal.set_wakeup_fd(-1) == writer
 
 
-def test_a_fault_that_no_call_meets_is_told_under_the_next_cell(shell, machine, capsys):
+def test_a_fault_that_is_known_by_a_cells_end_is_reported_under_that_cell(shell, machine, capsys):
     machine.early = True
     machine.calls.clear()
-    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
-    assert gm.last_error().kernel == "fault_700" and not capsys.readouterr().err
+    for cell, reports in (("import time\nbad(*G)\ntime.sleep(0.1)", 1), ("1 + 1", 0)):
+        shell.ok(cell)
+        assert capsys.readouterr().err.count("while running kernel fault_700") == reports
+    assert gm.last_error().kernel == "fault_700"
     assert not any("Synchronize" in name for name in machine.calls)
-    for expected in (1, 0):
-        shell.ok("1 + 1")
-        assert capsys.readouterr().err.count("while running kernel fault_700") == expected
 
 
-def test_a_call_that_meets_it_later_still_gets_the_whole_report(shell, machine, capsys):
+def fault_after_the_cell(shell, machine):
+    """Lets a fault happen between cells, and be found there, as an open panel would find it."""
     machine.early = True
-    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
+    shell.ok("slow = kernels.spin(500); slow.compile(); bad.compile()")
+    shell.ok("slow(*G); bad(*G)")
+    poll(lambda: gm.status().error is not None)
+
+
+def test_a_call_that_detects_it_later_still_gets_the_whole_report(shell, machine, capsys):
+    fault_after_the_cell(shell, machine)
     shell.fails("cp.cuda.Device().synchronize()")
     shown = "".join(capsys.readouterr())
     assert shown.count("while running kernel fault_700") == 1
@@ -134,7 +141,6 @@ def test_a_call_that_meets_it_later_still_gets_the_whole_report(shell, machine, 
 
 
 def test_a_status_that_is_not_shown_leaves_that_notice(shell, machine, capsys):
-    machine.early = True
-    shell.ok("import time\nbad(*G)\ntime.sleep(0.1)")
+    fault_after_the_cell(shell, machine)
     shell.ok("s = gm.status()")
     assert "work on the GPU has failed" in capsys.readouterr().err

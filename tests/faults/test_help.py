@@ -57,8 +57,9 @@ def test_a_finer_flag_names_the_cause_after_the_restart(child_env, flag, header,
 @pytest.mark.parametrize("header", ["", "%%device 0 --stream a --async\n"])
 def test_the_advised_header_is_that_of_the_cell_to_blame(child_env, header):
     with extension_loaded(child_env(), KERNELS) as notebook:
-        assert notebook.run(header + MANY).ok
-        report = notebook.run(f"%%device cpu{WAIT}").text
+        first = notebook.run(header + MANY)
+        report = first.text + notebook.run(f"%%device cpu{WAIT}").text
+    assert first.ok
     assert f"restart, {header.replace('--async', '').strip() or '%device'} --trace" in report
 
 

@@ -234,7 +234,7 @@ def test_a_refusal_that_such_a_caller_raises_by_itself_names_the_kernel(checked)
 
 def test_races_are_found(shell):
     assert shell.ok("%gpu check races\next.total(p(x), p(y), 100, 32); y.cpu()[0]") == 100
-    assert "Use atomicAdd(&x[i], value)" in str(shell.fails("ext.sized(p(y), 1, 2)"))
+    assert "for a sum, atomicAdd(&x[i], value)" in str(shell.fails("ext.sized(p(y), 1, 2)"))
 
 
 def test_a_backward_pass_raises_at_its_line(checked):

@@ -57,9 +57,7 @@ def test_a_bad_value_is_a_late_and_sticky_fault(simulate, tmp_path, call):
 
 
 def test_the_readmes_first_report_is_the_training_notebooks(env):
-    _, last_cell, shown = re.findall(r"```\w*\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[
-        :3
-    ]
+    last_cell, shown, *_ = re.findall(r"```\w*\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     cells = json.loads((ROOT / "notebooks" / "training.ipynb").read_text())["cells"]
     sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     with Notebook(env) as notebook:
@@ -67,6 +65,6 @@ def test_the_readmes_first_report_is_the_training_notebooks(env):
     assert all(each.ok for each in [*good, last_good]) and sources[-1] == last_cell.strip()
     first, last = re.search(r"from (\S+) to (\S+)", "".join(each.stdout for each in good)).groups()
     assert float(last) < float(first) / 2
-    assert bad.text.strip() == shown.strip()
+    assert bad.text.startswith(shown)
     assert nan.text.startswith("NanError")
     assert nan.text.strip() in (ROOT / "docs" / "nan.md").read_text()

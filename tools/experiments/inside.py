@@ -42,8 +42,10 @@ def timing_trial(switch: str = "") -> Iterator[tuple[str, float]]:
     cupy, kernels = map(importlib.import_module, ("cupy", "typical_cupy"))
     for name in some(LAUNCHES):
         n, sizes = LAUNCHES[name]
-        n = 256 if settings.current().quick else n
-        launch, square = kernels.launcher(name, False, *sizes(n)), name in ("product", "softmax")
+        square = name in ("product", "softmax")
+        if settings.current().quick:
+            n = 32 if square else 256
+        launch = kernels.launcher(name, False, *sizes(n))
         arrays = [
             cupy.full(n * n if square else n, 0.5, "f") for _ in range(2 + (name == "product"))
         ]

@@ -115,8 +115,11 @@ class Ordering(Probe):
         """Returns the code that counts a sync. One of only some lanes leaves the order unknown."""
         code = f"mov.b32 %gr_x, {mask}; setp.ne.u32 %gr_if, %gr_x, 0xFFFFFFFF; "
         code += f"@%gr_if or.b64 %gr_me, %gr_me, {SYNCS.mask};"
+        site = Site(Kind.WARP_SYNC, step.statement.lines)
+        if step.statement.opcode == "bar":  # __syncwarp(), which a race's advice may name
+            self._shadowing.warp_barriers.append(site.lines)
         if self._can_hang and _can_hang(step.statement):
-            code += self._call(Site(Kind.WARP_SYNC, step.statement.lines))
+            code += self._call(site)
         return code + _counting(SYNCS)
 
     def _call(self, site: Site, may_leave: bool = True) -> str:

@@ -1,9 +1,10 @@
 """The probe that hands each watched access to the judge, which compares it with earlier ones."""
 
+import functools
 import re
 from collections.abc import Iterator
 
-from .. import accesses, bounds
+from .. import accesses, bounds, hoisting
 from ..accesses import Access
 from ..dataflow import Dataflow
 from ..results import Event
@@ -78,11 +79,14 @@ class Races(Probe):
         self.add(".reg .b64 %gr_low, %gr_high; .reg .b16 %gr_half;")
 
     def before(self, step: Step) -> None:
+        body = self.walker.body
         for access, roots in self._accesses(step.statement):
             spaces = self._spaces(access, roots)
             site = self._site(step, access, roots, spaces) if spaces else None
             if site and site.duties and (site_number := self._shadowing.number_of(site)):
                 self._call(step, access, site, site_number)
+                related = functools.partial(hoisting.related_lines, step.statement, body)
+                self._shadowing.related.setdefault(site, related)
 
     def _site(self, step: Step, access: Access, roots: list[Root], spaces: set[str]) -> Site:
         statement, shadowing = step.statement, self._shadowing

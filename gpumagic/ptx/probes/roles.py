@@ -11,9 +11,9 @@ from ..syntax import NAME, Statement
 _STRONG = {"volatile", "relaxed", "acquire", "release", "acq_rel", "mmio"}
 _WITH_A_MASK = {"shfl", "vote", "match", "redux", "elect"}
 _OF_A_WHOLE_WARP = {"mma", "wmma", "ldmatrix", "stmatrix", "movmatrix", "wgmma"}
-# The result of these always depends on each operand, so they prove that a load was wanted.
+# These use each operand, whatever the thread, so they cannot discard an invented load.
 _ARITHMETIC = {"add", "sub", "mul", "mad", "fma", "div", "neg", "abs", "cvt", "mov", "rcp"}
-_ARITHMETIC |= {"sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh"}
+_ARITHMETIC |= {"sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh", "min", "max"}
 _INDEX = re.compile(r"%(tid\.[xyz]|ctaid\.[xyz])")
 
 
@@ -89,24 +89,40 @@ def may_be_invented(load: Statement, position: int, body: list[Statement], flow:
     """Whether the compiler may have made every thread load what only some were to.
 
     It can do that only at a fixed address. The load was wanted if its value goes straight to a
-    store.
+    store, or into a running total before any other path joins.
     """
-    for each in flow.behind(load, load.operands[1]):
-        is_special = any(
-            not each.scope.find(n) for n in NAME.findall(each.operands[-1]) if n[0] == "%"
-        )
-        if dataflow.reads_memory(each) or is_special:
-            return False
-    carried = set(dataflow.targets(load))
+    if not _is_fixed(load, flow):
+        return False
+    carried, has_joined = set(dataflow.targets(load)), False
     for later in _certain_path(body, position):
+        has_joined = has_joined or later.text.endswith(":")
         uses_it = not later.guard and not carried.isdisjoint(dataflow.sources(later))
         if uses_it and later.opcode in ("st", "red", "atom"):
             return False
         is_a_product_of_integers = later.opcode in ("mul", "mad") and later.modifiers[-1][0] in "su"
         carried -= set(dataflow.targets(later))
         if uses_it and later.opcode in _ARITHMETIC and not is_a_product_of_integers:
+            if not has_joined and _accumulates(later, flow):
+                return False
             carried.update(dataflow.targets(later))
     return True
+
+
+def _is_fixed(load: Statement, flow: Dataflow) -> bool:
+    """Whether a load's address is a constant: no thread index, loaded value or loop moves it."""
+    for each in flow.behind(load, load.operands[1]):
+        names = NAME.findall(each.operands[-1])
+        is_special = any(name[0] == "%" and not each.scope.find(name) for name in names)
+        if dataflow.reads_memory(each) or is_special or _accumulates(each, flow):
+            return False
+    return True
+
+
+def _accumulates(statement: Statement, flow: Dataflow) -> bool:
+    """Whether it computes a register from that register's own earlier value."""
+    if not any(len(flow.definers[each]) > 1 for each in dataflow.targets(statement)):
+        return False
+    return any(statement in flow.behind(statement, each) for each in statement.operands[1:])
 
 
 def _certain_path(body: list[Statement], position: int) -> Iterator[Statement]:

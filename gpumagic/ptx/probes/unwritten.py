@@ -7,12 +7,15 @@ A value's *taint* is 0, or else the address and the site at which it was read.
 from .. import accesses, bounds, dataflow
 from ..dataflow import Dataflow, Register
 from ..syntax import Statement, unwrapped
+from ..tracing import base_and_offset, number
 from ..walker import Probe, Step, Walker
 from . import roles
 
-# Bit operations, and products of integers, may well mask a value out. So they pass on no taint.
+# Most bit operations, and products of integers, may mask a value out. So they pass on no taint.
+# A product with a constant, and a shift to the right, do: a division is compiled to those.
 _SPREADING = {"add", "sub", "mul", "mad", "fma", "div", "neg", "abs", "min", "max", "cvt", "mov"}
-_SPREADING |= {"rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh", "selp", "shfl"}
+_SPREADING |= {"rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh", "selp", "shfl", "shr"}
+_COPYING = {"ld", "mov", "cvt", "selp", "setp"}
 _WRITE_UNSEEN = {"mbarrier", "mapa", "stmatrix", "wmma", "wgmma", "tcgen05"}
 
 
@@ -22,8 +25,14 @@ def _carriers(statement: Statement) -> list[str]:
     if opcode not in _SPREADING or "{" in "".join(statement.operands):
         return []
     if opcode in ("mul", "mad") and statement.modifiers[-1][0] in "su":
-        return given[2:]
+        return given if number(given[1]) else given[2:]
     return given[: {"selp": 2, "shfl": 1}.get(opcode)]
+
+
+def _end_of(store: Statement) -> list[tuple[str, int]]:
+    """Returns the base and the offset just past a store, unless it is of a parameter."""
+    base, offset = base_and_offset(store.operands[0])
+    return [(base, offset + each.width) for each in accesses.of(store, ())]
 
 
 class UnwrittenValues(Probe):
@@ -62,7 +71,9 @@ class UnwrittenValues(Probe):
         self._taints: dict[Register, str] = {}
         if not self._shadowing.tracks_unwritten:
             return
-        flow, body = Dataflow(self.walker.body), self.walker.body
+        body = self.walker.body
+        self._flow = flow = Dataflow(body)
+        self._ends = {end for each in body if each.opcode == "st" for end in _end_of(each)}
         loads = (each for each in body if each.opcode == "ld" and self._may_be_shared(each))
         left = [register for each in loads for register in dataflow.targets(each)]
         while left:
@@ -84,7 +95,7 @@ class UnwrittenValues(Probe):
     def before(self, step: Step) -> None:
         """Leaves a store's taint in `%gr_taint`, for the judge, or else passes taints on."""
         statement, operands = step.statement, step.statement.operands
-        if statement.opcode in ("ld", "ldu", "cp"):
+        if statement.opcode in ("ld", "ldu", "cp") or self._may_copy_padding(statement):
             self.add("mov.u32 %gr_taint, 0;")
         elif statement.opcode in ("st", "red", "atom"):
             # A vector counts only if all of it is tainted, since it may hold a struct's padding.
@@ -94,6 +105,16 @@ class UnwrittenValues(Probe):
                 self.add(f"min.u32 %gr_taint, %gr_taint, {self._of(statement, lane)};")
         if statement.opcode != "ld":
             self._pass_on(statement)
+
+    def _may_copy_padding(self, statement: Statement) -> bool:
+        """Whether it copies a byte, or a value next to another, as the copy of a struct does."""
+        if statement.opcode != "st" or not self._taints:
+            return False
+        address, value = statement.operands[:2]
+        is_a_byte = any(each.width == 1 for each in accesses.of(statement, ()))
+        if not (is_a_byte or base_and_offset(address) in self._ends):
+            return False
+        return all(each.opcode in _COPYING for each in self._flow.behind(statement, value))
 
     def _pass_on(self, statement: Statement) -> None:
         guard = statement.guard and f"@{statement.guard}"

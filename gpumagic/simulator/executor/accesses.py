@@ -95,7 +95,9 @@ def _atomic(i: Instruction, s: Scope) -> str:
         swap = f"__atomic_compare_exchange_n(p + {n}, &old[{n}].{bits}, new.{bits}, 0, 5, 5)"
         code += f" old[{n}].{bits} = p[{n}]; do new.{held} = {updated}; while (!{swap});"
     code += "".join(s.write(r, held, f"old[{n}].{held}") for n, r in enumerate(split(targets)))
-    return f"if (t->launch->seed) {s.pause()} {{ {code} }}"
+    # Giving way lets a warp's other lanes finish what comes before, as they would on a GPU.
+    condition = "" if i.opcode == "atom" else "if (t->launch->seed)"
+    return f"{condition} {s.pause()} {{ {code} }}"
 
 
 @ACCESSES.add("cvta", f"{_SPACE} to")
