@@ -91,8 +91,8 @@ function processList(processes) {
     return element("div", "processes label", processes ? "No processes" : "Processes: n/a");
   }
   const rows = processes.map(([pid, user, command, memory, isThis]) => {
-    const title = `Process ${pid}, user ${user}: ${command}${isThis ? " (this kernel)" : ""}`;
-    const who = isThis ? [element("span", "own", "this kernel"), ` ${user} ${command}`] : `${user} ${command}`;
+    const title = `Process ${pid}, user ${user}: ${command}${isThis ? " (this notebook)" : ""}`;
+    const who = isThis ? [element("span", "own", "this notebook"), ` ${user} ${command}`] : `${user} ${command}`;
     const parts = [element("span", "muted", pid), element("span", "who", who), element("span", "value", memory)];
     return element("div", "process", parts, { title });
   });

@@ -43,3 +43,25 @@ def test_a_pipelined_product_on_tensor_cores(dtype):
     ptx = product[(1,)](a.to(dtype).cuda(), b.to(dtype).cuda(), out, 128, SIZE=32).asm["ptx"]
     assert "mma.sync" in ptx and "cp.async" in ptx
     assert out.cpu().tolist() == (a @ b).T.tolist()
+
+
+@triton.jit
+def sum_under_a_lock(x, total, lock):
+    at = tl.arange(0, 32)
+    part = tl.load(x + tl.program_id(0) * 32 + at)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    if tl.load(lock + 1) == 0:  # every lane must read that before one of them sets it
+        tl.atomic_xchg(lock + 1, 1)
+    else:
+        part += tl.load(total + at)
+    tl.store(total + at, part)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+def test_a_warp_stays_together_at_an_atomic():
+    x, total = torch.ones(3, 32), torch.full((32,), 100.0).cuda()
+    lock = torch.zeros(2, dtype=torch.int32).cuda()
+    sum_under_a_lock[(3,)](x.cuda(), total, lock, num_warps=1)
+    torch.testing.assert_close(total.cpu(), x.sum(0))

@@ -61,7 +61,7 @@ def test_before_cuda_starts_a_cards_title_can_be_typed_into_a_header(tab, panel)
     title = panel.locator(".gpumagic-ordinal").nth(5).inner_text()
     tab.run(f"%%device {title}\nx = cp.empty(2**30, 'b')")
     card = panel.get_by_role("group", name="cuda:5")
-    card.locator(".gpumagic-process", has_text="this kernel").get_by_text("1.0 GiB").wait_for()
+    card.locator(".gpumagic-process", has_text="this notebook").get_by_text("1.0 GiB").wait_for()
 
 
 def test_other_processes_are_text_and_a_long_list_is_folded(tab, panel, tmp_path):
