@@ -44,7 +44,8 @@ def take() -> Frame:
 
     def listed(bar: timeline.Bar) -> list[object]:
         times = map(offset, (bar.queued, bar.start, bar.end))
-        return [bar.row, bar.cell, *times, bar.outcome, int(bar.is_cut_short)]
+        fields: list[object] = [bar.row, bar.cell, *times, bar.outcome]
+        return [*fields, True] if bar.is_cut_short else fields  # most updates carry 40 bars
 
     return {
         "_device": words["device"],
