@@ -27,10 +27,11 @@ decode, step, score = kernels.spin(3000), kernels.spin(4000), kernels.spin(2000)
 for kernel in (scale, decode, step, score):
     kernel.compile()
 n, blocks, one = 1 << 30, 1 << 22, ((1,), (1,), ())
+offset = 1 << 50  # far beyond every allocation
 testbed.machine.gpus[1].others = {os.getppid(): 5 << 29}"""
 FUNCTIONS = """\
 def rescale(x):
-    scale((blocks,), (256,), (x, n))
+    scale((blocks,), (256,), (x, offset))
 
 def train(x):
     score(*one)
