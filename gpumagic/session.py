@@ -49,7 +49,7 @@ class Session:
         self.guards: dict[object, bool] = {}
         self.on_watching: list[Callable[[], object]] = []  # called when what is wanted has changed
         # While a panel is open, it gets each watched call's stream marks, and whether the call
-        # is one to draw: it has marks of its own, or it has failed.
+        # is one to draw: it has marks of its own, is the first of coalesced ones, or has failed.
         self.on_call: Callable[[Any, bool], object] | None = None
         self.cell: int | None = None  # the newest that is running, on any thread
         self.headers: dict[int | None, str] = {}  # of the newest cells that ran under one

@@ -15,11 +15,12 @@ from lab import Tab, running_lab, whats_missing  # noqa: E402
 
 SETUP = """\
 %load_ext gpumagic
-import os, threading
+import os
 import cupy as cp
-import gpumagic, sample_kernels as kernels, sensors, testbed
+import gpumagic, sample_kernels as kernels, testbed
+from gpumagic.simulator import sensors
 
-threading.Thread(target=sensors.imitate, daemon=True).start()
+sensors.start(testbed.machine)
 scale = cp.RawKernel(
     'extern "C" __global__ void scale(float *x, long long n) { x[n + threadIdx.x] *= 2; }', "scale"
 )

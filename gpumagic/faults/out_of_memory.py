@@ -3,12 +3,13 @@
 import re
 import sys
 
+from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
 from ..core.report import Evidence, Kind, Report
 from ..core.sizes import size_text
 from ..libraries import recognise
 from ..libraries.torch.explaining import TRAINER_GATHERS
-from ..memory import holders, listing, whole_gpu
+from ..memory import holders, listing, pools, whole_gpu
 from ..memory.holders import Holder
 from ..memory.labels import Label, Role
 from ..memory.whole_gpu import Account
@@ -46,10 +47,10 @@ def complete(report: Report, error: BaseException) -> None:
         return
     census = holders.census(session.namespace or vars(sys.modules["__main__"]), error)
     accounts = whole_gpu.accounts()
-    gpu = _gpu_of(report.device, accounts)
+    requested = recognise.of(error).memory.requested(error) or _requested(str(error))
+    gpu = _gpu_of(report.device, error, requested, accounts)
     account = None if gpu is None else accounts.get(gpu)
     found = _holders_on(census, gpu, error)
-    requested = recognise.of(error).memory.requested(error) or _requested(str(error))
 
     rows = [(each.size, str(each.label)) for each in found]
     if gpu is not None and account is not None:
@@ -69,12 +70,18 @@ def complete(report: Report, error: BaseException) -> None:
         report.remedies = _remedies(error, found, requested, gpu, accounts)
 
 
-def _gpu_of(device: Device | None, accounts: dict[int, Account]) -> int | None:
-    """Returns the GPU that is full. If the error does not say, it is the fullest in use."""
+def _gpu_of(
+    device: Device | None, error: BaseException, requested: int, accounts: dict[int, Account]
+) -> int | None:
+    """Returns the GPU that is full. In doubt, it is the current one, or else the fullest."""
     if device is not None and device.type is DeviceType.CUDA and device.index is not None:
         return device.index
-    in_use = [gpu for gpu, each in accounts.items() if each.own] or list(accounts)
-    return min(in_use, key=lambda gpu: accounts[gpu].free, default=None)
+    suspects = [gpu for gpu in pools.gpus_of(error) if gpu in accounts]
+    suspects = suspects or [gpu for gpu, each in accounts.items() if each.own] or list(accounts)
+    too_full = [gpu for gpu in suspects if accounts[gpu].free < requested]
+    if too_full and (current := backend_for(DeviceType.CUDA).get_device().ordinal) in too_full:
+        return current
+    return min(suspects, key=lambda gpu: accounts[gpu].free, default=None)
 
 
 def _holders_on(census: holders.Census, gpu: int | None, error: BaseException) -> list[Holder]:

@@ -138,6 +138,10 @@ class Memory:
     def requested(self, error: Any) -> int | None:
         """Returns the bytes that it ran out of memory for, if its error's text does not say."""
 
+    def may_have_run_out_on(self, index: int, error: Any) -> bool:
+        """Whether its out-of-memory error can be about a GPU, whose context is current."""
+        return True
+
     def has_emptied_cache(self, error: Any) -> bool:
         """Whether its pool has raised the error, which it does only after giving its cache back."""
         return False

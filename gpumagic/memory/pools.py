@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from ..backends.cuda import contexts, driver
 from ..core.backend import backend_for
 from ..core.device import DeviceType
+from ..libraries import recognise
 from ..libraries.arrays import Buffer, PoolUse
 from ..libraries.registry import LIBRARIES
 
@@ -23,6 +24,16 @@ def by_library() -> Iterator[tuple[str, int, PoolUse]]:
         with contexts.bound(index):
             uses = [(library.name, library.memory.pool_use(index)) for library in LIBRARIES]
         yield from ((name, index, use) for name, use in uses if use)
+
+
+def gpus_of(error: BaseException) -> list[int]:
+    """Returns the GPUs that an out-of-memory error can be about, as far as its library can tell."""
+    memory, found = recognise.of(error).memory, []
+    for index in _live_gpus():
+        with contexts.bound(index):
+            if memory.may_have_run_out_on(index, error):
+                found.append(index)
+    return found
 
 
 def collect_garbage() -> dict[tuple[str, int], int]:

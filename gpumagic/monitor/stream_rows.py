@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Collection
 
 from ..core.device import Device, DeviceType
+from ..core.health import health
 from ..marks import sources, stream_variables
 from ..marks.sites import UNWATCHED, Site
 from ..marks.stream_marks import StreamMarks, all_marks
@@ -53,19 +54,22 @@ def _names(known: list[StreamMarks]) -> list[str]:
 def _look_at(
     marks: StreamMarks, name: str, known: list[StreamMarks], gpu_is_idle: bool
 ) -> StreamStatus:
-    row = StreamStatus(name, marks.device, marks.priority, marks.busy, False, None, marks.handle)
-    is_stalled = _is_stalled(marks, gpu_is_idle)
-    if not row.busy or (site := marks.unfinished()) is None:
+    is_quiet = _has_been_quiet(marks, gpu_is_idle)
+    # Coalesced calls get their mark later. Until then, only an idle GPU shows that they are over.
+    awaits_mark = marks.coalesced is not None and marks.device not in health.dead
+    is_busy = marks.busy or (awaits_mark and not is_quiet)
+    row = StreamStatus(name, marks.device, marks.priority, is_busy, False, None, marks.handle)
+    if not is_busy or (site := marks.unfinished()) is None:
         return row
     if site.is_older and site.file and marks.queued() is site:  # a guard's entry mark
         return dataclasses.replace(row, waiting=True, work=_work(site))
-    work = _work(site)
-    if not (site.call or site.coalesced) and (call := marks.next_call()):
-        # With no header, the mark before a call stands for the entry mark.
-        if site is UNWATCHED and any(_is_at_work(each) for each in known if each is not marks):
-            return dataclasses.replace(row, waiting=True, work=_work(call))
+    work, call = _work(site), marks.next_call()
+    # With no header, the mark before a call stands for the entry mark.
+    if site is UNWATCHED and any(_is_at_work(each) for each in known if each is not marks):
+        return dataclasses.replace(row, waiting=True, work=call and _work(call))
+    if call and not (site.call or site.coalesced):
         work = f"{work or 'work'}, before {_work(call)}"
-    return dataclasses.replace(row, work=work or None, stalled=is_stalled)
+    return dataclasses.replace(row, work=work or None, stalled=is_quiet and bool(marks.queued()))
 
 
 def _is_at_work(marks: StreamMarks) -> bool:
@@ -73,9 +77,9 @@ def _is_at_work(marks: StreamMarks) -> bool:
     return site is not None and not site.is_older
 
 
-def _is_stalled(marks: StreamMarks, gpu_is_idle: bool) -> bool:
-    """Whether a mark has long been missing on an idle GPU. Only a CUDA call could tell why."""
-    if not (gpu_is_idle and marks.queued()):
+def _has_been_quiet(marks: StreamMarks, gpu_is_idle: bool) -> bool:
+    """Whether its work has long shown no progress on an idle GPU. Only CUDA could tell why."""
+    if not (gpu_is_idle and (marks.queued() or marks.coalesced)):
         _idle_since.pop(marks, None)
         return False
     reached, now = marks.newest_arrived(), time.monotonic()

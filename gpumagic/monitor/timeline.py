@@ -18,14 +18,15 @@ class Bar(NamedTuple):
     start: float | None  # None while it waits
     end: float | None
     outcome: str  # as `Run.outcome` gives it
-    is_cut_short: bool  # its work died at some unknown time, so `end` is only when that was noticed
+    is_bound: bool  # its work died or ended at an unknown time, and `end` is when that was noticed
 
 
 def _bar(row: int, run: activity.Run) -> Bar:
     start, end, outcome = run.start, run.end, run.outcome()
     if outcome == activity.NEVER_RAN:
         start = end
-    return Bar(row, run.cell, run.queued, start, end, outcome, bool(end and run.cut_short_on()))
+    is_bound = run.has_coalesced or bool(end and run.cut_short_on())
+    return Bar(row, run.cell, run.queued, start, end, outcome, is_bound)
 
 
 def bars(streams: Sequence[StreamStatus]) -> list[Bar]:

@@ -121,9 +121,9 @@ def _took(bar: Bar, now: float) -> str:
     if bar.start is None or bar.outcome == NEVER_RAN:
         return ""
     seconds = f"{(bar.end or now) - bar.start:.2f} s"
-    if bar.end is None:
-        return f"unfinished after {seconds}"
-    return f"at most {seconds}" if bar.is_cut_short else seconds
+    if bar.is_bound:
+        return f"at most {seconds}"
+    return seconds if bar.end else f"unfinished after {seconds}"
 
 
 def _result(bar: Bar) -> str:

@@ -13,7 +13,9 @@ def perform(name: str, newest_seen: float) -> tuple[str, bool]:
     """
     try:
         if name in _SWITCHING:
-            return _switch(*name.split()), False
+            switch, state = name.split()
+            switches.change(**{switch: state == "on"})
+            return "", False  # the switch itself shows the outcome
         if name == "clear":
             return pending.clear_errors(newest_seen) or "The errors are cleared.", False
         if name == "free":
@@ -25,10 +27,3 @@ def perform(name: str, newest_seen: float) -> tuple[str, bool]:
     except Exception as error:
         headline = str(error).partition("\n")[0]
         return f"{type(error).__name__}: {headline}", True
-
-
-def _switch(name: str, state: str) -> str:
-    switches.change(**{name: state == "on"})
-    if switches.states()[name] == "held":
-        return f"--{name} stays on, since a header or another switch needs it."
-    return f"--{name} is on for every cell." if state == "on" else f"--{name} is off."

@@ -2,7 +2,7 @@
 
 const KEPT_SAMPLES = 180;
 const SLOW_ANSWER = 600; // milliseconds
-const TIME_TO_READ = 5000;
+const TIME_TO_READ = 8000;
 const BUTTONS = {
   sync: ["Sync", "Wait for all queued work, as %gpu sync does"],
   free: ["Free memory", "Release the memory that no variable holds, as %gpu free does"],
@@ -30,13 +30,14 @@ function currentDevice(device) {
 function switches(state, presses) {
   const control = ([name, now]) => {
     const queued = presses.some(({ action }) => action.startsWith(`${name} `));
+    const held = now === "held" || (name === "check" && state.switches.races !== "off");
     return element("button", queued ? "button switch queued" : "button switch", `--${name}`, {
       type: "button",
       role: "switch",
-      title: now === "held" ? "On, since a header or another switch needs it" : SWITCHES[name],
+      title: held ? "On, since a header or another switch needs it" : SWITCHES[name],
       "data-action": `${name} ${now === "off" ? "on" : "off"}`,
       "aria-checked": now !== "off",
-      "aria-disabled": queued || now === "held",
+      "aria-disabled": queued || held,
     });
   };
   const controls = state.ended ? [] : Object.entries(state.switches).map(control);
@@ -69,7 +70,11 @@ function header(state, presses, samples) {
 
 // A press waits in the kernel's queue, behind every cell that was started before it.
 function notices(state, presses, outcomes) {
-  const lines = outcomes.map(({ text, failed }) => element("div", failed ? "notice bad" : "notice", text));
+  const hasWork = Object.keys(state.work).length > 0;
+  const isStillTrue = ({ action, failed }) => !state.ended && (failed || action !== "sync" || !hasWork);
+  const lines = outcomes
+    .filter((outcome) => outcome.text && isStillTrue(outcome))
+    .map(({ text, failed }) => element("div", failed ? "notice bad" : "notice", text));
   if (presses.length && !state.ended) {
     const names = presses.map(({ action }) => BUTTONS[action]?.[0] ?? `--${action}`).join(" and ");
     const when = "once the running cell, and any queued behind it, have ended.";
@@ -98,9 +103,10 @@ function engineBox({ title, place, state, problem, status }) {
   ]);
 }
 
-function phaseOf(start, end, stream) {
+function phaseOf(start, end, stream, bound) {
   if (end !== null) return "done";
   if (start === null) return "waiting";
+  if (bound && stream?.state === "idle") return "quiet";
   return stream?.state === "stalled" ? "stalled" : "running";
 }
 
@@ -109,9 +115,9 @@ function readingParts(state, { samples, processes }, trackWidth) {
     const [doing, work] = state.work[row] ?? ["idle", ""];
     return { name, device, priority, state: doing, work };
   });
-  const bars = state.bars.map(([row, cell, queued, start, end, outcome, cutShort]) => {
-    const phase = phaseOf(start, end, streams[row]);
-    const isBound = Boolean(cutShort) || phase === "stalled";
+  const bars = state.bars.map(([row, cell, queued, start, end, outcome, bound]) => {
+    const phase = phaseOf(start, end, streams[row], bound);
+    const isBound = Boolean(bound) || phase === "stalled";
     return { row, cell, queued, start: start ?? state.now, end: end ?? state.now, phase, outcome, isBound };
   });
   const gpus = state.gpus.map((gpu) => ({ ...gpu, processes: processes[gpu.key] }));
@@ -162,9 +168,17 @@ function render({ model, el }, kept) {
     for (const answer of model.get("_outcomes")) {
       const position = presses.findIndex(({ press }) => press === answer.press);
       if (position < 0) continue;
+      const outcome = { ...answer, action: presses[position].action, time: Date.now() };
       presses = presses.slice(position + 1);
-      outcomes.push({ ...answer, time: Date.now() });
+      outcomes.push(outcome);
+      // A failure stays until the next cell or click, since no cell shows it.
+      if (!outcome.failed) setTimeout(() => forget(outcome), TIME_TO_READ);
     }
+  }
+
+  function forget(outcome) {
+    outcomes = outcomes.filter((each) => each !== outcome);
+    schedule();
   }
 
   function forgetOutcomes() {

@@ -45,7 +45,7 @@ def take() -> Frame:
     def listed(bar: timeline.Bar) -> list[object]:
         times = map(offset, (bar.queued, bar.start, bar.end))
         fields: list[object] = [bar.row, bar.cell, *times, bar.outcome]
-        return [*fields, True] if bar.is_cut_short else fields  # most updates carry 40 bars
+        return [*fields, True] if bar.is_bound else fields  # most updates carry 40 bars
 
     return {
         "_device": words["device"],

@@ -63,8 +63,8 @@ def note_call(marks: StreamMarks, is_drawn: bool) -> None:
     # Each thread has a device of its own. A tight loop's calls ask only if it may have changed.
     if (is_drawn or marks.device != activity.device) and _on_it():
         activity.publish_device()
-    if is_drawn and not session.guards:
-        marked_runs.begin(marks)
+    if is_drawn:
+        marked_runs.note_call(marks, _on_it())
 
 
 def retire_ended_cells() -> None:

@@ -71,6 +71,7 @@ const LOST = {
 function stateOf({ outcome, phase }) {
   if (outcome === "failed") return ["failed", "failed"];
   if (outcome in LOST) return ["lost", LOST[outcome]];
+  if (phase === "quiet") return ["stopped", "no longer running"];
   if (!outcome) return [phase, phase];
   // An exception that is no device's error has no report, so it must not look like one.
   const style = phase === "done" ? "stopped" : phase;
@@ -86,7 +87,7 @@ function barNodes(bar, burst) {
   const cell = bar.cell === null ? "cell" : `In[${bar.cell}]`;
   const [state, words] = stateOf(bar);
   const took = lengthOf(bar, bar.isBound);
-  const when = bar.phase === "running" ? `, unfinished after ${took}` : `, ${took}`;
+  const when = bar.phase === "running" && !bar.isBound ? `, unfinished after ${took}` : `, ${took}`;
   const title = `${cell}: ${words}${bar.outcome === "never ran" ? "" : when}`;
   const room = burst.pixels(bar.start, bar.end);
   const waited = bar.start - bar.queued > SHORTEST_WAIT;

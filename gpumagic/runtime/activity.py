@@ -8,7 +8,7 @@ from ..backends.cuda import driver, inventory
 from ..core import resets
 from ..core.backend import backend_for
 from ..core.device import Device, DeviceType
-from ..core.errors import Error
+from ..core.errors import Error, chain
 from ..core.health import health
 from ..faults import attached, history
 from ..marks import stream_marks, stream_variables
@@ -38,6 +38,7 @@ class Run:
     last_marks: dict[StreamMarks, int] = field(default_factory=dict)
     raised: str = ""  # the name of the exception that ended it, or FAILED
     since: int = field(default_factory=resets.now)
+    has_coalesced: bool = False  # so its last mark may have been queued long after its work ended
 
     def note_last_marks(self) -> None:
         """Takes the marks that are queued by now as the end of its work."""
@@ -58,7 +59,8 @@ class Run:
     def note(self, error: BaseException | None) -> None:
         """Notes an exception that has ended its cell or block."""
         if error is not None and self.raised != FAILED:
-            self.raised = FAILED if attached.record_of(error) else type(error).__name__
+            has_report = any(map(attached.record_of, chain(error)))
+            self.raised = FAILED if has_report else type(error).__name__
 
     def note_late_failure(self) -> None:
         """Notes an error that was recorded for its cell after that had returned."""
@@ -72,14 +74,16 @@ class Run:
     def outcome(self) -> str:
         """Returns how it has ended, by the same rules with a header and without."""
         streams = self.cut_short_on() if self.end else []
-        if self.raised == FAILED or not streams:
+        if not streams:
             return self.raised
         if (death := health.dead.get(streams[0].device)) is None:
             return self.raised or UNCONFIRMED
         if death.report.cell == self.cell:
             return FAILED
         starts = [marks.has_passed(first) for marks, first in self.first_marks.items()]
-        return NEVER_RAN if starts and not any(starts) else KILLED
+        if starts and not any(starts):
+            return NEVER_RAN
+        return FAILED if self.raised == FAILED else KILLED
 
 
 runs: collections.deque[Run] = collections.deque(maxlen=KEPT_RUNS)

@@ -1,4 +1,4 @@
-"""Runs on the timeline for cells with no header, from the marks of their watched calls."""
+"""Runs on the timeline for streams that no guard is on, from their watched calls' marks."""
 
 import functools
 import threading
@@ -6,7 +6,9 @@ import time
 from dataclasses import dataclass
 
 from ..core import resets
+from ..core.errors import chain
 from ..core.health import health
+from ..faults import attached
 from ..marks.stream_marks import StreamMarks
 from ..session import session
 from . import activity, pending
@@ -46,31 +48,45 @@ class _MarkedRun:
 
 
 _newest: dict[StreamMarks, _MarkedRun] = {}  # of the running cell
+# The stream of the running cell's latest call, by whether the cell's own thread made it.
+_latest: dict[bool, StreamMarks] = {}
 _lock = threading.RLock()
 
 
-def begin(marks: StreamMarks) -> None:
+def note_call(marks: StreamMarks, is_cells_thread: bool) -> None:
     """Makes a call part of a run of its cell. Any mark before that call has been queued."""
     if session.cell is None:
         return
-    first = marks.last_number()
     with _lock:
-        for other in _newest.values():  # so that work in turn is never drawn side by side
-            if other.marks is not marks:
-                other.end_if_idle()
-        own = _newest.get(marks)
-        if own and own.run.end is None:
+        _latest.pop(is_cells_thread, None)
+        _latest[is_cells_thread] = marks
+        if marks.writers:  # the guard has a run of its own
             return
-        if own and (own.count == _MOST_RUNS or _has_just_ended(own.run)):
-            own.run.end, own.run.since = None, resets.now()
-        else:
-            run = activity.begin(session.cell, ((marks.device, marks.handle),))
-            run.first_marks = {marks: first}
-            own = _newest[marks] = _MarkedRun(marks, run, own.count + 1 if own else 1)
-            run.start = run.start if own.has_passed(first) else None
-    if own.run.start is None:
-        pending.when(functools.partial(own.has_passed, first), own.note_start)
-    pending.when(own.end_if_idle, lambda: None)
+        first, has_begun = marks.last_number(), _begin(marks)
+        own = _newest[marks]
+        own.run.has_coalesced |= marks.coalesced is not None
+    if has_begun:
+        if own.run.start is None:
+            pending.when(functools.partial(own.has_passed, first), own.note_start)
+        pending.when(own.end_if_idle, lambda: None)
+
+
+def _begin(marks: StreamMarks) -> bool:
+    """Starts or reopens the stream's run. Returns False if it was open already."""
+    for other in _newest.values():  # so that work in turn is never drawn side by side
+        if other.marks is not marks:
+            other.end_if_idle()
+    own, first = _newest.get(marks), marks.last_number()
+    if own and own.run.end is None:
+        return False
+    if own and (own.count == _MOST_RUNS or _has_just_ended(own.run)):
+        own.run.end, own.run.since = None, resets.now()
+        return True
+    run = activity.begin(session.cell, ((marks.device, marks.handle),))
+    run.first_marks = {marks: first}
+    own = _newest[marks] = _MarkedRun(marks, run, own.count + 1 if own else 1)
+    run.start = run.start if own.has_passed(first) else None
+    return True
 
 
 def _has_just_ended(run: Run) -> bool:
@@ -80,7 +96,13 @@ def _has_just_ended(run: Run) -> bool:
 def end_all(error: BaseException | None = None) -> None:
     """Keeps later cells' marks out of this cell's runs. `error` has ended the cell."""
     with _lock:
+        # An error belongs to the latest call. Only one with a report can be another thread's.
+        latest = _latest.get(True)
+        if _latest and any(map(attached.record_of, chain(error))):
+            latest = list(_latest.values())[-1]
+        if latest is not None and latest in _newest:
+            _newest[latest].run.note(error)
+        _latest.clear()
         while _newest:
             marks, marked_run = _newest.popitem()
             marked_run.last = marks.last_number()
-            marked_run.run.note(error)

@@ -258,8 +258,7 @@ class _WatchedCall:
 
     def _coalesce(self, place: Place) -> None:
         marks, frame = self._marks, self._line
-        if session.on_call is not None:
-            session.on_call(marks, False)
+        is_first = marks.coalesced is None
         if coalesced := marks.coalesced or coalescing.begin(marks, self._owner, _budget.calls):
             coalesced.last = _budget.calls
             if place not in coalesced.places:
@@ -267,6 +266,8 @@ class _WatchedCall:
                 coalesced.places[place] = self._name, self._point.is_kernel, stack
                 coalesced.is_timed |= bool(place.timed_until)
                 coalesced.can_look_inside |= place.can_look_inside
+            if session.on_call is not None:
+                session.on_call(marks, is_first)
 
     def launch(self, call: Callable[[], object]) -> object:
         """Makes the call through its checks, and as an operation of --nan's if it is a kernel."""

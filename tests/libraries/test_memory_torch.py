@@ -91,3 +91,10 @@ def test_a_gradient_of_a_workspaces_size_is_no_workspace(shell, capsys, monkeypa
     monkeypatch.setattr(re, "hidden", hidden, raising=False)
     shell.ok("%gpu memory")
     assert "workspace" not in capsys.readouterr().out
+
+
+@pytest.mark.gpus(2)
+def test_the_gpu_that_pytorch_names_is_the_one_that_ran_out(shell):
+    shell.ok("held = torch.empty(1 << 20, device='cuda:0')")
+    shell.fails("torch.empty(1 << 40, device='cuda:1')")
+    assert "on cuda:1, where" in str(gm.last_error())

@@ -65,6 +65,7 @@ def test_a_bad_label_names_the_models_classes_and_keeps_its_batch(shell, capsys)
     assert gm.last_error().indices.tolist() == [0, 7, 5, 2]
 
 
+@pytest.mark.needs("torch", "2.9")
 def test_activations_lead_to_a_smaller_batch(shell, machine, capsys):
     machine.gpus[0].total = 200 << 20
     shell.ok("deep = nn.Sequential(*[nn.GELU() for _ in range(30)])")

@@ -24,6 +24,17 @@ def report_of(shell, cell):
 
 
 @HEADERS
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(
+    ("cell", "gpu"), [("new(200)", 0), ("with cp.cuda.Device(1): new(200)", 1)]
+)
+def test_the_gpu_that_ran_out_is_named_and_not_the_fullest(shell, machine, header, cell, gpu):
+    machine.gpus[1].total = 100 * MIB
+    shell.ok(f"with cp.cuda.Device({1 - gpu}): other = new(50)")
+    assert f"cannot allocate 200.0 MiB on cuda:{gpu}," in report_of(shell, header + cell)
+
+
+@HEADERS
 def test_a_retry_is_told_of_the_last_traceback(shell, header):
     shell.ok("x = new(1)\ndef train(size):\n    a = new(size)\n    b = new(size)")
     shell.fails(f"{header}train(60)")

@@ -100,6 +100,18 @@ def test_each_outcome_is_drawn_alike_with_a_header_and_without(tab, panel):
             bar.and_(panel.locator(f".gpumagic-{style}")).wait_for()
 
 
+def test_after_a_long_loop_work_on_another_gpu_has_its_row_and_its_bar(lab, tab, panel):
+    tab.run("with cp.cuda.Device(1): ok(*G); slow.compile()")
+    tab.start("for _ in range(1100): ok(*G)\nwith cp.cuda.Device(1): slow(*G)\nheld('looped')")
+    try:
+        row = panel.locator(".gpumagic-stream.gpumagic-busy", has_text="cuda:1")
+        row.locator(".gpumagic-work", has_text="slow(*G)").wait_for()
+        row.locator(".gpumagic-bar.gpumagic-running").wait_for()
+    finally:
+        (lab.directory / "looped").touch()
+    tab.run("%gpu sync")
+
+
 def test_a_long_error_folds_to_its_headline_beside_other_work(lab, tab, panel):
     tab.run("def f(n):\n    return f(n - 1) if n else ok((1,), (4096,), ())\nf(12)")
     frame = panel.locator(".gpumagic-last .gpumagic-message", has_text="in f, ").first
@@ -132,7 +144,7 @@ def test_the_checks_are_shown_and_can_be_switched(tab, panel):
     tab.run("%gpu check off\n%gpu check nan")
     switch("--check", checked=False).wait_for()
     switch("--nan", checked=True).click()
-    panel.get_by_text("--nan is off.").wait_for()
+    switch("--nan", checked=False).wait_for()
 
 
 def test_a_named_stream_and_a_variable_of_that_name_have_different_rows(tab, panel):
@@ -141,7 +153,7 @@ def test_a_named_stream_and_a_variable_of_that_name_have_different_rows(tab, pan
         tab.run("%%device 0 --stream s\nok(*G)")
     panel.get_by_text("s (variable)").wait_for()
     names = panel.locator(".gpumagic-stream-name").all_inner_texts()
-    assert "s" in names and len(names) == len(set(names))
+    assert [each for each in names if each[0] == "s"] == ["s", "s (variable)"]
 
 
 def test_during_a_cell_the_device_follows_its_calls_and_a_fault_shows_as_a_stall(lab):

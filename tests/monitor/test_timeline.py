@@ -101,3 +101,25 @@ def test_blocks_have_bars_and_a_loops_blocks_share_one(shell):
     shell.ok("%%device 0 --stream a\nwith gm.device(0, 'a'): pass\nwith gm.device(0, 'b'): pass")
     names = [name for name, _ in bars()]
     assert names[-3:] == ["loop", "a", "b"] and len(names) < 30
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("header", ["", "%%device 0\n"])
+def test_only_the_stream_of_the_failed_call_is_drawn_as_failed(shell, header):
+    shell_thread.attach(shell.ipython)
+    shell.ok("from gpumagic.panel import shell_thread; from gpumagic.session import session")
+    shell.fails(
+        f"{header}session.on_call = shell_thread.note_call\n"
+        "with cp.cuda.Device(1): ok(*G)\nok((1,), (4096,), ())"
+    )
+    assert {bar.row: bar.outcome for _, bar in bars()} == {0: "failed", 1: ""}
+
+
+def test_an_exception_does_not_stop_another_threads_bar(shell):
+    shell_thread.attach(shell.ipython)
+    shell.ok("from gpumagic.panel import shell_thread; from gpumagic.session import session")
+    shell.fails(
+        "import threading; session.on_call = shell_thread.note_call\n"
+        "thread = threading.Thread(target=ok, args=G); thread.start(); thread.join(); 1 / 0"
+    )
+    assert [bar.outcome for _, bar in bars()] == [""]

@@ -117,6 +117,10 @@ class CuPyMemory(Memory):
     def allocations(self, index: int) -> list[range]:
         return allocations.on_gpu(index)
 
+    def may_have_run_out_on(self, index: int, error: Any) -> bool:
+        # The error names no GPU, but it gives the size of the pool that failed.
+        return any(f"so far: {pool.total_bytes():,} bytes" in str(error) for pool in _pools())
+
     def has_emptied_cache(self, error: Any) -> bool:
         return "cupy.OutOfMemoryError" in lineage(error) and len(_pools()) == 1
 

@@ -93,6 +93,9 @@ class PyTorchMemory(Memory):
 
         return find(sys.modules["torch"], index, traced)
 
+    def may_have_run_out_on(self, index: int, error: Any) -> bool:
+        return f" GPU {index} " in str(error)
+
     def has_emptied_cache(self, error: Any) -> bool:
         return "torch.OutOfMemoryError" in lineage(error)
 

@@ -141,6 +141,9 @@ class _Forwards:
 def mode_class(torch: Any) -> Any:
     """Returns the class of a mode that hands every operation to a `Dispatch` function."""
     modes = importlib.import_module("torch.utils._python_dispatch")
+    if not hasattr(modes.TorchDispatchMode, "ignore_compile_internals"):
+        # Before 2.9, this import fails if a custom operator is the first to make it, in the mode.
+        importlib.import_module("torch._dynamo")
     plain = torch.Tensor.__torch_dispatch__
     aten, profiler = torch.ops.aten, torch.ops.profiler
     # Half of a training step's operations. Neither they nor their backward passes compute anything.
