@@ -57,13 +57,17 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted([*_HOMES, "collectives"])
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "collectives":
         return importlib.import_module(".collectives", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
     return value
+
+
+if not TYPE_CHECKING:  # so that a type checker still finds a misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

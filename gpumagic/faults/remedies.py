@@ -196,6 +196,6 @@ def for_endless_work(can_look_inside: bool) -> str:
     if can_look_inside and not session.checks:
         return (
             f"Next time, after {turn_on('check')}, {interrupt()} stops a kernel that is in a loop, "
-            "and names the loop. A deadlock at a barrier stops only under %%device --isolate."
+            f"and names the loop. For a deadlock at a barrier, use {turn_on('races')}."
         )
     return f"Next time, under %%device --isolate, {interrupt()} stops it."

@@ -232,12 +232,15 @@ def _buffers(
 def _labels(owned: _Found, variables: dict[str, Any]) -> dict[Buffer, Label]:
     """Labels each buffer with its holders' names, and its part of a model or an optimizer."""
     kinds = {name: recognise.kind_of_holder(value) for name, value in variables.items()}
-    arrays = [array for array, _ in owned.values()]
+    # The search credits a gradient to one name, so it takes all those of its parameter.
     gradients = {
-        id(each) for array in arrays for each in recognise.of(array).memory.attached(array)
+        id(each): names
+        for array, names in owned.values()
+        for each in recognise.of(array).memory.attached(array)
     }
     labels = {}
     for buffer, (array, names) in owned.items():
+        names = list(dict.fromkeys([*names, *gradients.get(id(array), ())]))
         others = [name for name in names if kinds[name] != "optimizer"]
         if _is_parameter(array):
             role, names = Role.PARAMETERS, others or names

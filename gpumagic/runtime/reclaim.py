@@ -9,9 +9,12 @@ from ..faults import survival
 from ..memory import kept_by_ipython, pools, whole_gpu
 from . import pending
 
+_WORTH_SAYING = 1 << 20  # bytes
 
-def _reserved() -> int:
-    return sum(use.live + use.cached for use in pools.sample().values())
+
+def _live_and_reserved() -> tuple[int, int]:
+    uses = pools.sample().values()
+    return sum(use.live for use in uses), sum(use.live + use.cached for use in uses)
 
 
 def free() -> str:
@@ -23,14 +26,17 @@ def free() -> str:
             if stream.device.type is DeviceType.CUDA:
                 event.wait()
     pending.retire()
-    before, shell = _reserved(), kept_by_ipython.current_shell()
+    live_before, before = _live_and_reserved()
+    shell = kept_by_ipython.current_shell()
     if shell is not None:
         kept_by_ipython.drop_outputs(shell)
     had_traceback = kept_by_ipython.drop_traceback(shell)
     gc.collect()
     pools.release()
-    after = _reserved()
+    live_after, after = _live_and_reserved()
     text = f"{size_text(max(before - after, 0))} came back; this notebook holds {size_text(after)}."
+    if (pinned := (live_before - live_after) - (before - after)) >= _WORTH_SAYING:
+        text += f" {size_text(pinned)} more can be reused, but shares a block with arrays in use."
     whole = sum(account.own or 0 for account in whole_gpu.accounts().values())
     if whole > after:
         text += f" With its contexts and other libraries, this process holds {size_text(whole)}."

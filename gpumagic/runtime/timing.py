@@ -17,7 +17,7 @@ from ..session import session
 
 _SLACK = 0.1  # seconds that a wait may take by itself
 _WORTH_ADVICE = 0.1  # seconds of the host's time
-_PROFILE = "see where the CPU's time goes, with %%prun or a profiler such as torch.profiler"
+_PROFILE = "see where the CPU's time goes, with a profiler such as cProfile or torch.profiler"
 _NVML_WINDOW = 1  # second, over which it averages at most
 
 

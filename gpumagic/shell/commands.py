@@ -16,6 +16,9 @@ from ..monitor.views import ErrorView
 from ..runtime import pending, reclaim, switches
 from ..session import session
 
+_SUBJECTS = {"check": "--check", "races": "--races, which includes --check,", "nan": "--nan"}
+_HOW = {"on": "for every cell. %gpu check off turns it off.", "held": "only through a header."}
+
 
 def _panel() -> None:
     from ..panel.dashboard import Dashboard
@@ -57,20 +60,13 @@ def _set(**settings: bool) -> None:
 
 
 def _state_of_switches() -> str:
-    if switches.states()["nan"] == "on":
-        return f"{_state_of_check()}\n--nan is on for every cell. %gpu check off turns it off."
-    return _state_of_check()
-
-
-def _state_of_check() -> str:
     states = switches.states()
-    if states["races"] == "on":
-        return "--races, which includes --check, is on for every cell. %gpu check off turns it off."
-    if states["check"] == "on":
-        return "--check is on for every cell. %gpu check off turns it off."
-    if states["check"] == "held":
-        return "--check is on only through a header. %gpu check on turns it on for every cell."
-    return "--check is off. %gpu check on turns it on for every cell."
+    lines = [
+        f"{_SUBJECTS[name]} is on {_HOW[state]}"
+        for name, state in states.items()
+        if state != "off" and not (name == "check" and states["races"] == "on")
+    ]
+    return "\n".join(lines) or "--check, --races and --nan are off. %gpu check on turns --check on."
 
 
 def _show_check() -> None:

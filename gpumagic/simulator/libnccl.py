@@ -1,4 +1,4 @@
-"""libnccl.so.2, for the ranks of one process. Collectives compute real values, in stream order.
+"""NCCL for CuPy, for the ranks of one process. Collectives compute real values, in stream order.
 
 A collective runs once every rank's stream has reached it, and holds all of them until then.
 Where NCCL would hang, as on a group that lacks a rank, this answers "invalid usage".
@@ -7,11 +7,16 @@ With SIMULATOR_NO_NCCL=1 in the environment the library is absent.
 
 import ctypes
 import functools
+import hashlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from . import native
@@ -32,7 +37,8 @@ _VERSION = 22707
 _TYPES = ("i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
 _OPS = ("add", "multiply", "maximum", "minimum")
 _NOT_MODELLED = ("CommInitRank", "CommInitRankConfig", "CommSplit", "GetUniqueId", "Recv", "Send")
-_IMPORTERS = ("cupy.cuda.nccl", "cupy_backends.cuda.libs.nccl")
+_BINDING = "cupy_backends.cuda.libs.nccl"
+_REAL_NAME, _OWN_NAME = "libnccl.so.2", "libnccl.sim2"  # of one length, for a file's string table
 
 
 @dataclass(frozen=True)
@@ -262,18 +268,48 @@ def _load(machine: Machine) -> None:
 
     calls = _Calls(machine)
     functions = {f"nccl{name}": lacking(f"nccl{name}") for name in _NOT_MODELLED}
-    native.export("libnccl.so.2", functions | native.methods(calls, "nccl"), calls.around)
+    native.export(_OWN_NAME, functions | native.methods(calls, "nccl"), calls.around)
+
+
+def _relinked(binding: Path) -> Path:
+    """Returns a copy of CuPy's binding that needs this NCCL in place of the real one."""
+    code = binding.read_bytes().replace(_REAL_NAME.encode(), _OWN_NAME.encode())
+    copy = native.CACHE / hashlib.sha256(code).hexdigest()[:20] / binding.name
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        partial = copy.with_name(f"partial-{threading.get_native_id()}")
+        partial.write_bytes(code)
+        partial.replace(copy)
+    return copy
+
+
+class _OwnSymbolsFirst(ExtensionFileLoader):
+    """Loads a module that prefers its own libraries to those that PyTorch has made global."""
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        flags = sys.getdlopenflags()
+        sys.setdlopenflags(flags | os.RTLD_DEEPBIND)
+        try:
+            return super().create_module(spec)
+        finally:
+            sys.setdlopenflags(flags)
 
 
 def load_on_import(machine: Machine) -> None:
-    """Loads this NCCL with CuPy's binding, and no sooner: PyTorch links the real one by name."""
+    """Links CuPy's binding to this NCCL. PyTorch needs the real one, under the real name."""
+    load = functools.cache(functools.partial(_load, machine))
 
-    class Watcher:
-        loaded = False
+    class Finder:
+        def find_spec(
+            self, name: str, path: Sequence[str] | None, target: object = None
+        ) -> ModuleSpec | None:
+            if name != _BINDING or os.getenv("SIMULATOR_NO_NCCL") == "1":
+                return None
+            original = PathFinder.find_spec(name, path)
+            if original is None or original.origin is None:
+                return None
+            load()
+            copy = str(_relinked(Path(original.origin)))
+            return spec_from_file_location(name, copy, loader=_OwnSymbolsFirst(name, copy))
 
-        def find_spec(self, name: str, path: object, target: object = None) -> None:
-            if name in _IMPORTERS and not self.loaded and os.getenv("SIMULATOR_NO_NCCL") != "1":
-                self.loaded = True
-                _load(machine)
-
-    sys.meta_path.insert(0, Watcher())
+    sys.meta_path.insert(0, Finder())

@@ -142,6 +142,8 @@ class _Operation:
                 return self._original.call_boxed(keys, *self._take_positional(named), **named)
             for gpu in call.gpus:
                 self._wait(gpu)
+            if not all(map(self._is_in_memory, call.tensors)):  # the CPU's kernel would crash
+                return self._dry_run(keys, call, status.ILLEGAL_ADDRESS)
             if self._name != "copy_" and (call.mixes_devices() or self._is_integer_product(call)):
                 self._dry_run(keys, call)
             try:
@@ -158,6 +160,16 @@ class _Operation:
                     raise self._refusal(f"its CPU kernel is the stricter one: {error}") from None
             # The CUDA kernel raises at once for a bad size, and asserts later for a bad value.
             return self._dry_run(keys, call, status.ASSERT)
+
+    def _is_in_memory(self, tensor: Any) -> bool:
+        """Whether all of a GPU tensor's elements lie in one allocation."""
+        if not (tensor.is_cuda and tensor.numel()):
+            return True
+        start = tensor.untyped_storage().data_ptr()
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        end = start + (tensor.storage_offset() + last + 1) * tensor.element_size()
+        region = self._machine.memory.find(start)
+        return region is not None and end <= region.start + region.size
 
     def _take_positional(self, named: dict[str, Any]) -> list[Any]:
         """Moves the arguments that are not keyword-only out of `named`, up to the first gap."""
@@ -207,7 +219,8 @@ class _Operation:
         """Calls the CUDA kernel for its checks and its outputs' shapes. `fault` is to follow."""
         torch, named = self._torch, call.with_numbers_wrapped()
         positional = self._take_positional(named)
-        written = [(call.alias(each), call.alias(each).clone()) for each in call.written()]
+        outputs = [] if fault else call.written()
+        written = [(call.alias(each), call.alias(each).clone()) for each in outputs]
         with torch.cuda.device(call.gpus[0]):
             stream = torch._C._cuda_getCurrentRawStream(call.gpus[0])
             with self._machine.dry_run(fault, stream):

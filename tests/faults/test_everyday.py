@@ -84,7 +84,7 @@ def test_ctrl_c_names_the_stuck_line_while_a_c_call_still_blocks(child_env):
     assert "an interrupt cannot break" in said
     assert "kernels.spin(60_000)(*G)" in said and "queued by In[3], line 1: fetch()" in said
     assert "after %gpu check on, an interrupt stops a kernel that is in a loop" in said
-    assert "A deadlock at a barrier stops only under %%device --isolate" in said
+    assert "For a deadlock at a barrier, use %gpu check races" in said
     assert said.splitlines()[0].endswith("ctypes.CDLL(None).sleep(4)")
 
 

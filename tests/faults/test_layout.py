@@ -129,7 +129,7 @@ def test_a_pickled_error_leaves_its_report_behind(cp):
 def test_check_is_turned_on_and_off_and_lists_its_kernels(cp, capsys):
     shell = Shell(SAXPY + INDIRECT.replace("1LL << 34", "0"))
     shell.ok("%gpu check\nrun(1000)\n%gpu check on")
-    assert "--check is off" in capsys.readouterr().out
+    assert "--check, --races and --nan are off" in capsys.readouterr().out
     assert shell.ipython.magics_manager.registry["GPUMagic"].check
     assert isinstance(shell.fails("run(1000)"), gm.BoundsError)
     shell.ok("hop()\ncp.ReductionKernel('T x', 'T y', 'x', 'a + b', 'y = a', '0', 'add')(x);")

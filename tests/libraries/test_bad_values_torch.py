@@ -35,7 +35,7 @@ def test_a_bad_token_has_its_value_position_and_module(
     record = gm.last_error()
     assert record.messages[1:5] == [
         "index 100 is outside the 100 rows of Net.tok (Embedding)",
-        "at position (3, 5) of the indices, whose shape is (8, 16); 1 of them is out of range",
+        "at position (3, 5) of the indices, whose shape is (8, 16); 1 value is out of range",
         "while running embedding (the 21st time this line ran)",
         "in forward, model.py, line 7: h = self.tok(ids)",
     ]

@@ -98,3 +98,17 @@ def test_the_gpu_that_pytorch_names_is_the_one_that_ran_out(shell):
     shell.ok("held = torch.empty(1 << 20, device='cuda:0')")
     shell.fails("torch.empty(1 << 40, device='cuda:1')")
     assert "on cuda:1, where" in str(gm.last_error())
+
+
+def test_gradients_go_by_their_model_and_freeing_says_what_stays_in_a_block(shell, capsys):
+    shell.ok(
+        "net = torch.nn.Sequential(torch.nn.Linear(512, 512)).cuda()\n"
+        "opt = torch.optim.SGD(net.parameters(), 0.1)\n"
+        "for each in net.parameters(): each.grad = torch.empty_like(each)\n"
+        "kept = torch.empty(2 << 20, dtype=torch.uint8, device='cuda')"
+    )
+    shell.ok("%gpu memory")
+    assert "the gradients of net" in capsys.readouterr().out
+    shell.fails("def f(): lost = kept.new_empty(4 << 20); 1 / 0\nf()")
+    shell.ok("%gpu free")
+    assert "4.0 MiB more can be reused, but shares a block" in capsys.readouterr().out

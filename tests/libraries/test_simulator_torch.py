@@ -68,3 +68,25 @@ def test_the_readmes_first_report_is_the_training_notebooks(env):
     assert bad.text.startswith(shown)
     assert nan.text.startswith("NanError")
     assert nan.text.strip() in (ROOT / "docs" / "nan.md").read_text()
+
+
+def test_a_tensor_outside_all_memory_is_an_illegal_access_that_step_names(simulate, tmp_path):
+    (script := tmp_path / "a.py").write_text(
+        "import torch, cupy as cp\n"
+        "wild = cp.lib.stride_tricks.as_strided(cp.ones(16, 'f'), (16,), (1 << 40,))\n"
+        "torch.from_dlpack(wild) * 2"
+    )
+    done = simulate("-m", "gpumagic", "run", "--step", script)
+    assert done.returncode == 1 and "ILLEGAL_ADDRESS" in done.stderr, done.stderr
+    assert "while running mul" in done.stderr
+
+
+@pytest.mark.parametrize("imports", ["torch, cupy.cuda.nccl", "cupy.cuda.nccl, torch"])
+def test_cupys_collectives_work_beside_pytorchs_own_nccl(simulate, tmp_path, imports):
+    (script := tmp_path / "a.py").write_text(
+        f"import {imports}, gpumagic\nparts = []\nfor n in 0, 1:\n"
+        "    with cupy.cuda.Device(n): parts.append(cupy.array([n + 1.0]))\n"
+        "print(gpumagic.collectives.all_reduce(parts)[1].get())"
+    )
+    done = simulate(script)
+    assert done.stdout == "[3.]\n", done.stderr

@@ -178,6 +178,6 @@ def _put_back(adapter: Adapter, index: int) -> None:
     if not was_active and contexts.is_active(index):
         say_once(
             "context for restoring",
-            f"putting {adapter.name} back created a context on cuda:{index}. "
+            f"restoring {adapter.name}'s device created a context on cuda:{index}. "
             f"To leave that GPU alone, run the whole notebook under %device {stayed}",
         )

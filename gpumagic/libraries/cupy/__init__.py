@@ -57,7 +57,7 @@ class CuPyWatching(Watching):
                 kernels.name_unwatched()
 
     def unwatched(self, module: Any) -> Unwatched | None:
-        return Unwatched(["a CuPy operation", "a CuPy kernel that is older than the watching"])
+        return Unwatched(["a CuPy operation", "a CuPy kernel made before gpumagic was loaded"])
 
     def extent(self, value: Any) -> Extent | None:
         return extents.extent_of(value)

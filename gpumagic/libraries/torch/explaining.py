@@ -120,7 +120,7 @@ def described(found: Violation, operation: str, running: list[Any], table: int) 
         place = position[0] if len(position) == 1 else position
         messages.append(
             f"at position {place} of the {noun}, whose shape is {shape}; "
-            f"{count:,} of them {'is' if count == 1 else 'are'} out of range"
+            f"{count:,} {'value is' if count == 1 else 'values are'} out of range"
         )
     name = path.partition(" ")[0].rpartition(".")[2] if owns else ""
     special = _special_fix(each, found.values, value, name)
