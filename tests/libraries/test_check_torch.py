@@ -57,7 +57,7 @@ def test_a_bad_token_is_an_ordinary_exception_and_the_next_cell_works(child_env)
         assert result.text.strip().splitlines() == [
             "BoundsError: index 100 is outside the 100 rows of Net.tok (Embedding)",
             "  at position (3, 17) of the indices, whose shape is (32, 64); "
-            "2 of them are out of range",
+            "2 values are out of range",
             "",
             "  In[1], line 9, in forward",
             "        8      def forward(self, ids):",
