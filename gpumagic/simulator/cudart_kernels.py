@@ -101,7 +101,9 @@ def prepare_builds(module: Any) -> None:
     # Compressed PTX could not be read. Such builds are kept apart from the user's others.
     if "--no-compress" not in (flags := os.environ.get("NVCC_APPEND_FLAGS", "")):
         os.environ["NVCC_APPEND_FLAGS"] = f"{flags} --no-compress"
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(native.CACHE / "extensions"))
+    # Each PyTorch has its own folder, since an older one waits for ever at a newer one's lock file.
+    builds = native.CACHE / "extensions" / sys.modules["torch"].__version__
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(builds))
     wheels = Path(module.__file__).parents[2] / "nvidia" / "cu13"
     if not shutil.which("ninja"):  # pip's, in an environment that is not activated
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
