@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from .flow import Flow, is_failure
 from .results import RECORD, STOP_OFFSET, Stop
-from .syntax import Function, Statement
+from .syntax import Function, Statement, negated
 
 REGISTERS = ".reg .b32 %gm_turns, %gm_stop, %gm_resume; .reg .pred %gm_leaving;"
 START = "mov.u32 %gm_turns, 0; mov.u32 %gm_resume, 0; mov.pred %gm_leaving, 0;"
@@ -103,7 +103,7 @@ class Leaving:
             if if_taken is not None and if_not is None and ways[1] in self._staying:
                 found[position] = _Resumption(if_taken, branch.guard, f"gm_passed_{position}")
             elif if_not is not None and if_taken is None and ways[0] in self._staying:
-                opposite = branch.guard[1:] if branch.guard[0] == "!" else f"!{branch.guard}"
+                opposite = negated(branch.guard)
                 found[position] = _Resumption(if_not, opposite, branch.operands[-1])
         return found
 

@@ -77,6 +77,11 @@ def items(text: str) -> list[str]:
     return _ITEM.findall("".join(text.split()))
 
 
+def negated(guard: str) -> str:
+    """Returns the guard that holds when this one does not."""
+    return guard[1:] if guard[0] == "!" else f"!{guard}"
+
+
 def unwrapped(operand: str) -> list[str]:
     """Returns the names in an operand such as `{%f1,%f2}`, `(a,b)` or `%r1|%p1`."""
     return re.findall(r"[^{}(),|]+", operand)

@@ -6,7 +6,7 @@ from .. import shadow
 from ..dataflow import Dataflow
 from ..results import RECORD
 from ..shadow import BLOCK, EPOCH, LANE, SYNCS, WARP, Kind, Site
-from ..syntax import Statement
+from ..syntax import Statement, negated
 from ..walker import Probe, Step, Walker
 from . import judge, roles
 from .roles import Reach
@@ -69,8 +69,7 @@ class Ordering(Probe):
         skip = f"gr_ordered_{step.position}"
         code = self._code_for(step)
         if code and statement.guard:
-            opposite = statement.guard[1:] if statement.guard[0] == "!" else f"!{statement.guard}"
-            code = f"@{opposite} bra {skip};\n{code}\n{skip}:"
+            code = f"@{negated(statement.guard)} bra {skip};\n{code}\n{skip}:"
         if code:
             self.add(code)
 

@@ -9,7 +9,7 @@ from ..accesses import Access
 from ..dataflow import Dataflow
 from ..results import Event
 from ..shadow import Duty, Kind, Site
-from ..syntax import Statement, Variable, unwrapped
+from ..syntax import Statement, Variable, negated, unwrapped
 from ..tracing import Root, number
 from ..walker import Probe, Step, Walker
 from . import judge, roles
@@ -136,7 +136,7 @@ class Races(Probe):
     def _call(self, step: Step, access: Access, site: Site, site_number: int) -> None:
         statement, skip, self._has_calls = step.statement, f"gr_judged_{step.position}", True
         if step.guard:
-            self.add(f"@{step.guard[1:] if step.guard[0] == '!' else '!' + step.guard} bra {skip};")
+            self.add(f"@{negated(step.guard)} bra {skip};")
         bounds.load_address(statement, access, self.walker.variables, self.add)
         if access.space == "shared":
             self.add("cvta.shared.u64 %gm_address, %gm_address;")
