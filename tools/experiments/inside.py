@@ -21,6 +21,7 @@ TEST_FILES = [
     "test_inside_triton_torch.py",
     "test_races.py",
     "test_races_property.py",
+    "test_races_switches.py",
 ]
 # Each kernel's size, and its grid and block for that size.
 LAUNCHES: dict[str, tuple[int, Callable[[int], tuple[tuple[int, ...], ...]]]] = {
