@@ -163,9 +163,8 @@ class Inside(Check[Launch]):
         except LaunchError as error:
             if error.code != codes.INVALID_CONTEXT:
                 raise
-            with contexts.bound(
-                self.call.device.ordinal
-            ):  # a new thread has none until it launches
+            # A new thread has no context until it launches.
+            with contexts.bound(self.call.device.ordinal):
                 step()
 
     def _prepare(self, plan: instrumented.Plan, kernel: CompiledKernel) -> None:
@@ -241,11 +240,11 @@ class Inside(Check[Launch]):
         plan, line = running.plan, self.call.line
         record = running.read(self.call.stream)
         self._give_back(running)
-        found = race_decoding.finding_of(record, kernel, plan, line)
-        fault = plan.code.fault(record)
-        plan.last_passed = None if fault or found else self._facts
-        if fault is not None:
+        if (fault := plan.code.fault(record)) is not None:
+            plan.last_passed = None
             return decoding.finding_of(fault, kernel, plan, line)
+        found = race_decoding.finding_of(record, kernel, plan, line)
+        plan.last_passed = None if found else self._facts
         for stray in plan.code.strays(record, {a.pointer: a.address for a in kernel.arrays}):
             finding = decoding.finding_of_stray(stray, kernel, plan, line)
             if stray.has_been_inside:  # so it was no end pointer of the neighbouring allocation

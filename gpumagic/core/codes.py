@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 REFUSED_LAUNCH = (1, 9, 701)  # for its grid, block or shared memory
-OF_A_LAUNCH = (*REFUSED_LAUNCH, 98, 209, 222, 720)  # also for its code, or for a cooperative grid
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 NOT_INITIALIZED = 3
@@ -24,6 +23,15 @@ NOT_PERMITTED = 800
 NOT_SUPPORTED = 801
 CAPTURE_UNSUPPORTED = 900
 CAPTURE_IMPLICIT = 906
+_INVALID_DEVICE_FUNCTION = 98
+# A launch is also refused for its code, or for the size of a cooperative grid.
+OF_A_LAUNCH = (
+    *REFUSED_LAUNCH,
+    _INVALID_DEVICE_FUNCTION,
+    NO_BINARY,
+    PTX_TOO_NEW,
+    COOPERATIVE_LAUNCH_TOO_LARGE,
+)
 
 # CUDA documents these as the end of CUDA for the process.
 FATAL = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})

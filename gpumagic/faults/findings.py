@@ -60,6 +60,15 @@ class Target(NamedTuple):
             return False
         return abs(self.size * self.step - len(self.bounds)) >= abs(self.step) or self.step < 0
 
+    def element(self, *position: int) -> str:
+        """Returns the words for one of its elements, such as `x[3, 0]`."""
+        listed = ", ".join(map(str, position))
+        if " " not in self.name:
+            return f"{self.name}[{listed}]"
+        if len(position) > 1:
+            listed = f"({listed})"
+        return f"element {listed} of {self.name}"
+
     def position(self, index: int) -> tuple[int, ...]:
         """Returns the indices of a flat one, which is too large only on the outermost axis."""
         position, rest = [0] * len(self.shape), index * self.step

@@ -145,10 +145,7 @@ def _overrun(fault: KernelFault, target: Target, first_byte: int) -> tuple[str, 
 
 def _subject(target: Target, *position: int) -> tuple[str, str]:
     """Returns the words for an element of the target, and for the target after that."""
-    listed = ", ".join(map(str, position))
-    if " " not in target.name:
-        return f"{target.name}[{listed}]", target.name
-    return f"element {f'({listed})' if position[1:] else listed} of {target.name}", "it"
+    return target.element(*position), "it" if " " in target.name else target.name
 
 
 def _element(target: Target, index: int) -> str:

@@ -38,11 +38,11 @@ def _threads(first: Participant, second: Participant) -> tuple[str, str]:
 def _element(finding: RaceFinding) -> str:
     if (target := finding.target) is None:
         return "the same memory"
+    if _is_a_scalar(finding) and " " not in target.name:
+        return target.name
     index = target.offset // target.step
-    listed = ", ".join(map(str, target.position(index) if len(target.shape) > 1 else [index]))
-    if " " in target.name:
-        return f"element {listed} of {target.name}"
-    return target.name if _is_a_scalar(finding) else f"{target.name}[{listed}]"
+    position = target.position(index) if len(target.shape) > 1 else (index,)
+    return target.element(*position)
 
 
 def _is_a_scalar(finding: RaceFinding) -> bool:

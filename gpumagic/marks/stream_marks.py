@@ -225,7 +225,7 @@ class StreamMarks:
 
     def any_arrived(self) -> bool:
         """Whether the GPU has written one of its marks."""
-        return self._counter.read() != 0
+        return self.newest_arrived() != 0
 
     @property
     def busy(self) -> bool:

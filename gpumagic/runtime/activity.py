@@ -24,6 +24,11 @@ UNCONFIRMED = "unconfirmed"  # its last marks are missing, and no fault has been
 _SHORTEST_PAUSE = 0.05  # seconds
 
 
+def is_failure(error: BaseException | None) -> bool:
+    """Whether an exception, or one that led to it, has been recorded with a report."""
+    return any(map(attached.record_of, chain(error)))
+
+
 @dataclass(slots=True, eq=False)
 class Run:
     """A cell's or a block's work on its streams. Times are the host's, as from `time.time()`."""
@@ -59,8 +64,7 @@ class Run:
     def note(self, error: BaseException | None) -> None:
         """Notes an exception that has ended its cell or block."""
         if error is not None and self.raised != FAILED:
-            has_report = any(map(attached.record_of, chain(error)))
-            self.raised = FAILED if has_report else type(error).__name__
+            self.raised = FAILED if is_failure(error) else type(error).__name__
 
     def note_late_failure(self) -> None:
         """Notes an error that was recorded for its cell after that had returned."""

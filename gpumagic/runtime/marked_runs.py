@@ -6,9 +6,7 @@ import time
 from dataclasses import dataclass
 
 from ..core import resets
-from ..core.errors import chain
 from ..core.health import health
-from ..faults import attached
 from ..marks.stream_marks import StreamMarks
 from ..session import session
 from . import activity, pending
@@ -48,18 +46,21 @@ class _MarkedRun:
 
 
 _newest: dict[StreamMarks, _MarkedRun] = {}  # of the running cell
-# The stream of the running cell's latest call, by whether the cell's own thread made it.
-_latest: dict[bool, StreamMarks] = {}
+# The streams of the running cell's latest call on any thread, and on the cell's own.
+_latest: StreamMarks | None = None
+_latest_own: StreamMarks | None = None
 _lock = threading.RLock()
 
 
 def note_call(marks: StreamMarks, is_cells_thread: bool) -> None:
     """Makes a call part of a run of its cell. Any mark before that call has been queued."""
+    global _latest, _latest_own
     if session.cell is None:
         return
     with _lock:
-        _latest.pop(is_cells_thread, None)
-        _latest[is_cells_thread] = marks
+        _latest = marks
+        if is_cells_thread:
+            _latest_own = marks
         if marks.writers:  # the guard has a run of its own
             return
         first, has_begun = marks.last_number(), _begin(marks)
@@ -95,14 +96,13 @@ def _has_just_ended(run: Run) -> bool:
 
 def end_all(error: BaseException | None = None) -> None:
     """Keeps later cells' marks out of this cell's runs. `error` has ended the cell."""
+    global _latest, _latest_own
     with _lock:
         # An error belongs to the latest call. Only one with a report can be another thread's.
-        latest = _latest.get(True)
-        if _latest and any(map(attached.record_of, chain(error))):
-            latest = list(_latest.values())[-1]
+        latest = _latest if activity.is_failure(error) else _latest_own
         if latest is not None and latest in _newest:
             _newest[latest].run.note(error)
-        _latest.clear()
+        _latest = _latest_own = None
         while _newest:
             marks, marked_run = _newest.popitem()
             marked_run.last = marks.last_number()
