@@ -5,12 +5,13 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -173,10 +174,15 @@ def _install_kernel(data: Path, env: Mapping[str, str]) -> None:
 
 
 def _port_of(server: subprocess.Popen[bytes], runtime: Path, log: Path) -> int:
+    """Wait until the server accepts connections, and return its port."""
     deadline = time.monotonic() + TIMEOUT
     while server.poll() is None and time.monotonic() < deadline:
-        if "is running at" in log.read_text():
-            return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
+        for file in runtime.glob("jpserver-*.json"):
+            # The server creates this file, then fills it, and only then starts to listen.
+            with suppress(json.JSONDecodeError, ConnectionRefusedError):
+                port = json.loads(file.read_text())["port"]
+                socket.create_connection(("127.0.0.1", port)).close()
+                return port
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
 
