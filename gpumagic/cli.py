@@ -174,7 +174,7 @@ def _run(arguments: argparse.Namespace) -> int:
         tuple(text.split(",")) if text else () for text in (arguments.device, arguments.stream)
     )
     switches = [name for name in ("check", "races", "nan") if getattr(arguments, name)]
-    checks = Request(check=arguments.check or arguments.races, races=arguments.races)
+    checks = Request(check=arguments.check, races=arguments.races)
     flags = {name: getattr(arguments, name) for name in ("priority", "trace", "step", "time")}
     request = checks._replace(devices=devices, streams=streams, **flags)
     if command and request != checks:

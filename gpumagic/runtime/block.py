@@ -66,7 +66,7 @@ class device:
             priority,
             trace,
             step,
-            check=check or races,
+            check=check,
             races=races,
             nan=nan,
         )

@@ -31,8 +31,13 @@ class Request(NamedTuple):
     time: bool = False
     isolate: bool = False
     check: bool = False
-    races: bool = False  # only with `check`
+    races: bool = False
     nan: bool = False
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether it asks for --check, or for --races, which includes that."""
+        return self.check or self.races
 
 
 class Plan(NamedTuple):
@@ -84,7 +89,7 @@ def portable(request: Request) -> Request:
     names = [value if isinstance(value, str) else name or value.name for name, value in wanted]
     devices = _choose_devices(request.devices, wanted)
     races = request.races or RACES_EVERYWHERE in session.races
-    check = request.check or session.check or races
+    check = request.check or session.check
     nan = request.nan or session in session.nan_users
     return request._replace(
         devices=devices, streams=names, isolate=False, check=check, races=races, nan=nan

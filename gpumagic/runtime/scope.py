@@ -95,7 +95,7 @@ class Scope(Guard):
             stop = functools.partial(setattr, selection, "streams_set", selection.streams_set)
             self._undo.push("the list of streams", stop)
             selection.streams_set = []
-        if self.request.check:
+        if self.request.is_checked:
             self._undo.push("the checks", functools.partial(hooks.turn_checks, self, False))
             hooks.turn_checks(self, True, self.request.races)
         if self.request.nan:

@@ -66,7 +66,7 @@ class DefaultHeader:
         # Guards nest and belong to one thread, so only that thread can, outside any scope.
         plan = self._wanted
         request = self.request or Request()
-        hooks.turn_checks(self, request.check, request.races)  # for other threads
+        hooks.turn_checks(self, request.is_checked, request.races)  # for other threads
         if plan is self._held or open_scopes() or self._thread not in (None, threading.get_ident()):
             return
         self._streams.close()

@@ -62,7 +62,7 @@ def parse(
         step="--step" in flags,
         asynchronous="--async" in flags,
         after=after,
-        check="--check" in flags or "--races" in flags,
+        check="--check" in flags,
         races="--races" in flags,
         nan="--nan" in flags,
         time="--time" in flags,
