@@ -22,9 +22,9 @@ def api() -> Any:
         ) from None
     installed = packages.version("cuda-bindings")
     if installed and (problem := packages.bindings_mismatch(installed)):
-        raise UsageError(f"{problem}. Run: {packages.bindings_command()}, and restart the kernel.")
+        raise UsageError(f"{problem}. Run: {packages.bindings_command()}, and restart Python.")
     if installed and (risk := packages.bindings_outdated(installed)):
-        fix = f"Run: {packages.bindings_command()}, and restart the kernel."
+        fix = f"Run: {packages.bindings_command()}, and restart Python."
         say_once("old bindings", f"{risk}. {fix}")
     return module
 

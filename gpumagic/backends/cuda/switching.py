@@ -176,8 +176,11 @@ def _put_back(adapter: Adapter, index: int) -> None:
         say(f"{adapter.name} stays on cuda:{stayed}: cuda:{index} has no room for a context.")
         return
     if not was_active and contexts.is_active(index):
+        how = f"the script with gpumagic run --device {stayed}"
+        if session.namespace:
+            how = f"the whole notebook under %device {stayed}"
         say_once(
             "context for restoring",
             f"restoring {adapter.name}'s device created a context on cuda:{index}. "
-            f"To leave that GPU alone, run the whole notebook under %device {stayed}",
+            f"To leave that GPU alone, run {how}",
         )
