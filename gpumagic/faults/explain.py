@@ -75,7 +75,7 @@ def _explain(error: BaseException) -> None:
     elif (errors := recognise.compile_errors(error)) is not None:
         record(error, everyday.of_compile_errors(error, errors))
     elif (messages := recognise.build_errors(error)) is not None:
-        record(error, everyday.of_build_errors(error, messages))
+        record(error, everyday.of_build_errors(error, list(messages)))
     elif recognise.cuda_code(error) in DEADLY and (death := health.take_unreported()):
         death.report = fatal.raised_at_last(death.report, error)
         history.amend_fatal(attached.attach(error, death.report))

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -97,8 +97,8 @@ class Errors:
     def danger_after_a_fault(self) -> str | None:
         """Returns a sentence on what the user must not do with it once CUDA has died."""
 
-    def build_errors(self, error: Any) -> list[BuildError] | None:
-        """Returns the messages in the error of a build that has failed."""
+    def build_errors(self, error: Any) -> Iterable[BuildError] | None:
+        """Returns the messages of a build that has failed. Iterating over them may be slow."""
 
     def compile_errors(self, error: Any) -> list[str] | None:
         """Returns each error with its source line, if the error is its compiler's."""

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from ..core import codes
@@ -34,7 +35,7 @@ def compile_errors(error: BaseException) -> list[str] | None:
     return of(error).errors.compile_errors(error)
 
 
-def build_errors(error: BaseException) -> list[BuildError] | None:
+def build_errors(error: BaseException) -> Iterable[BuildError] | None:
     found = (library.errors.build_errors(error) for library in LIBRARIES)
     return next((each for each in found if each is not None), None)
 

@@ -6,6 +6,7 @@ Watching only wraps a module's functions. Its native launches are redirected whi
 import functools
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,6 @@ from ...core.errors import drop_own_frames
 from ...session import session
 from ..hook_points import Watch
 from ..library import BuildError, Errors, Library, Watching
-
-# As nvcc and g++ write them: `file(3): error: text`, and `file:3:5: error: text`.
-_AT_A_LINE = re.compile(
-    r"(?m)^(/[^:(\n]+)[(:](\d+)[):\d]*: (?:fatal |catastrophic )?error[^:]*: (.*)"
-)
-_ELSEWHERE = re.compile(r"(?m)^(?:\w+ (?:fatal|error) +: |\S*ld: )(.*)")
 
 
 def _attach(path: str, module: Any, watch: Watch) -> None:
@@ -77,14 +72,12 @@ class ExtensionWatching(Watching):
 class ExtensionErrors(Errors):
     """How a failed build is recognised."""
 
-    def build_errors(self, error: Any) -> list[BuildError] | None:
-        text = str(error) if type(error) is RuntimeError else ""
-        if not text.startswith("Error building extension"):
+    def build_errors(self, error: Any) -> Iterable[BuildError] | None:
+        if type(error) is not RuntimeError or not str(error).startswith("Error building extension"):
             return None
-        if ": " not in text:
-            return [BuildError("with verbose=True, the compiler's message is in the output above")]
-        found = [BuildError(words, file, int(n)) for file, n, words in _AT_A_LINE.findall(text)]
-        return list(dict.fromkeys(found or map(BuildError, _ELSEWHERE.findall(text))))
+        from . import build_errors
+
+        return build_errors.of(error)
 
 
 class Extensions(Library):
