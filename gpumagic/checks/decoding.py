@@ -182,6 +182,7 @@ def in_argument(array: KernelArray, address: int, item: int) -> Target:
         is_view=array.view is not None,
         is_inside_an_allocation=array.is_address and array.address != bounds.start,
         is_null=array.is_null,
+        is_on_the_host=array.is_on_the_host,
         shape=array.shape if has_shape else (),
         strides=array.strides,
         unit=array.unit,

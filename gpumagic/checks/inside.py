@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from .. import ptx
-from ..backends.cuda import contexts, driver
+from ..backends.cuda import contexts, driver, host_memory
 from ..core import codes
 from ..core.errors import LaunchError
 from ..core.notices import say, say_once
@@ -76,10 +76,11 @@ class Inside(Check[Launch]):
 
     def launch(self, original: Callable[[], object], finish: Callable[[], object]) -> object:
         launch = self.call.details
+        gpu = self.call.device.ordinal
+        is_out_of_reach = functools.partial(host_memory.is_out_of_reach, gpu)
+        offer = Substitution(launch, self._choose, finish, self._allocations, is_out_of_reach)
         try:
-            return launch.make(
-                original, Substitution(launch, self._choose, finish, self._allocations)
-            )
+            return launch.make(original, offer)
         except Exception as error:
             code = recognise.cuda_code(error)
             if self._running is None or self._kernel is None or code not in _REFUSALS:
@@ -90,7 +91,7 @@ class Inside(Check[Launch]):
         self._fill_redzones()
         result = original()
         reason = f"the instrumented kernel could not be launched: {codes.headline(code)}"
-        instrumented.remember(self._kernel, self.call.device.ordinal, races, reason)
+        instrumented.remember(self._kernel, gpu, races, reason)
         self._say_unchecked(reason)
         return result
 

@@ -48,6 +48,7 @@ class Target(NamedTuple):
     is_view: bool = False
     is_inside_an_allocation: bool = False  # it is a bare address, and not its allocation's first
     is_null: bool = False
+    is_on_the_host: bool = False  # in memory that the GPU cannot reach
     shape: tuple[int, ...] = ()  # if it is known, and its elements have no gaps between them
     strides: tuple[int, ...] = ()
     unit: str = ""  # the C type in which its elements are counted, if that is not its dtype

@@ -93,6 +93,11 @@ def _access(fault: KernelFault) -> _Words:
         return _misaligned(fault, f"the address {address % 2**64:#x}")
     if target.is_null:
         return _Words(f"{place.event.value} a null pointer through {target.name}", null_fix)
+    if target.is_on_the_host:
+        return _Words(
+            f"{place.event.value} {target.name}, which is in host memory",
+            "move that array to the GPU before you pass it, as with .cuda() or cupy.asarray()",
+        )
     if place.axes:
         what, fix = _outside_an_axis(fault, target)
         return _Words(f"{place.event.value} {what}", fix, BoundsError)

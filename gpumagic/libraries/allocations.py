@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .substitution import KernelArray
+from .substitution import KernelArray, Substitution
 
 if TYPE_CHECKING:
     from ..ptx import Pointer
@@ -19,12 +18,12 @@ _BEFORE_THE_START = 64  # bytes by which a pointer such as `x - 1` may lie befor
 class Allocations:
     """The live allocations on one GPU, with the sizes that were requested. Use one for a launch."""
 
-    def __init__(self, list_them: Callable[[], list[range]]) -> None:
-        self._list_them = list_them
+    def __init__(self, substitution: Substitution) -> None:
+        self._substitution = substitution
 
     @functools.cached_property
     def _all(self) -> list[range]:
-        return self._list_them()
+        return self._substitution.list_allocations()
 
     def array_at(self, address: int, pointer: Pointer, name: str) -> KernelArray | None:
         """Returns the array that an address belongs to, or None if no allocator knows it.
@@ -45,6 +44,14 @@ class Allocations:
         return array_in(own, address, pointer, name)._replace(
             bounds=bounds, guess=own if bounds != own else None
         )
+
+    def host_array_at(self, address: int, pointer: Pointer, name: str) -> KernelArray | None:
+        """Returns an array with no valid index, if the address is in unreachable host memory."""
+        # An end pointer, or `x - 1`, may lie in host memory that is next to its GPU array.
+        nearby = address, address - 1, address + _BEFORE_THE_START
+        if not self._substitution.is_out_of_reach(nearby):
+            return None
+        return KernelArray(pointer, name, address, range(address, address), is_on_the_host=True)
 
 
 def array_in(allocation: range, address: int, pointer: Pointer, name: str) -> KernelArray:

@@ -21,6 +21,7 @@ class KernelArray(NamedTuple):
     size: int = 0  # in elements
     step: int = 1  # the bytes from one index to the next
     is_null: bool = False  # None was passed
+    is_on_the_host: bool = False  # in memory that the GPU cannot reach
     view: range | None = None  # its own addresses, if its bounds are those of a larger array
     is_address: bool = False  # only its address was passed, so its bounds are an allocation's
     guess: range | None = None  # the likelier allocation, if its bounds are those of two
@@ -116,6 +117,8 @@ class Substitution(NamedTuple):
     # Waits and verifies now, for a library that would go on to block or to free an array.
     finish: Callable[[], object]
     list_allocations: Callable[[], list[range]]  # those of every library, on the launch's GPU
+    # Whether the first address is in host memory, and that GPU can reach none of them.
+    is_out_of_reach: Callable[[Sequence[int]], bool]
 
 
 class _Offered(threading.local):

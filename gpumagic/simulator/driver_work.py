@@ -10,7 +10,8 @@ from .native import Int, Pointer, Unsigned
 from .status import Refusal
 from .streams import Work
 
-_DEVICE_POINTER = 3  # of CUpointer_attribute
+_MEMORY_TYPE, _DEVICE_POINTER = 2, 3  # of CUpointer_attribute
+_HOST_MEMORY, _DEVICE_MEMORY = 1, 2  # of CUmemorytype
 _REGISTER_FLAGS = 0xF
 
 
@@ -167,9 +168,14 @@ class WorkCalls:
         out.write("P", address)
 
     def cuPointerGetAttribute(self, out: Pointer, key: Int, address: int) -> None:
-        if key != _DEVICE_POINTER:
+        if key not in (_MEMORY_TYPE, _DEVICE_POINTER):
             raise Refusal(self.machine.lack(f"cuPointerGetAttribute({key})"))
         region, here = self.memory.find(address), self.machine.devices.current()
-        if region is None or region.device not in (None, here, *self.machine.devices[here].peers):
+        if region is None:
             raise Refusal(status.INVALID_VALUE)
-        out.write("P", address)
+        if key == _MEMORY_TYPE:
+            out.write("I", _HOST_MEMORY if region.device is None else _DEVICE_MEMORY)
+        elif region.device in (None, here, *self.machine.devices[here].peers):
+            out.write("P", address)
+        else:
+            raise Refusal(status.INVALID_VALUE)

@@ -52,6 +52,39 @@ def test_an_address_that_no_pool_knows_is_listed_as_partly_checked(shell, capsys
     assert coverage.describe()[0].startswith("checked partly: k")
 
 
+PAGEABLE_MEMORY_ACCESS = 88  # of CUdevice_attribute
+
+
+@pytest.mark.parametrize("switch", ["on", "races"])
+def test_an_address_in_host_memory_is_an_error_only_if_it_is_accessed(cp, shell, capsys, switch):
+    if cp.cuda.runtime.deviceGetAttribute(PAGEABLE_MEMORY_ACCESS, 0):
+        pytest.skip("this GPU can reach pageable memory")
+    shell.ok(
+        f"%gpu check {switch}\nhost = np.zeros(4, 'f')\n"
+        "maybe = make('float* x, int at', 'if (at >= 0) x[at] = 1;')"
+    )
+    shell.ok("maybe(*ONE, (host.ctypes.data, -1))")
+    assert "gpumagic:" not in capsys.readouterr().err
+    error = shell.fails("maybe(*ONE, (host.ctypes.data, 1))")
+    assert error.messages[0] == "kernel k writes x, which is in host memory"
+    assert shell.ok("put(*ONE, (newer, 1)); newer.get().sum(), host.sum()") == (1, 0)
+
+
+@pytest.mark.parametrize(("offset", "at"), [(0, 0), (-4, 1), (4096, -1)])
+@pytest.mark.parametrize("allocate", ["malloc(4096)", "hostAlloc(4096, 0)"])
+def test_memory_that_the_driver_knows_is_not_taken_for_host_memory(shell, allocate, offset, at):
+    shell.ok(f"address = cp.cuda.runtime.{allocate}")
+    assert shell.run(f"put(*ONE, (address + {offset}, {at}))").success
+
+
+def test_a_gpu_that_reaches_pageable_memory_may_use_a_host_address(shell, machine, monkeypatch):
+    gpu, usual = machine.gpus[0], machine.gpus[0].attribute
+    monkeypatch.setattr(gpu, "attribute", lambda key: key == PAGEABLE_MEMORY_ACCESS or usual(key))
+    shell.ok("host = np.zeros(4, 'f'); maybe = make('float* x, int at', 'if (at >= 0) x[at] = 1;')")
+    shell.ok("maybe(*ONE, (host.ctypes.data, -1))")
+    assert coverage.describe()[0].startswith("checked partly: k")
+
+
 BODY = "__global__ void twice(const {0}* x, {0}* y, {0} by) {{ *y = by * *x; }}"
 FORMS = {
     "a template": ("template <class T, int N> " + BODY.format("T"), "twice<float, 16>"),

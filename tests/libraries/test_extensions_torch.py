@@ -123,15 +123,32 @@ def test_the_functions_behave_as_before_and_nothing_is_rebuilt(child_env, tmp_pa
     assert plain.returncode == 0 and checked.stdout == plain.stdout, plain.stderr + checked.stderr
 
 
-def test_a_compile_error_is_shown_at_its_line_in_the_cell(capsys):
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_compile_error_is_shown_at_its_line_in_the_cell(capsys, verbose):
     shell = Shell(IMPORTS)
     shell.ok(f"# the kernel\nkernel = '''#include <cstdint>\n{SMALL}'''")
-    error = shell.fails(
-        "load_inline('broken', '', '// more\\n' + kernel, no_implicit_headers=True)"
-    )
-    shown = capsys.readouterr().out.strip()
-    assert type(error) is RuntimeError and len(shown.splitlines()) < 12, shown
+    options = f"no_implicit_headers=True, {verbose=}"
+    error = shell.fails(f"load_inline('broken{verbose}', '', '// more\\n' + kernel, {options})")
+    shown, notices = capsys.readouterr()
+    assert type(error) is RuntimeError and len(shown.strip().splitlines()) < 12, shown
     assert 'identifier "STEP" is undefined, in In[2], line 4' in shown and "x[at] += STEP;" in shown
+    assert notices.count("repeating the failed step") == verbose
+
+
+def test_an_error_of_the_assembler_is_shown(capsys):
+    shell = Shell(IMPORTS)
+    kernel = '__global__ void k() { asm volatile("membar.everywhere;"); }'
+    shell.fails(f"load_inline('assembly', '', {kernel!r}, no_implicit_headers=True)")
+    assert "Unknown modifier '.everywhere'" in capsys.readouterr().out
+
+
+def test_a_cpu_tensor_is_named_and_cuda_survives(checked):
+    if checked.ok("import cupy; cupy.cuda.runtime.deviceGetAttribute(88, 0)"):
+        pytest.skip("this GPU can reach pageable memory")
+    checked.ok("plain, pinned = torch.zeros(4), torch.zeros(4).pin_memory()")
+    error = checked.fails("ext.three(p(plain), 2)")
+    assert error.messages[0] == "kernel bump reads x, which is in host memory"
+    assert checked.ok("ext.three(p(pinned), 2); pinned.tolist()") == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,9 @@ def _sizes(given: Sequence[Any]) -> list[int]:
     return [max(1, int(each)) for each in (*given, 1, 1)[:3]]
 
 
-def _array_of(value: Any, pointer: Pointer, name: str, known: Allocations) -> KernelArray | None:
+def _array_of(
+    value: Any, pointer: Pointer, name: str, known: Allocations, is_a_pointer: bool
+) -> KernelArray | None:
     """Returns the array that an argument gives the kernel, by itself or by its address."""
     if extent := extent_of(value):
         return extent.as_argument(pointer, name, with_base=True)
@@ -155,8 +157,12 @@ def _array_of(value: Any, pointer: Pointer, name: str, known: Allocations) -> Ke
     numpy = sys.modules["numpy"]
     if isinstance(value, numpy.ndarray) and value.size == 1:  # which CuPy passes by value
         value = value.flat[0]
-    is_integer = isinstance(value, int | numpy.integer)
-    return known.array_at(int(value), pointer, name) if is_integer else None
+    if not isinstance(value, int | numpy.integer):
+        return None
+    array = known.array_at(int(value), pointer, name)
+    if array is None and is_a_pointer:
+        return known.host_array_at(int(value), pointer, name)
+    return array
 
 
 def of_raw(
@@ -171,7 +177,8 @@ def of_raw(
     arrays = []
     for position, value in enumerate(values):
         parameter = parameters[position] if parameters else None
-        if array := _array_of(value, Pointer(position), names[position], known):
+        is_a_pointer = bool(parameter and parameter.stars)
+        if array := _array_of(value, Pointer(position), names[position], known, is_a_pointer):
             if parameter and parameter.element_size:
                 array = array.counted_in(parameter.spelling, parameter.element_size)
             arrays.append(array)

@@ -84,7 +84,7 @@ class RawLaunch(_Sized):
 
         assert self.sizes is not None
         sizes, kernel = self.sizes, self.kernel
-        known = Allocations(substitution.list_allocations)
+        known = Allocations(substitution)
         instrumented = substitution.choose(
             lambda: compiled_kernels.of_raw(
                 kernel, sizes, self.values, self.parameters(True), known

@@ -37,7 +37,9 @@ def _arrays(launch: Any, known: Allocations) -> Iterator[KernelArray]:
         parameter = types[position] if types else None
         if parameter and not parameter.stars and parameter.type.kind != "V":
             continue
-        is_a_struct = len(value) > _WORD and not (parameter and "Accessor" in parameter.spelling)
+        is_an_accessor = parameter and "Accessor" in parameter.spelling
+        is_a_struct = len(value) > _WORD and not is_an_accessor
+        is_a_pointer = parameter and parameter.stars
         for offset in range(0, len(value) - _WORD + 1, _WORD):
             (address,) = struct.unpack_from("Q", value, offset)
             pointer, name = Pointer(position, offset), names[position] or f"argument {position + 1}"
@@ -46,15 +48,17 @@ def _arrays(launch: Any, known: Allocations) -> Iterator[KernelArray]:
             if array := known.array_at(address, pointer, name):
                 size = parameter and parameter.element_size
                 yield array.counted_in("", size) if size else array
-            elif parameter and parameter.stars and not address:
+            elif is_a_pointer and not address:
                 yield KernelArray(pointer, name, is_null=True)
+            elif is_a_pointer or (is_an_accessor and offset == 0):
+                yield from filter(None, [known.host_array_at(address, pointer, name)])
 
 
 def of_launch(launch: Any, substitution: Substitution) -> CompiledKernel:
     return _Compiled(
         name=launch.name,
         key=launch.kernel,
-        arrays=list(_arrays(launch, Allocations(substitution.list_allocations))),
+        arrays=list(_arrays(launch, Allocations(substitution))),
         trusted=[],
         grid=launch.sizes.grid,
         block=launch.sizes.block,

@@ -1,0 +1,38 @@
+"""Recognises an address in host memory that a GPU cannot reach, such as a CPU tensor's."""
+
+import functools
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...core import codes
+from . import driver
+
+_READABLE_MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) r")
+
+
+@functools.cache
+def _reaches_pageable_memory(gpu: int) -> bool:
+    """Whether kernels may use any host memory, as with HMM or on a Grace Hopper."""
+    key = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS
+    return bool(driver.call("cuDeviceGetAttribute", key, driver.call("cuDeviceGet", gpu)))
+
+
+def _is_unknown_to_cuda(address: int) -> bool:
+    key = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    code, _ = driver.attempt("cuPointerGetAttribute", key, address)
+    return code == codes.INVALID_VALUE
+
+
+def is_out_of_reach(gpu: int, addresses: Sequence[int]) -> bool:
+    """Whether the first address is in host memory, and the GPU can reach none of them.
+
+    In doubt it returns False, as on any system but Linux.
+    """
+    if sys.platform != "linux" or _reaches_pageable_memory(gpu):
+        return False
+    mappings = _READABLE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+    if not any(int(start, 16) <= addresses[0] < int(stop, 16) for start, stop in mappings):
+        return False
+    return all(map(_is_unknown_to_cuda, addresses))  # so they are neither pinned nor managed
