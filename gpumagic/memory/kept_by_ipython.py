@@ -127,6 +127,20 @@ def drop_outputs(shell: Any) -> None:
         del vars(builtins)["_"]
     if id(getattr(shell.last_execution_result, "result", None)) in doomed:
         shell.last_execution_result.result = None
+    if doomed:
+        _clear_frames_that_ran_cells(doomed)
+
+
+def _clear_frames_that_ran_cells(doomed: dict[int, object]) -> None:
+    """Clears the ended frames that hold the result of a cell which displayed one of the values.
+
+    Any exception that was stored during that cell, as by a library's import, keeps them alive.
+    """
+    kind = sys.modules["IPython.core.interactiveshell"].ExecutionResult
+    results = [each for each in gc.get_objects() if type(each) is kind]
+    for holder in gc.get_referrers(*(each for each in results if id(each.result) in doomed)):
+        if type(holder) is FrameType:  # the collector lists no frame that can still run
+            holder.clear()
 
 
 def drop_traceback(shell: Any) -> bool:

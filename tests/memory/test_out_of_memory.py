@@ -126,6 +126,17 @@ def test_free_finds_each_of_ipythons_references(shell, cp, tmp_path, cell):
     assert cp.get_default_memory_pool().total_bytes() == 0
 
 
+def test_free_releases_the_output_of_a_cell_that_has_stored_an_exception(shell, cp):
+    shell.ipython.display_formatter.formatters["text/plain"].for_type(
+        cp.ndarray, lambda value, printer, cycle: printer.text("array")
+    )
+    shell.run("try: import optional\nexcept ImportError as error: stored = error\nnew(8)")
+    shell.ok("later = 1")
+    assert cp.get_default_memory_pool().total_bytes() == 8 * MIB
+    shell.ok("%gpu free")
+    assert cp.get_default_memory_pool().total_bytes() == 0
+
+
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize(("less", "chosen"), [(1000, 1), (2000, 0)])
 def test_auto_prefers_an_idle_gpu_to_one_that_is_a_little_emptier(machine, less, chosen):
