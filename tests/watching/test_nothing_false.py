@@ -1,6 +1,7 @@
 """A report quotes the right text, and blames nothing that is over or was corrected."""
 
 import os
+import random
 import sys
 import threading
 import time
@@ -22,8 +23,9 @@ def shell(cp):
     return Shell(KERNELS + "ok.compile(); bad.compile()")
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("mode", ["watched", "checked", "stepped", "refused"])
-def test_an_interrupt_at_any_step_leaves_no_call_open(shell, cp, mode):
+def test_an_interrupt_at_any_step_leaves_no_call_open(shell, cp, size, mode):
     write = cp.RawKernel('extern "C" __global__ void k(int* x) { *x = 1; }', "k")
     flags = {"checked": {"check": True}, "stepped": {"step": True}}.get(mode, {})
 
@@ -39,7 +41,8 @@ def test_an_interrupt_at_any_step_leaves_no_call_open(shell, cp, mode):
         (counter := Interrupter()).run(launch)
         assert len(counter.steps) > 100
         before = state()
-        for at in range(len(counter.steps)):
+        steps = random.Random(0).sample(range(len(counter.steps)), len(counter.steps))
+        for at in steps[: size(400, None)]:
             came_out = (interrupter := Interrupter(at)).run(launch)
             assert came_out or interrupter.hit is None
             assert not any(marks.calls for marks in stream_marks.all_marks()), interrupter.hit
