@@ -10,6 +10,7 @@ import pytest
 import gpumagic as gm
 import sample_kernels as kernels
 from children import run_python
+from shells import Shell
 
 
 def state(cp):
@@ -67,12 +68,15 @@ def test_a_guard_leaves_no_context_on_another_gpu(cp, machine):
 
 
 @pytest.mark.gpus(2)
-def test_a_context_that_restoring_needs_is_announced_once(cp, machine, capsys):
+@pytest.mark.parametrize("advice", ["%device 1", "gpumagic run --device 1"])
+def test_a_context_that_restoring_needs_is_announced_once(cp, machine, capsys, advice):
+    if advice.startswith("%"):
+        Shell("import cupy")
     for _ in range(2):
         with gm.device(1):
             cp.cuda.Device(1).use()  # as CuPy does by itself for a first compile
     assert (cp.cuda.Device().id, machine.contexts) == (0, [0, 1])
-    assert capsys.readouterr().err.count("%device 1") == 1
+    assert capsys.readouterr().err.count(advice) == 1
 
 
 @pytest.mark.gpus(2)

@@ -141,7 +141,9 @@ def test_a_folder_that_the_script_adds_comes_first_as_under_python(
         f"print([hasattr(__import__(name), 'own') for name in {OWN_MODULES}])"
     )
     ours = command(*RUN, *[python] * as_command, "a.py", gpus=0)
-    assert (ours.stdout, ours.stderr) == (f"{[True] * len(OWN_MODULES)}\n", "")
+    plain = command("a.py", gpus=0)  # some builds of Python have `select` built in
+    assert plain.stdout.count("True") >= len(OWN_MODULES) - 1
+    assert (ours.stdout, ours.stderr) == (plain.stdout, "")
 
 
 @pytest.mark.parametrize("as_command", [False, True])
