@@ -46,16 +46,19 @@ def may_be_bad(tensors: list[Any]) -> bool:
     dtypes = _sum_dtypes()
     if len(tensors) == 1:
         waits += 1
-        return not math.isfinite(tensors[0].sum(dtype=dtypes[tensors[0].dtype]))
+        return not math.isfinite(tensors[0].sum(dtype=dtypes[tensors[0].dtype]).item())
     groups: dict[tuple[Any, Any], list[Any]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     torch = sys.modules["torch"]
     for (_, dtype), group in groups.items():
-        # On a GPU this is one kernel for the whole list.
-        norms = torch._foreach_norm(group, 2, dtype=dtypes[dtype])
+        # On a GPU, the norms take one kernel for the whole list. On the CPU, sums are faster.
+        if group[0].is_cuda:
+            totals = torch._foreach_norm(group, 2, dtype=dtypes[dtype])
+        else:
+            totals = [each.sum(dtype=dtypes[dtype]) for each in group]
         waits += 1
-        if not math.isfinite(sum(torch.stack(norms).tolist())):
+        if not math.isfinite(sum(torch.stack(totals).tolist())):
             return True
     return False
 
