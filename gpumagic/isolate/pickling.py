@@ -22,6 +22,7 @@ from ..core.stream import Stream
 from ..libraries import numpy, pandas, recognise
 from ..libraries.arrays import Layout
 from ..libraries.cupy.kernels import reduce_watched
+from ..libraries.jax import transfer as jax
 from ..libraries.torch import schedulers
 from ..marks import sources
 from ..runtime import references, streams
@@ -137,8 +138,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.append(sys.modules[value.__module__])
         elif hasattr(getattr(kind, "__getstate__", None), "__code__"):
             self.with_own_state.append(value)
-        if own := reduce_watched(value) or numpy.reduce(value) or pandas.reduce(value):
-            return own
+        for reduce in (reduce_watched, numpy.reduce, pandas.reduce, jax.reduce):
+            if own := reduce(value):
+                return own
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and not is_definition and _answers_any_name(kind):
             parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..libraries.arrays import Layout
+from ..libraries.jax import transfer as jax
 from ..libraries.library import lineage
 
 LINK = "the link to the object that it is a view of"
@@ -74,7 +75,7 @@ def lost_by_pickle(value: Any) -> str | None:
         return None if value._base is None else LINK
     if "numpy.generic" in kinds:  # a record is a view of its array
         return None if value.base is None else LINK
-    if isinstance(value, (bytes, *_OWNERS)):
+    if isinstance(value, (bytes, *_OWNERS)) or jax.ARRAY in kinds:  # JAX's arrays never change
         return None
     return LINK if kind in _OF_A_MAPPING or _has_buffer(value) else None
 

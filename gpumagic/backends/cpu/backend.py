@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from ...core.backend import Backend, Event, Undo, selection
 from ...core.device import Device, DeviceType
 from ...core.stream import Stream
-from ...libraries import jax
+from ...libraries.jax import default_device as jax
 from ..cuda import contexts
 from .job_queue import Milestone, Worker
 

@@ -4,13 +4,14 @@ import functools
 import threading
 from collections.abc import Sequence
 
-from ...core import codes, resets
+from ...core import codes, ranks, resets
 from ...core.backend import Undo
 from ...core.device import DeviceType
 from ...core.notices import say, say_once
 from ...core.stream import PER_THREAD, Stream, is_destroyed, successor
-from ...libraries import jax, recognise, registry
+from ...libraries import recognise, registry
 from ...libraries.imports import when_imported
+from ...libraries.jax import default_device as jax
 from ...libraries.library import Adapter
 from ...libraries.recognise import unless_dead
 from ...session import session
@@ -177,7 +178,9 @@ def _put_back(adapter: Adapter, index: int) -> None:
         return
     if not was_active and contexts.is_active(index):
         how = f"the script with gpumagic run --device {stayed}"
-        if session.namespace:
+        if ranks.engine() is not None:
+            how = "%px %device local first"
+        elif session.namespace:
             how = f"the whole notebook under %device {stayed}"
         say_once(
             "context for restoring",

@@ -2,19 +2,15 @@
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..core import codes
-from ..core.backend import Undo
-from ..core.device import DeviceType
-from ..core.notices import say_once
-from ..session import session
-from . import error_text
-from .imports import when_imported
-from .library import Errors, Library, Memory, lineage
+from ...core.backend import Undo
+from ...core.device import DeviceType
+from ...core.notices import say_once
+from ...session import session
+from ..imports import when_imported
 
 _TYPES = {"cpu": DeviceType.CPU, "gpu": DeviceType.CUDA, "cuda": DeviceType.CUDA}
 
@@ -183,35 +179,3 @@ def _wake(jax: Any) -> None:
 
 def _find() -> None:
     when_imported("jax", _wake)
-
-
-def has_started_on_cuda() -> bool:
-    return "cuda" in getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
-
-
-class JaxErrors(Errors):
-    """How JAX's errors are recognised."""
-
-    def error_code(self, error: Any) -> int | None:
-        own = type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError")
-        if own and "RESOURCE_EXHAUSTED" in str(error) and has_started_on_cuda():
-            return codes.OUT_OF_MEMORY
-        return error_text.code_by_name(error) if own else None
-
-
-class JaxMemory(Memory):
-    """How JAX holds GPU memory."""
-
-    def is_gpu_array(self, value: Any) -> bool | None:
-        if "jaxlib.ArrayImpl" not in lineage(value):
-            return False
-        return any(device.platform == "gpu" for device in value.sharding.device_set)
-
-
-class Jax(Library):
-    """What is known about JAX, apart from its default device."""
-
-    name, module, packages = "JAX", "jax", ("jax", "jaxlib")
-
-    errors = JaxErrors()
-    memory = JaxMemory()
