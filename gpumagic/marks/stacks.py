@@ -20,7 +20,7 @@ Stack = tuple[tuple[CodeType, int], ...]  # code and line, innermost first
 
 # The packages whose frames say nothing about the user's program.
 PLUMBING = frozenset(
-    {"gpumagic", "gpumagic_simulator", "IPython", "ipykernel"}
+    {"gpumagic", "gpumagic_simulator", "IPython", "ipykernel", "ipyparallel"}
     | {"asyncio", "cProfile", "contextlib", "importlib", "multiprocessing", "runpy", "threading"}
 )
 WAITS = {each.waits_in: PLUMBING.union(each.packages) for each in LIBRARIES if each.waits_in}
@@ -57,6 +57,8 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
         module = scope.get("__name__")
         if module in _TIMERS or code.co_name == "timeit":
             timed = True
+        if scope is namespace and _starts_an_applied_function(frame):
+            break
         if packages[module] not in hidden:
             stack.append((code, frame.f_lineno))
             if scope is namespace and code.co_name[0] == "<" and _is_cell(code):
@@ -83,12 +85,20 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
     return Walk(tuple(stack), False, timed)
 
 
+def _starts_an_applied_function(frame: FrameType) -> bool:
+    """Whether it is the line that an ipyparallel engine generates to call a function."""
+    if frame.f_code.co_filename != "<string>" or frame.f_back is None:
+        return False
+    return packages[frame.f_back.f_globals.get("__name__")] == "ipyparallel"
+
+
 def of_traceback(error: BaseException, hidden: Collection[str]) -> Walk:
     """Returns the stack at which an error was raised, without the frames of `hidden`."""
     frames = [
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if packages[frame.f_globals.get("__name__")] not in hidden
+        and not _starts_an_applied_function(frame)
     ]
     if not frames:
         return Walk((), False, False)

@@ -3,6 +3,7 @@
 The tests share it and run in order: those that damage an engine come last.
 """
 
+import re
 import socket
 
 import pytest
@@ -103,7 +104,10 @@ def test_asking_adds_nothing_to_the_client_or_the_hub(notebook):
 def test_each_engine_gets_its_own_gpu(notebook):
     run(notebook, "%px %load_ext gpumagic")
     run(notebook, "%px import cupy, gpumagic, sample_kernels as kernels")
-    run(notebook, "%%px\n%%device local --stream mine\nx = cupy.empty(4)")
+    body = "x = cupy.empty(4)\nx.device.use()"  # as CuPy does by itself for a first compile
+    run(notebook, f"%%px --out job\n%%device local --stream mine\n{body}")
+    run(notebook, "job.wait_for_output()")
+    assert "run %px %device local first" in notebook.eval("''.join(job.stderr)")
     devices = notebook.eval("on_engines('x.device.id')")
     assert sorted(devices) == [0, 1, 2]
     shown = notebook.eval("json.loads(json.dumps(gpumagic.status(cluster=client).to_dict()))")
@@ -141,6 +145,17 @@ client[1].apply_sync(work)""")
         assert line in result.text
     html = notebook.eval("gpumagic.status(cluster=client)._repr_html_()")
     assert "&lt;i&gt;step" in html and "<i>" not in html
+
+
+def test_an_unguarded_functions_report_has_no_frame_of_the_engines(notebook):
+    result = notebook.run("""
+def allocate():
+    import cupy
+    cupy.empty(1 << 50)
+
+client[1].apply_sync(allocate)""")
+    assert re.search(r"raised by \S+\.py, line 3\n  on host", result.text), result.text
+    assert "ipyparallel/engine" not in result.text
 
 
 @pytest.mark.parametrize(("engine", "then"), [(0, "pass"), (1, "cupy.cuda.Device().synchronize()")])
