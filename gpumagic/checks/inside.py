@@ -32,8 +32,7 @@ _REFUSALS = (*codes.REFUSED_LAUNCH, codes.COOPERATIVE_LAUNCH_TOO_LARGE)
 
 @functools.cache
 def _has_watchdog(gpu: int) -> bool:
-    key = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
-    return bool(driver.call("cuDeviceGetAttribute", key, driver.call("cuDeviceGet", gpu)))
+    return bool(driver.device_attribute(gpu, "KERNEL_EXEC_TIMEOUT"))
 
 
 class Inside(Check[Launch]):

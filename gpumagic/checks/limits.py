@@ -75,11 +75,8 @@ class _DeviceLimits(NamedTuple):
 
 @functools.cache
 def _device_limits(index: int) -> _DeviceLimits:
-    handle = driver.call("cuDeviceGet", index)
-
     def limit(name: str) -> int:
-        key = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_MAX_{name}")
-        return int(driver.call("cuDeviceGetAttribute", key, handle))
+        return driver.device_attribute(index, f"MAX_{name}")
 
     return _DeviceLimits(
         grid=tuple(limit(f"GRID_DIM_{axis}") for axis in "XYZ"),

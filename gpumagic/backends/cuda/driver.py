@@ -61,6 +61,12 @@ def call(function: str, *args: object) -> Any:
     return result
 
 
+def device_attribute(gpu: int, name: str) -> int:
+    """Returns a GPU's attribute, such as MAX_THREADS_PER_BLOCK. It needs no context."""
+    key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", key, call("cuDeviceGet", gpu)))
+
+
 def function_attribute(function: int, name: str) -> int:
     """Returns a CUfunction's attribute, such as NUM_REGS. Its context must be current."""
     key = getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")

@@ -15,8 +15,7 @@ _READABLE_MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) r")
 @functools.cache
 def _reaches_pageable_memory(gpu: int) -> bool:
     """Whether kernels may use any host memory, as with HMM or on a Grace Hopper."""
-    key = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS
-    return bool(driver.call("cuDeviceGetAttribute", key, driver.call("cuDeviceGet", gpu)))
+    return bool(driver.device_attribute(gpu, "PAGEABLE_MEMORY_ACCESS"))
 
 
 def _is_unknown_to_cuda(address: int) -> bool:
