@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -97,12 +96,3 @@ def upload_changes(old: int, new: int, gpu: int | None, address: int, size: int)
             download(merged.ctypes.data, gpu, address + at, length)
             numpy.copyto(merged, view(new + at, length), where=differ)
             upload(merged.ctypes.data, gpu, address + at, length)
-
-
-def read_only_memory() -> list[tuple[int, int]]:
-    """The ranges of this process that a write would crash it in. Only Linux tells."""
-    if sys.platform != "linux":
-        return []
-    with open("/proc/self/maps", "rb") as maps:
-        ranges = re.findall(rb"(?m)^(\w+)-(\w+) r-", maps.read())
-    return [(int(low, 16), int(high, 16)) for low, high in ranges]

@@ -15,6 +15,7 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ..core import mappings
 from ..core.errors import LaunchError, UsageError, is_rendered, render_as
 from ..core.health import health
 from ..core.notices import say, say_once
@@ -286,7 +287,7 @@ class _Transaction:
         """Raises UsageError if one of the blocks lies in read-only host memory."""
         # PyTorch writes to such memory without asking, which crashes a process.
         on_host = [block for block in blocks if block.span.gpu is None]
-        ranges = sorted(arena.read_only_memory()) if on_host else []
+        ranges = sorted(mappings.read_only()) if on_host else []
         for block in on_host:
             after = bisect.bisect(ranges, (block.span.address, math.inf))
             if after and block.span.address < ranges[after - 1][1]:

@@ -1,15 +1,10 @@
 """Recognises an address in host memory that a GPU cannot reach, such as a CPU tensor's."""
 
 import functools
-import re
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from ...core import codes
+from ...core import codes, mappings
 from . import driver
-
-_READABLE_MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) r")
 
 
 @functools.cache
@@ -29,9 +24,8 @@ def is_out_of_reach(gpu: int, addresses: Sequence[int]) -> bool:
 
     In doubt it returns False, as on any system but Linux.
     """
-    if sys.platform != "linux" or _reaches_pageable_memory(gpu):
+    if _reaches_pageable_memory(gpu):
         return False
-    mappings = _READABLE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
-    if not any(int(start, 16) <= addresses[0] < int(stop, 16) for start, stop in mappings):
+    if not any(start <= addresses[0] < stop for start, stop in mappings.readable()):
         return False
     return all(map(_is_unknown_to_cuda, addresses))  # so they are neither pinned nor managed

@@ -3,10 +3,10 @@
 import ctypes
 import itertools
 import mmap
-import re
 import struct
 from collections.abc import Collection
-from pathlib import Path
+
+from ...core import mappings
 
 _LINK_MAP = 2  # RTLD_DI_LINKMAP
 _STRINGS, _SYMBOLS, _SYMBOL_SIZE = 5, 6, 24
@@ -44,8 +44,7 @@ def find(library: ctypes.CDLL, names: Collection[str]) -> dict[int, str]:
 
 def exchange(slot: int, function: int) -> int:
     """Points a slot at a function, and returns what it held. Its page may be read-only."""
-    mappings = re.findall(r"(?m)^(\w+)-(\w+) r-", Path("/proc/self/maps").read_text())
-    is_read_only = any(int(start, 16) <= slot < int(stop, 16) for start, stop in mappings)
+    is_read_only = any(start <= slot < stop for start, stop in mappings.read_only())
     page, word = ctypes.c_void_p(slot - slot % mmap.PAGESIZE), ctypes.c_uint64.from_address(slot)
     if is_read_only and _libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE):
         raise OSError(ctypes.get_errno(), "its table of imports cannot be written")
