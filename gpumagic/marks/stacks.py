@@ -57,14 +57,15 @@ def walk(frame: FrameType | None, hidden: Collection[str] = PLUMBING, follow: bo
         module = scope.get("__name__")
         if module in _TIMERS or code.co_name == "timeit":
             timed = True
-        if scope is namespace and _starts_an_applied_function(frame):
-            break
         if packages[module] not in hidden:
             stack.append((code, frame.f_lineno))
-            if scope is namespace and code.co_name[0] == "<" and _is_cell(code):
-                if not runs_a_file():
-                    return Walk(tuple(stack), True, timed)
-                depth = len(stack)
+            if scope is namespace and code.co_name[0] == "<":
+                if _is_cell(code):
+                    if not runs_a_file():
+                        return Walk(tuple(stack), True, timed)
+                    depth = len(stack)
+                elif _starts_an_applied_function(frame):
+                    return Walk(tuple(stack[:-1]), False, timed)
         elif module == "gpumagic.run" or (module == _CHILD and code.co_name == "_bootstrap"):
             break  # where a script's stack begins, or a child process's
         elif module == "asyncio.events" and namespace and task is None:
